@@ -1,0 +1,1 @@
+"""Point a framework's model calls at the current rollout."""

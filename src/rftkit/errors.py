@@ -1,0 +1,13 @@
+"""The two kinds of failure that the command line tells apart."""
+
+
+class RftError(Exception):
+    """A failure whose message names the cause and the fix, so it needs no traceback."""
+
+
+class UsageError(RftError):
+    """A mistake in the user's config, files or set-up. The command exits with status 2."""
+
+
+class RunError(RftError):
+    """Work that started and could not go on. The command exits with status 1."""

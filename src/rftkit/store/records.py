@@ -1,0 +1,151 @@
+"""What a run is made of. The names are the same in SQL, on the command line and in the docs."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Split = Literal["train", "validation"]
+
+
+class Status(str, Enum):
+    """Where a rollout is in its life, spelled as on SageMaker's wire."""
+
+    PENDING = "pending"
+    READY = "ready"
+    REWARD_RECEIVED = "reward_received"
+    FAILED = "failed"
+
+
+class Cause(str, Enum):
+    """Why a rollout has no reward."""
+
+    AGENT_ERROR = "agent_error"
+    INVALID_REWARD = "invalid_reward"
+    NO_REWARD = "no_reward"
+    NO_MODEL_CALL = "no_model_call"
+    CANCELLED = "cancelled"
+    TIMEOUT = "timeout"
+    DISPATCH_ERROR = "dispatch_error"
+    UPSTREAM_ERROR = "upstream_error"
+    INTERRUPTED = "interrupted"
+    PROMPT_TOO_LONG = "prompt_too_long"
+    OUT_OF_TOKENS = "out_of_tokens"
+    CONTEXT_OVERFLOW = "context_overflow"
+
+    @property
+    def blames_model(self) -> bool:
+        """Whether the model's own output led here, so that a retry would hide the lesson."""
+        return self in (Cause.OUT_OF_TOKENS, Cause.CONTEXT_OVERFLOW)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    cause: Cause
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """One row of the user's data. The id is the same whenever the same file is read."""
+
+    id: str
+    row: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    max_tokens: int = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """The weights after `step` updates, which the model server knows as `model`."""
+
+    model: str
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """The place in a group that a rollout is an attempt to fill.
+
+    In training, `group` counts the tasks drawn since the run began. In validation it is the
+    task's position in its file. `step` is the step that the rollout was collected for.
+    """
+
+    task_id: str
+    split: Split
+    step: int
+    group: int
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One model call. `request` and `response` are OpenAI chat bodies without token data."""
+
+    request: Json
+    response: Json
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    policy_step: int
+    started_at: float
+    ended_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """One attempt at a task. `slot` is None when no trainer dispatched it."""
+
+    id: str
+    slot: Slot | None
+    policy_step: int
+    status: Status
+    rewards: list[float] | None
+    failure: Failure | None
+    trained: bool
+    started_at: float
+    ended_at: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Trajectory:
+    """A finished rollout with the turns that its agent received."""
+
+    rollout: Rollout
+    turns: list[Turn]
+
+
+GroupOutcome = Literal["trained", "flat", "failed", "stale"]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One pass of the loop. `policy_step` counts updates, so it stands still on a flat batch."""
+
+    step: int
+    policy_step: int
+    reward_mean: float | None
+    seconds: float
+    trained_tokens: int
+    groups: dict[int, GroupOutcome]
+    failures: dict[str, int] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Eval:
+    """Validation of the weights that stood after `step`."""
+
+    step: int
+    policy_step: int
+    reward_mean: float | None
+    pass_at_1: float | None
+    tasks: int
+    failures: dict[str, int] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)

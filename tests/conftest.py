@@ -1,0 +1,19 @@
+"""Keeps every test, and every process that a test starts, on loopback."""
+
+import os
+
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-west-2",
+    AWS_EC2_METADATA_DISABLED="true",
+    LITELLM_LOCAL_MODEL_COST_MAP="True",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    LANGSMITH_TRACING="false",
+    RAY_USAGE_STATS_ENABLED="0",
+    WANDB_MODE="disabled",
+    DO_NOT_TRACK="1",
+)
+for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "OTEL_EXPORTER_OTLP_ENDPOINT", "WANDB_API_KEY"):
+    os.environ.pop(name, None)
