@@ -1,0 +1,140 @@
+"""Tool calling as plain text, in the Hermes convention, for chat templates that have none."""
+
+import json
+import re
+import secrets
+from typing import Any
+
+__all__ = ["has_malformed_call", "is_well_formed", "parse_tool_calls", "tools_in_prompt"]
+
+_Json = dict[str, Any]
+
+_OPEN = "<tool_call>"
+_OPENING = re.compile(r"<tool_call>\s*")
+# A stop sequence or the end-of-turn token may take the place of the last closing tag.
+_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
+_DECODER = json.JSONDecoder()
+
+# Adapters are trained on this wording, so changing it would break the ones that exist.
+_INSTRUCTION = (
+    "You can call these tools:\n<tools>\n%s\n</tools>\n"
+    'To call one, reply:\n<tool_call>\n{"name": <tool name>, "arguments": <JSON object>}\n'
+    "</tool_call>"
+)
+
+
+def tools_in_prompt(messages: list[_Json], tools: list[_Json] | None) -> list[_Json]:
+    """The same conversation with its tools, calls and results written out as text."""
+    written: list[_Json] = []
+    after_result = False
+    for message in messages:
+        role, text = message["role"], _text(message.get("content"))
+        if role == "tool":
+            text = f"<tool_response>\n{text}\n</tool_response>"
+        if after_result and role in ("tool", "user"):
+            # Some templates insist that user and assistant alternate.
+            written[-1]["content"] += f"\n{text}"
+        elif role == "tool":
+            written.append({"role": "user", "content": text})
+        else:
+            calls = [_call_text(call) for call in message.get("tool_calls") or ()]
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            written.append({**rest, "content": "\n".join(filter(None, [text, *calls]))})
+        after_result = role == "tool"
+    return _with_instruction(written, tools) if tools else written
+
+
+def parse_tool_calls(text: str) -> tuple[str | None, list[_Json]]:
+    """Split a reply into its text and its OpenAI-shaped calls. A malformed call stays text."""
+    calls, pieces, position = [], [], 0
+    for opening in _OPENING.finditer(text):
+        if opening.start() >= position and (found := _call_at(text, opening.end())):
+            pieces.append(text[position : opening.start()])
+            call, position = found
+            calls.append(call)
+    if not calls:
+        return text, []
+    return "".join([*pieces, text[position:]]).strip() or None, calls
+
+
+def has_malformed_call(message: _Json) -> bool:
+    """Whether an assistant message tried to call a tool in a way that no agent could run."""
+    if not all(map(is_well_formed, message.get("tool_calls") or ())):
+        return True
+    rest, _ = parse_tool_calls(_text(message.get("content")))
+    return _OPEN in (rest or "")
+
+
+def is_well_formed(call: _Json) -> bool:
+    """Whether an OpenAI-shaped call has a name, and arguments that are a JSON object."""
+    function = call.get("function") or {}
+    return _function(function.get("name"), _arguments(function)) is not None
+
+
+def _with_instruction(messages: list[_Json], tools: list[_Json]) -> list[_Json]:
+    instruction = _INSTRUCTION % "\n".join(_dump(tool.get("function", tool)) for tool in tools)
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": instruction}, *messages]
+    system, *rest = messages
+    content = "\n\n".join(filter(None, [system["content"], instruction]))
+    return [{**system, "content": content}, *rest]
+
+
+def _call_text(call: _Json) -> str:
+    function = call.get("function") or {}
+    arguments = _arguments(function)
+    parsed = _function(function.get("name"), arguments)
+    # Broken arguments go back as they came, so that the model sees its own mistake.
+    raw = function.get("arguments")
+    text = parsed["arguments"] if parsed else raw if isinstance(raw, str) else _dump(raw)
+    name = _dump(function.get("name") or "")
+    return f'{_OPEN}\n{{"name": {name}, "arguments": {text}}}\n</tool_call>'
+
+
+def _call_at(text: str, start: int) -> tuple[_Json, int] | None:
+    """The call whose JSON begins at `start`, and where its closing tag ends."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
+    closing = _CLOSING.match(text, end)
+    if not closing or not isinstance(value, dict):
+        return None
+    function = _function(value.get("name"), value.get("arguments"))
+    if function is None:
+        return None
+    call = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    return call, closing.end()
+
+
+def _function(name: object, arguments: object) -> _Json | None:
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        return None
+    try:
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        (name + text).encode()  # Half of a surrogate pair could not be sent on.
+    except (ValueError, RecursionError):
+        return None
+    return {"name": name, "arguments": text}
+
+
+def _arguments(function: _Json) -> object:
+    arguments = function.get("arguments")
+    if arguments in (None, ""):
+        return {}
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _text(content: object) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.get("text", "") for part in content)
+    return content if isinstance(content, str) else ""
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
