@@ -1,0 +1,179 @@
+"""JSON Lines and JSON documents, told apart by their content since people mix up the suffixes."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from rftkit.store import Json
+from rftkit.tasks.rows import MAX_DEPTH, Found, Report, is_messages
+
+_GAP = re.compile(r"(?:\s+|,|(?://|#)[^\n]*)*")
+_CONTENT_LINE = re.compile(r"^(?![ \t]*(?://|#|$)).+", re.MULTILINE)
+_WRAPPERS = {"data", "examples", "items", "records", "rows", "tasks", "train", "validation", "test"}
+
+
+def read_json(text: str, report: Report) -> Found:
+    parser = _Parser(report)
+    return _lines(text, parser, report) if _one_row_a_line(text) else _document(text, parser)
+
+
+class _Parser:
+    """The standard parser, watching for values that it would otherwise change in silence."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.line = 1
+        self.repeated: str | None = None
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=self._object,
+            parse_int=self._integer,
+            parse_float=self._float,
+            parse_constant=self._float,
+            strict=False,
+        )
+
+    def parse(self, text: str, start: int, line: int) -> tuple[Any, int]:
+        self.line, self.repeated = line, None
+        return self._decoder.raw_decode(text, start)
+
+    def ambiguous(self) -> bool:
+        """Whether the last value has two meanings, in which case it is reported as skipped."""
+        if self.repeated is not None:
+            self.report.skip(self.line, f"it gives {self.repeated!r} twice")
+        return self.repeated is not None
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> Json:
+        value = dict(pairs)
+        if len(value) < len(pairs):
+            seen: set[str] = set()
+            for key, _ in pairs:
+                if key in seen:
+                    self.repeated = key
+                seen.add(key)
+        return value
+
+    def _integer(self, digits: str) -> int | str:
+        if len(digits) <= 20 and -(2**63) <= (value := int(digits)) < 2**64:
+            return value
+        self.report.note(self.line, "whole numbers beyond 64 bits are read as text.")
+        return digits
+
+    def _float(self, digits: str) -> float | None:
+        if math.isfinite(value := float(digits)):
+            return value
+        self.report.note(self.line, "NaN and infinity are read as null.")
+        return None
+
+
+def _one_row_a_line(text: str) -> bool:
+    lines = [match[0] for match in islice(_CONTENT_LINE.finditer(text), 50)]
+    if len(lines) < 2:
+        return False
+    if _is_whole(lines[0]):
+        return True
+    # Otherwise the first line either opens a document or is a broken row among whole ones.
+    if lines[0].lstrip().startswith("[") or lines[0].rstrip().endswith(("{", "[")):
+        return False
+    return any(line.startswith("{") and _is_whole(line) for line in lines)
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        json.loads(line.rstrip(" \t,"), strict=False, parse_int=str)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _lines(text: str, parser: _Parser, report: Report) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        start = 0 if line.startswith("{") else _past_gap(line, 0)
+        while start < len(line):
+            try:
+                value, end = parser.parse(line, start, number)
+            except (json.JSONDecodeError, RecursionError) as error:
+                report.skip(number, f"it is {_invalid(error)}")
+                break
+            start = end if end == len(line) else _past_gap(line, end)
+            # Two objects share a line when files without a final newline were joined.
+            if start < len(line) and not (line[start] == "{" and start == end):
+                report.skip(number, f"it is not valid JSON (extra text at column {start + 1})")
+                break
+            if not parser.ambiguous():
+                yield number, value
+
+
+def _document(text: str, parser: _Parser) -> Iterator[tuple[int, Any]]:
+    """Parse an item at a time, which gives each its line and lets other threads run."""
+    position = first = _past_gap(text, 0)
+    in_array = text.startswith("[", position)
+    position = _past_gap(text, position + in_array)
+    line, counted = 1, 0
+    while position < len(text):
+        line, counted = line + text.count("\n", counted, position), position
+        if text[position] == ("]" if in_array else "["):
+            in_array, position = not in_array, _past_gap(text, position + 1)
+            continue
+        try:
+            value, end = parser.parse(text, position, line)
+        except (json.JSONDecodeError, RecursionError) as error:
+            place = getattr(error, "lineno", line)
+            raise parser.report.error(place, f"this is {_invalid(error)}. Correct it.") from None
+        start, position = position, _past_gap(text, end)
+        if parser.ambiguous():
+            continue
+        if start == first and position == len(text) and isinstance(value, dict):
+            yield from _unwrapped(value, line, parser.report)
+        else:
+            yield line, value
+    if in_array:
+        raise parser.report.error(line, "the array has no closing ']'. Was the file cut short?")
+
+
+def _unwrapped(document: Json, line: int, report: Report) -> Found:
+    """The rows of a file that holds one object: the list inside it, or else the object itself."""
+    cells = list(document.values())
+    lists = [
+        key
+        for key, cell in document.items()
+        if isinstance(cell, list)
+        and (key in _WRAPPERS or (len(cells) == 1 and key != "prompt"))
+        and not is_messages(cell)
+    ]
+    if lists and "prompt" not in document:
+        if len(lists) > 1:
+            raise report.error(
+                line, f"{' and '.join(map(repr, lists))} each hold rows. Give each its own file."
+            )
+        report.unit = "row"
+        return enumerate(document[lists[0]], 1)
+    if cells and (all(map(_is_indexed, cells)) or _are_columns(document)):
+        raise report.error(
+            line,
+            "the file seems to hold columns, not rows. Save one object a row; in pandas, "
+            "to_json(path, orient='records', lines=True).",
+        )
+    return [(line, document)]
+
+
+def _is_indexed(cell: object) -> bool:
+    return isinstance(cell, dict) and bool(cell) and all(key.isdigit() for key in cell)
+
+
+def _are_columns(document: Json) -> bool:
+    sizes = {len(cell) if isinstance(cell, list) else 0 for cell in document.values()}
+    return len(sizes) == 1 and sizes.pop() > 1 and not any(map(is_messages, document.values()))
+
+
+def _past_gap(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+def _invalid(error: json.JSONDecodeError | RecursionError) -> str:
+    if isinstance(error, RecursionError):
+        return f"nested more than {MAX_DEPTH} deep"
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
