@@ -1,1 +1,61 @@
 """Train the agent you already deploy with reinforcement learning."""
+
+from typing import TYPE_CHECKING
+
+from rftkit.sdk.context import (
+    carry_rollout,
+    clear_rollout_context,
+    current_rollout,
+    emit_reward,
+    get_inference_headers,
+    get_inference_params,
+    get_rollout_context,
+    rollout_for_model_call,
+    set_rollout_context,
+    untrained,
+)
+from rftkit.sdk.feedback import RolloutFeedbackClient
+from rftkit.sdk.handler import rft_handler
+from rftkit.sdk.payload import make_inference_headers
+from rftkit.sdk.rollout import Rollout
+from rftkit.sdk.transport import FeedbackError
+
+sagemaker_rft_handler = rft_handler
+
+__all__ = [
+    "FeedbackError",
+    "InferenceParams",
+    "Rollout",
+    "RolloutFeedbackClient",
+    "RolloutMetadata",
+    "RolloutRequest",
+    "carry_rollout",
+    "clear_rollout_context",
+    "current_rollout",
+    "emit_reward",
+    "get_inference_headers",
+    "get_inference_params",
+    "get_rollout_context",
+    "make_inference_headers",
+    "rft_handler",
+    "rollout_for_model_call",
+    "sagemaker_rft_handler",
+    "set_rollout_context",
+    "untrained",
+]
+
+if TYPE_CHECKING:
+    from rftkit.sdk.models import InferenceParams, RolloutMetadata, RolloutRequest
+else:
+
+    def __getattr__(name):
+        # pydantic would double the import time, and most agents never use these.
+        if name in ("InferenceParams", "RolloutMetadata", "RolloutRequest"):
+            from rftkit.sdk import models
+
+            return getattr(models, name)
+        if name == "__version__":
+            from importlib.metadata import version
+
+            return version("rftkit")
+        raise AttributeError(f"module 'rftkit' has no attribute {name!r}")

@@ -1,0 +1,172 @@
+"""Sends one OpenAI-shaped call to a rollout's policy. Every adapter ends up here.
+
+The call goes through a client of our own. The user's may hold production secrets in its headers,
+query, auth, hooks or certificates, and none of them may reach a rollout's endpoint.
+"""
+
+import asyncio
+import functools
+import os
+import ssl
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+import openai
+from openai._models import FinalRequestOptions
+
+from rftkit import Rollout, current_rollout
+
+# The routes that generate text, each with the fields that limit its length.
+_LIMITS = {
+    "/chat/completions": ("max_tokens", "max_completion_tokens"),
+    "/completions": ("max_tokens",),
+    "/responses": ("max_output_tokens",),
+}
+# A seed would make a group's rollouts identical, and some proxies take their key in the body.
+_DROPPED = ("seed", "api_key")
+_NEVER_PROXIED = dict.fromkeys(("all://127.0.0.1", "all://localhost", "all://[::1]"))
+
+
+def route_of(method: str, path: str) -> str | None:
+    """The generating route that a request is for. Embeddings, files and the like have none."""
+    if method.upper() != "POST":
+        return None
+    return next((route for route in _LIMITS if path.endswith(route)), None)
+
+
+def send(rollout: Rollout, cast_to: Any, options: FinalRequestOptions, **kwargs: Any) -> Any:
+    key = rollout.api_key
+    try:
+        return _client().request(cast_to, _redirect(options, rollout, key), **kwargs)
+    except openai.PermissionDeniedError:
+        if not rollout.expire_api_key(key):
+            raise
+    return _client().request(cast_to, _redirect(options, rollout, rollout.api_key), **kwargs)
+
+
+async def send_async(
+    rollout: Rollout, cast_to: Any, options: FinalRequestOptions, **kwargs: Any
+) -> Any:
+    client, key = await _async_client(), await rollout.api_key_async()
+    try:
+        return await client.request(cast_to, _redirect(options, rollout, key), **kwargs)
+    except openai.PermissionDeniedError:
+        if not rollout.expire_api_key(key):
+            raise
+    key = await rollout.api_key_async()
+    return await client.request(cast_to, _redirect(options, rollout, key), **kwargs)
+
+
+def _redirect(options: FinalRequestOptions, rollout: Rollout, key: str) -> FinalRequestOptions:
+    route = route_of(options.method, options.url)
+    assert route is not None
+    # OpenAI's client tells itself through these how to hand back the reply.
+    headers = {
+        name: value
+        for name, value in (options.headers or {}).items()
+        if name.lower().startswith("x-stainless-") or name.startswith("____stainless")
+    }
+    body = options.json_data if isinstance(options.json_data, Mapping) else {}
+    changes = {
+        "url": rollout.base_url + route,
+        "params": {},
+        "headers": {**headers, **rollout.headers, "Authorization": f"Bearer {key}"},
+        "json_data": _sampled({**body, **(options.extra_json or {})}, rollout, _LIMITS[route]),
+        "extra_json": None,
+    }
+    return options.model_copy(update=changes)
+
+
+def _sampled(body: dict[str, Any], rollout: Rollout, limits: tuple[str, ...]) -> dict[str, Any]:
+    """The body with the run's model and sampling values. A smaller limit of the agent's stays."""
+    sampling = rollout.sampling
+    budgets = [sampling.pop("max_tokens", None), *(body.get(name) for name in limits)]
+    if given := [budget for budget in budgets if isinstance(budget, int)]:
+        sampling[limits[0]] = min(given)
+    kept = {
+        name: value
+        for name, value in body.items()
+        if name not in _DROPPED + limits and not isinstance(value, openai.Omit | openai.NotGiven)
+    }
+    return {**kept, **sampling, "model": rollout.model}
+
+
+class _NotesResponses:
+    def _process_response_data(self, *, data: object, cast_to: Any, response: Any) -> Any:
+        """OpenAI's client passes every reply and every chunk of a stream through here."""
+        note_response(data, response.request.headers)
+        return super()._process_response_data(  # type: ignore[misc]
+            data=data, cast_to=cast_to, response=response
+        )
+
+
+def note_response(data: object, request_headers: Mapping[str, str]) -> None:
+    rollout = current_rollout()
+    if rollout is None or not isinstance(data, dict):
+        return
+    reply = data.get("response", data)  # An event of the Responses API holds its reply.
+    response_id = reply.get("id") if isinstance(reply, dict) else None
+    ours = all(request_headers.get(name) == value for name, value in rollout.headers.items())
+    if ours and response_id and isinstance(response_id, str):
+        rollout.note_response(response_id)
+
+
+class _Client(_NotesResponses, openai.OpenAI):
+    pass
+
+
+class _AsyncClient(_NotesResponses, openai.AsyncOpenAI):
+    pass
+
+
+def _build(client_type: Any, http_type: Any) -> Any:
+    http = http_type(verify=_tls(), mounts=_NEVER_PROXIED, follow_redirects=False)
+    client = client_type(api_key="per-request", http_client=http)
+    # The constructor has read these from the environment, where they are production's.
+    client.organization = client.project = client.admin_api_key = None
+    client._custom_headers = {}
+    return client
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    """Shared, because loading certificates takes longer than a model call's own overhead."""
+    bundle = os.environ.get("AWS_CA_BUNDLE") or os.environ.get("REQUESTS_CA_BUNDLE") or None
+    return ssl.create_default_context(cafile=bundle)
+
+
+@functools.cache
+def _client() -> Any:
+    return _build(_Client, openai.DefaultHttpxClient)
+
+
+# Connections belong to their event loop, and Strands starts a new loop for each sync call.
+_async_clients: dict[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[None, None]]] = {}
+
+
+async def _async_client() -> Any:
+    loop = asyncio.get_running_loop()
+    if loop not in _async_clients:
+        for other in list(_async_clients):
+            if other.is_closed():
+                _async_clients.pop(other, None)
+        client = _build(_AsyncClient, openai.DefaultAsyncHttpxClient)
+        closer = _close_with_loop(loop, client)
+        _async_clients[loop] = client, closer
+        await anext(closer)
+    return _async_clients[loop][0]
+
+
+async def _close_with_loop(
+    loop: asyncio.AbstractEventLoop, client: Any
+) -> AsyncGenerator[None, None]:
+    """A loop has no shutdown hook, but it does close its suspended async generators."""
+    try:
+        yield
+    finally:
+        _async_clients.pop(loop, None)
+        await client.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_client.cache_clear)

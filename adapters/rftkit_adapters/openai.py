@@ -1,0 +1,70 @@
+"""For OpenAI's Python client, and for anything built on one, such as the Agents SDK."""
+
+import functools
+from typing import Any, TypeVar
+
+from rftkit import rollout_for_model_call
+from rftkit.errors import UsageError
+from rftkit_adapters._extras import needs_extra
+
+with needs_extra("openai"):
+    import openai
+
+    from rftkit_adapters import _policy
+
+__all__ = ["wrap_client"]
+
+Client = TypeVar("Client", bound=openai.OpenAI | openai.AsyncOpenAI)
+
+
+def wrap_client(client: Client) -> Client:
+    """A copy of `client` whose chat calls go to the policy during a rollout.
+
+    At any other time it behaves as `client` does. One copy can serve any number of rollouts.
+    """
+    if not isinstance(client, openai.OpenAI | openai.AsyncOpenAI):
+        raise UsageError(
+            f"wrap_client takes an OpenAI or AsyncOpenAI client, not {type(client).__name__}."
+        )
+    if isinstance(client, _Routed):
+        return client
+    base: type = type(client)
+    wrapped: Client = object.__new__(_routed_type(base))
+    # Resources such as `chat` are cached on first use, bound to the client that made them.
+    for name, value in vars(client).items():
+        if not isinstance(getattr(base, name, None), functools.cached_property):
+            vars(wrapped)[name] = value
+    return wrapped
+
+
+@functools.cache
+def _routed_type(base: type) -> type:
+    """A subclass, so that `isinstance` holds and `with_options` gives a wrapped client again."""
+    mixin = _RoutedAsync if issubclass(base, openai.AsyncOpenAI) else _RoutedSync
+    return type(base.__name__, (mixin, base), {})
+
+
+class _Routed:
+    """Every call of a client, whichever method made it, passes through `request`."""
+
+    def _with_own_patience(self: Any, options: Any) -> Any:
+        limits = {"timeout": self.timeout, "max_retries": self.max_retries}
+        unset = {
+            k: v for k, v in limits.items() if isinstance(getattr(options, k), openai.NotGiven)
+        }
+        return options.model_copy(update=unset)
+
+
+class _RoutedSync(_Routed):
+    def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
+        if _policy.route_of(options.method, options.url) and (rollout := rollout_for_model_call()):
+            return _policy.send(rollout, cast_to, self._with_own_patience(options), **kwargs)
+        return super().request(cast_to, options, **kwargs)  # type: ignore[misc]
+
+
+class _RoutedAsync(_Routed):
+    async def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
+        if _policy.route_of(options.method, options.url) and (rollout := rollout_for_model_call()):
+            options = self._with_own_patience(options)
+            return await _policy.send_async(rollout, cast_to, options, **kwargs)
+        return await super().request(cast_to, options, **kwargs)  # type: ignore[misc]

@@ -1,0 +1,193 @@
+"""Which rollout the running code belongs to."""
+
+import contextvars
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+from rftkit.errors import UsageError
+from rftkit.sdk import trust
+from rftkit.sdk.payload import address_of, as_dict, make_inference_headers
+from rftkit.sdk.rollout import LastTurn, Rollout, last_turn
+
+if TYPE_CHECKING:
+    from rftkit.sdk.models import InferenceParams, RolloutMetadata
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Scope:
+    metadata: dict[str, Any] | None = None
+    params: dict[str, Any] | None = None
+    rollout: Rollout | None = None
+
+
+_OUTSIDE = Scope()
+_scope = contextvars.ContextVar("rftkit.scope", default=_OUTSIDE)
+_untrained = contextvars.ContextVar("rftkit.untrained", default=False)
+_VARIABLES: tuple[contextvars.ContextVar[Any], ...] = (_scope, _untrained, last_turn)
+
+# Weak, so that a context which nobody cleared does not count as open for ever.
+open_rollouts: weakref.WeakSet[Rollout] = weakref.WeakSet()
+
+
+class Ambience:
+    """A rollout's context variables, put in place for a block and taken out again after it.
+
+    It can be entered again from another thread or task, which is how servers step a generator.
+    """
+
+    def __init__(self, scope: Scope, is_untrained: bool, turn: LastTurn | None) -> None:
+        self._values: list[Any] = [scope, is_untrained, turn]
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        incoming, self._values = self._values, [variable.get() for variable in _VARIABLES]
+        for variable, value in zip(_VARIABLES, incoming, strict=True):
+            variable.set(value)
+
+
+def current_rollout() -> Rollout | None:
+    """The rollout that this code is running for, or None in production."""
+    return _scope.get().rollout
+
+
+def rollout_for_model_call() -> Rollout | None:
+    """For adapters: the rollout whose policy must answer this call, or None for production.
+
+    Unlike `current_rollout`, it honours `untrained()` and notices a context that was lost.
+    """
+    if _untrained.get():
+        return None
+    rollout = current_rollout()
+    if rollout is None:
+        _suspect_lost_context(
+            "A wrapped model client was called with no rollout in context, so the call is not "
+            "part of training and belongs to the production endpoint. In a worker thread, run "
+            "the function as rftkit.carry_rollout(fn). If the call is meant to stay out of "
+            "training, put it inside `with rftkit.untrained():`."
+        )
+    return rollout
+
+
+def emit_reward(value: float) -> None:
+    """Add `value` to the reward of the turn just made. In production it does nothing."""
+    rollout = current_rollout()
+    if rollout is None:
+        if not _untrained.get():
+            _suspect_lost_context(
+                "emit_reward was called with no rollout in context, so the reward has nowhere "
+                "to go. In a worker thread, run the function as rftkit.carry_rollout(fn)."
+            )
+        return
+    if rollout not in open_rollouts:
+        raise UsageError(
+            f"emit_reward was called after rollout {rollout.id} had ended. Wait for the task or "
+            "thread that emits before the handler returns."
+        )
+    turn = last_turn.get()
+    rollout._ledger.add_reward(turn.response_id if turn else None, value)
+
+
+def _suspect_lost_context(message: str) -> None:
+    if trust.is_managed():
+        raise UsageError(message)
+    if open_rollouts:
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+@contextmanager
+def untrained() -> Iterator[None]:
+    """Model calls inside go to the client's own endpoint and are not recorded."""
+    # Not a token: a generator may leave the block in another context than it entered in.
+    before = _untrained.get()
+    _untrained.set(True)
+    try:
+        yield
+    finally:
+        _untrained.set(before)
+
+
+def carry_rollout(fn: Callable[P, T]) -> Callable[P, T]:
+    """`fn`, bound to the current rollout wherever it is called. A pool's threads have none."""
+    values = _scope.get(), _untrained.get(), last_turn.get()
+
+    if inspect.iscoroutinefunction(fn):
+
+        @functools.wraps(fn)
+        async def carried_async(*args: Any, **kwargs: Any) -> Any:
+            with Ambience(*values):
+                return await fn(*args, **kwargs)
+
+        return cast(Callable[P, T], carried_async)
+
+    @functools.wraps(fn)
+    def carried(*args: P.args, **kwargs: P.kwargs) -> T:
+        with Ambience(*values):
+            return fn(*args, **kwargs)
+
+    return carried
+
+
+def scope_of(metadata: object, params: object, payload: object = None) -> Scope:
+    address = address_of(metadata)
+    return Scope(
+        None if metadata is None else as_dict(metadata, "metadata"),
+        None if params is None else as_dict(params, "inference_params"),
+        Rollout(address, params, payload) if address else None,
+    )
+
+
+def set_rollout_context(
+    metadata: "dict[str, Any] | RolloutMetadata",
+    inference_params: "dict[str, Any] | InferenceParams | None" = None,
+) -> None:
+    """Enter a rollout by hand, in a server that does not use `rft_handler`."""
+    scope = scope_of(metadata, inference_params)
+    if scope.rollout is not None:
+        open_rollouts.add(scope.rollout)
+    _scope.set(scope)
+    last_turn.set(LastTurn())
+
+
+def clear_rollout_context() -> None:
+    """Leave the rollout that `set_rollout_context` entered."""
+    if rollout := current_rollout():
+        open_rollouts.discard(rollout)
+    _scope.set(_OUTSIDE)
+    last_turn.set(None)
+
+
+def get_rollout_context() -> dict[str, Any] | None:
+    """The current rollout's metadata, as the trainer sent it."""
+    return _scope.get().metadata
+
+
+def get_inference_params() -> dict[str, Any] | None:
+    """The current rollout's sampling values, in the trainer's spelling."""
+    return _scope.get().params
+
+
+def get_inference_headers() -> dict[str, str]:
+    """`make_inference_headers` for the current rollout. Outside one it warns and gives none."""
+    metadata = get_rollout_context()
+    if metadata is None:
+        warnings.warn(
+            "get_inference_headers() found no rollout context, so it returns no headers. "
+            "Use @rft_handler or set_rollout_context(), or check current_rollout() first.",
+            stacklevel=2,
+        )
+        return {}
+    return make_inference_headers(metadata)

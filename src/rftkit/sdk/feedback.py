@@ -1,0 +1,139 @@
+"""Tells the runtime how a rollout ended."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rftkit.errors import UsageError
+from rftkit.sdk import transport
+from rftkit.sdk.context import current_rollout
+from rftkit.sdk.ledger import Ledger
+from rftkit.sdk.payload import Address, address_of, as_dict
+from rftkit.sdk.refusals import says_closed
+from rftkit.sdk.results import InvalidReward, as_rewards
+
+if TYPE_CHECKING:
+    from rftkit.sdk.models import RolloutMetadata
+
+logger = logging.getLogger("rftkit")
+
+MAX_ERROR_CHARACTERS = 4000
+
+
+class Reporter:
+    """The calls of one rollout. Each blocks until it is delivered, or raises `FeedbackError`."""
+
+    def __init__(self, address: Address, ledger: Ledger) -> None:
+        self._address = address
+        self._ledger = ledger
+        self._seconds = transport.default_deadline()
+        self._failed = False
+
+    def complete(self) -> None:
+        self._post("/complete-rollout", {"Status": "ready"}, self._seconds)
+
+    def fail(self, error: str, cause: str = "agent_error", seconds: float | None = None) -> None:
+        error = self._address.redact(error)[:MAX_ERROR_CHARACTERS]
+        level = logging.INFO if cause == "cancelled" else logging.WARNING
+        logger.log(level, "Rollout %s failed: %s", self._address.id, error)
+        fields = {"Status": "failed"}
+        if not self._address.on_sagemaker:
+            # A lone surrogate, as in an undecodable file name, is not valid in JSON.
+            fields.update(Error=error.encode(errors="replace").decode(), Cause=cause)
+        self._failed = True
+        self._post("/complete-rollout", fields, seconds or self._seconds)
+
+    def reward(self, reward: object, *, complete_first: bool) -> None:
+        """An invalid reward fails the rollout, and then raises `InvalidReward`."""
+        try:
+            fields = self._reward_fields(as_rewards(reward))
+        except InvalidReward as error:
+            self.fail(str(error), "invalid_reward")
+            raise
+        if complete_first:
+            self.complete()
+        if self._failed:
+            logger.warning("Rollout %s has failed, so its reward is not sent.", self._address.id)
+        else:
+            self._post("/update-reward", fields, self._seconds)
+
+    def _reward_fields(self, returned: list[float]) -> dict[str, Any]:
+        if self._address.on_sagemaker:
+            return {"Rewards": self._ledger.fold(returned)}
+        rewards, by_turn = self._ledger.split(returned)
+        return {"Rewards": rewards, "TurnRewards": by_turn} if by_turn else {"Rewards": rewards}
+
+    def _post(self, path: str, fields: dict[str, Any], seconds: float) -> None:
+        try:
+            transport.post(self._address, path, fields, seconds)
+        except transport.FeedbackError as error:
+            text = str(error)
+            unknown = error.status == 404 and "trajectory" in text.lower()
+            if not unknown and not says_closed(error.status, text):
+                raise
+            # Any other closed state may be our own earlier attempt, whose reward is still due.
+            self._failed |= "status: failed" in text
+            logger.warning("Rollout %s is no longer open: %s", self._address.id, text)
+
+
+def in_thread(report: Callable[..., None], *args: Any) -> "asyncio.Future[None]":
+    """Start a report off the event loop. It goes on even if the caller is then cancelled."""
+    work = transport.threads().submit(contextvars.copy_context().run, report, *args)
+    return asyncio.shield(asyncio.wrap_future(work))
+
+
+class RolloutFeedbackClient:
+    """Reports one rollout by hand. `rft_handler` does this for you.
+
+    Calls are retried until `RFT_FEEDBACK_DEADLINE`, then raise `FeedbackError`. A rollout that
+    the service has closed or does not know gets a logged warning.
+    """
+
+    def __init__(self, metadata: "dict[str, Any] | RolloutMetadata") -> None:
+        address = address_of(as_dict(metadata, "metadata"))
+        rollout = current_rollout()
+        ledger = rollout._ledger if rollout and rollout._address == address else Ledger()
+        self._reporter = Reporter(address, ledger) if address else None
+
+    def complete_rollout(self, status: str = "ready") -> None:
+        """End the rollout's model calls, as `ready` for a reward or as `failed`."""
+        if status not in ("ready", "failed"):
+            raise UsageError(f"status must be 'ready' or 'failed', not {status!r}.")
+        if status == "failed":
+            self.report_error("The agent reported the rollout as failed.")
+        elif reporter := self._in_training():
+            reporter.complete()
+
+    def update_reward(self, reward: float | list[float]) -> None:
+        """Send one reward for the rollout, or one for each model call."""
+        if reporter := self._in_training():
+            reporter.reward(reward, complete_first=False)
+
+    def report_complete(self, reward: float | list[float]) -> None:
+        """`complete_rollout`, then `update_reward`."""
+        if reporter := self._in_training():
+            reporter.reward(reward, complete_first=True)
+
+    def report_error(self, error: str, reward: float | None = None) -> None:
+        """Fail the rollout. `reward` is not sent, because a failed rollout accepts none."""
+        if reporter := self._in_training():
+            reporter.fail(str(error))
+
+    async def complete_rollout_async(self, status: str = "ready") -> None:
+        await in_thread(self.complete_rollout, status)
+
+    async def update_reward_async(self, reward: float | list[float]) -> None:
+        await in_thread(self.update_reward, reward)
+
+    async def report_complete_async(self, reward: float | list[float]) -> None:
+        await in_thread(self.report_complete, reward)
+
+    async def report_error_async(self, error: str, reward: float | None = None) -> None:
+        await in_thread(self.report_error, error, reward)
+
+    def _in_training(self) -> Reporter | None:
+        if self._reporter is None:
+            logger.warning("The metadata names no rollout, so there is nothing to report.")
+        return self._reporter

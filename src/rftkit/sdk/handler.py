@@ -1,0 +1,172 @@
+"""The decorator: finds the payload in a call, whatever the handler's shape."""
+
+import functools
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import aclosing
+from typing import Any, TypeVar, cast, overload
+
+from rftkit.errors import UsageError
+from rftkit.sdk.background import in_new_task, in_new_thread
+from rftkit.sdk.lifecycle import Lifecycle, lifecycle_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MARK = "__rftkit_background__"
+
+
+@overload
+def rft_handler(func: F, *, background: bool = False) -> F: ...
+@overload
+def rft_handler(*, background: bool = False) -> Callable[[F], F]: ...
+def rft_handler(func: F | None = None, *, background: bool = False) -> F | Callable[[F], F]:
+    """Make an agent's entrypoint trainable. A payload that names no rollout passes through.
+
+    For one that does, the handler runs with `current_rollout()` set, and its reward or error is
+    reported. With `background=True` the caller is answered at once and the report follows.
+    """
+    if func is None:
+        return lambda later: rft_handler(later, background=background)
+    if isinstance(func, staticmethod | classmethod):
+        return cast(F, type(func)(rft_handler(func.__func__, background=background)))
+    if not callable(func):
+        raise UsageError(
+            f"rft_handler decorates a function, not {func!r}. Options go by name, as in "
+            "@rft_handler(background=True)."
+        )
+    handler = _Handler(func, background)
+    wrapper = functools.wraps(func)(_wrapper_for(handler))
+    setattr(wrapper, _MARK, background)
+    if handler.signature_with_context is not None:
+        wrapper.__signature__ = handler.signature_with_context  # type: ignore[attr-defined]
+    return cast(F, wrapper)
+
+
+def is_rft_handler(fn: object) -> bool:
+    return _mark_of(fn) is not None
+
+
+def is_background(fn: object) -> bool:
+    return _mark_of(fn) is True
+
+
+def _mark_of(fn: object) -> bool | None:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, _MARK, getattr(type(fn).__call__, _MARK, None))
+
+
+class _Call:
+    """One call of a handler. `life` is None in production."""
+
+    def __init__(self, run: Callable[[], Any], life: Lifecycle | None, context: object) -> None:
+        self.run = run
+        self.life = life
+        self.context = context
+
+
+class _Handler:
+    def __init__(self, func: Callable[..., Any], background: bool) -> None:
+        self.func = func
+        self.background = background
+        signature = inspect.signature(func)
+        parameters = list(signature.parameters.values())
+        self._index = int(bool(parameters) and parameters[0].name in ("self", "cls"))
+        if len(parameters) <= self._index:
+            raise UsageError(
+                f"{getattr(func, '__qualname__', func)} takes no payload. Give it a parameter "
+                "for one, as in `def handler(payload):`."
+            )
+        payload = parameters[self._index]
+        self._name = payload.name
+        # AgentCore's app, which must be told that we are busy, is only reachable through the
+        # request context, and it passes that only to a handler whose signature asks for it.
+        self.signature_with_context = None
+        if background and payload is parameters[-1] and payload.kind < payload.VAR_POSITIONAL:
+            context = inspect.Parameter("context", payload.POSITIONAL_OR_KEYWORD, default=None)
+            self.signature_with_context = signature.replace(parameters=[*parameters, context])
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+        index = self._index
+        payload = args[index] if len(args) > index else kwargs.get(self._name)
+        context = args[index + 1] if len(args) > index + 1 else kwargs.get("context")
+        if self.signature_with_context is not None:
+            args = args[: index + 1]
+            kwargs.pop("context", None)
+        return _Call(functools.partial(self.func, *args, **kwargs), lifecycle_of(payload), context)
+
+
+def _wrapper_for(handler: _Handler) -> Callable[..., Any]:
+    """A wrapper of the handler's own kind, because servers choose how to call it by its kind."""
+    candidates = (handler.func, type(handler.func).__call__)
+    if any(map(inspect.isasyncgenfunction, candidates)):
+        return _async_generator(handler)
+    if any(map(inspect.isgeneratorfunction, candidates)):
+        return _generator(handler)
+    if any(map(inspect.iscoroutinefunction, candidates)):
+        return _coroutine(handler)
+    return _function(handler)
+
+
+def _function(handler: _Handler) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call = handler.bind(args, kwargs)
+        if call.life is None:
+            return call.run()
+        if handler.background:
+            return in_new_thread(call.life, call.run, call.context)
+        return call.life.call(call.run)
+
+    return wrapper
+
+
+def _coroutine(handler: _Handler) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call = handler.bind(args, kwargs)
+        if call.life is None:
+            return await call.run()
+        if handler.background:
+            return in_new_task(call.life, call.run, call.context)
+        return await call.life.call_async(call.run)
+
+    return wrapper
+
+
+def _generator(handler: _Handler) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        call = handler.bind(args, kwargs)
+        if call.life is None:
+            return (yield from call.run())
+        if handler.background:
+            yield in_new_thread(call.life, call.run, call.context)
+            return None
+        return (yield from call.life.call(call.run))
+
+    return wrapper
+
+
+def _async_generator(handler: _Handler) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        call = handler.bind(args, kwargs)
+        stream = call.run()
+
+        async def start() -> Any:
+            return stream
+
+        if call.life is not None and handler.background:
+            yield in_new_task(call.life, start, call.context)
+            return
+        events = stream if call.life is None else await call.life.call_async(start)
+        async with aclosing(events):
+            step = events.asend(None)
+            while True:
+                try:
+                    event = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = events.asend((yield event))
+                except Exception as error:
+                    step = events.athrow(error)
+
+    return wrapper

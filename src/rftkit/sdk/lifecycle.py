@@ -1,0 +1,206 @@
+"""Runs a handler's code inside its rollout, and reports exactly one ending."""
+
+import asyncio
+import inspect
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import suppress
+from typing import Any
+
+from rftkit.errors import RftError
+from rftkit.sdk import results
+from rftkit.sdk.context import Ambience, Scope, current_rollout, open_rollouts, scope_of
+from rftkit.sdk.feedback import Reporter, in_thread, logger
+from rftkit.sdk.payload import ID_KEYS, PARAMS_KEYS, read
+from rftkit.sdk.refusals import chain, closed_by_service
+from rftkit.sdk.rollout import LastTurn, Rollout
+
+# Whoever cancels is waiting, and may be shutting down the very runtime that we report to.
+_CANCEL_SECONDS = 2.0
+_SHARED_AGENT = (
+    " One Strands Agent is being shared between rollouts. Build the Agent inside the handler, one "
+    "per rollout; the model and the tools can stay shared."
+)
+_running: weakref.WeakSet[Rollout] = weakref.WeakSet()
+
+
+def lifecycle_of(payload: object) -> "Lifecycle | None":
+    """None for a production call. Raises `UsageError` for a rollout that must be refused."""
+    metadata = read(payload, "metadata")
+    wire_id = read(metadata, *ID_KEYS)
+    if wire_id is None:
+        return None
+    outer = current_rollout()
+    if outer is not None and outer in _running and outer._address.wire_id == wire_id:
+        return None  # One handler handed its payload to another. The outer one reports.
+    scope = scope_of(metadata, read(payload, *PARAMS_KEYS), payload)
+    assert scope.rollout is not None
+    return Lifecycle(scope, scope.rollout)
+
+
+class Lifecycle:
+    def __init__(self, scope: Scope, rollout: Rollout) -> None:
+        self.rollout = rollout
+        self._reporter = Reporter(rollout._address, rollout._ledger)
+        self._ambience = Ambience(scope, False, LastTurn())
+        open_rollouts.add(rollout)
+        _running.add(rollout)
+
+    def call(self, handler: Callable[[], Any]) -> Any:
+        try:
+            with self._ambience:
+                result = handler()
+        except BaseException as error:
+            if skipped := self._skipped(error):
+                return skipped
+            self._raised(error)
+            raise
+        if (unfinished := self._follow(result)) is not None:
+            return unfinished
+        self._returned(result)
+        return result
+
+    async def call_async(self, handler: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            with self._ambience:
+                result = await handler()
+        except GeneratorExit as error:
+            # The coroutine is being destroyed with its loop, and may not await again.
+            self._raised(error)
+            raise
+        except BaseException as error:
+            if skipped := self._skipped(error):
+                return skipped
+            await in_thread(self._raised, error)
+            raise
+        if (unfinished := self._follow(result)) is not None:
+            return await unfinished if inspect.iscoroutine(unfinished) else unfinished
+        await in_thread(self._returned, result)
+        return result
+
+    def _follow(self, result: Any) -> Any:
+        """If the handler returned work that has yet to run, that work inside the rollout."""
+        if inspect.isgenerator(result):
+            return self._stream(result)
+        if inspect.isasyncgen(result):
+            return self._stream_async(result)
+        if inspect.iscoroutine(result):
+            return self.call_async(lambda: result)
+        if inspect.isasyncgen(getattr(result, "body_iterator", None)):  # Starlette's response
+            result.body_iterator = self._stream_async(result.body_iterator)
+            return result
+        return None
+
+    def _stream(self, events: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        verdict = event = sent = None
+        try:
+            while True:
+                with self._ambience:
+                    event = events.send(sent)
+                verdict = event if results.is_verdict(event) else verdict
+                sent = yield event
+        except StopIteration as stop:
+            self._returned(verdict if stop.value is None else stop.value)
+            return stop.value
+        except BaseException as error:
+            if skipped := self._skipped(error):
+                yield skipped
+                return None
+            try:
+                with self._ambience:
+                    events.close()
+            finally:
+                self._interrupted(error, event)
+            raise
+
+    async def _stream_async(self, events: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, Any]:
+        verdict = event = sent = None
+        try:
+            while True:
+                with self._ambience:
+                    event = await events.asend(sent)
+                verdict = event if results.is_verdict(event) else verdict
+                sent = yield event
+        except StopAsyncIteration:
+            await in_thread(self._returned, verdict)
+        except BaseException as error:
+            if skipped := self._skipped(error):
+                yield skipped
+                return
+            try:
+                with self._ambience:
+                    await events.aclose()
+            finally:
+                await in_thread(self._interrupted, error, event)
+            raise
+
+    def _interrupted(self, error: BaseException, last_event: object) -> None:
+        # A reader that hangs up once it has seen the reward has not cancelled anything.
+        if isinstance(error, GeneratorExit) and results.is_verdict(last_event):
+            self._returned(last_event)
+        else:
+            self._raised(error)
+
+    def _skipped(self, error: BaseException) -> dict[str, str] | None:
+        address = self.rollout._address
+        if not isinstance(error, Exception) or not closed_by_service(error, address):
+            return None
+        self._close()
+        logger.warning("Rollout %s was closed by the service before it finished.", address.id)
+        return {"status": "skipped", "error": address.redact(str(error))}
+
+    def _returned(self, result: object) -> None:
+        self._deliver(lambda: self._report(result))
+
+    def _report(self, result: object) -> None:
+        if results.is_skipped(result):
+            return
+        if (error := results.error_of(result)) is not None:
+            self._reporter.fail(error)
+            return
+        try:
+            rewards = results.rewards_of(result)
+        except results.InvalidReward as invalid:
+            self._reporter.fail(str(invalid), "invalid_reward")
+            return
+        if rewards is None and not self.rollout._ledger.has_rewards():
+            self._reporter.complete()
+        else:
+            with suppress(results.InvalidReward):  # The reporter has failed the rollout.
+                self._reporter.reward(rewards or 0.0, complete_first=True)
+
+    def _raised(self, error: BaseException) -> None:
+        if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt):
+            text = f"The handler was cancelled ({type(error).__name__})."
+            self._deliver(lambda: self._reporter.fail(text, "cancelled", _CANCEL_SECONDS))
+        else:
+            invalid = isinstance(error, results.InvalidReward)
+            cause = "invalid_reward" if invalid else "agent_error"
+            self._deliver(lambda: self._reporter.fail(describe(error), cause))
+
+    def _deliver(self, report: Callable[[], None]) -> None:
+        """A report that fails must not take the handler's own result or error with it."""
+        self._close()
+        try:
+            report()
+        except Exception as error:
+            logger.error(
+                "The outcome of rollout %s was NOT delivered: %s",
+                self.rollout.id,
+                error,
+                exc_info=not isinstance(error, RftError),
+            )
+
+    def _close(self) -> None:
+        open_rollouts.discard(self.rollout)
+        _running.discard(self.rollout)
+
+
+def describe(error: BaseException) -> str:
+    """An agent's exception in one line, with advice where we know the cause."""
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    shared = any(
+        type(link).__name__ == "ConcurrencyException" and "strands" in type(link).__module__
+        for link in chain(error)
+    )
+    return text + _SHARED_AGENT if shared else text

@@ -1,0 +1,134 @@
+"""Reads what a trainer sends, in either key spelling, from a dict or an object."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rftkit.errors import UsageError
+from rftkit.sdk import trust
+
+if TYPE_CHECKING:
+    from rftkit.sdk.models import RolloutMetadata
+
+JOB_KEYS = ("job_arn", "jobArn")
+ID_KEYS = ("trajectory_id", "trajectoryId", "rolloutId")
+PARAMS_KEYS = ("inferenceParams", "inference_params")
+_SAMPLING_KEYS = (("temperature",), ("top_p", "topP"), ("max_tokens", "maxTokens"))
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Address:
+    """Where one rollout's calls go. `wire_id` may hold a secret, so show `id` instead."""
+
+    endpoint: str
+    region: str
+    job_arn: str
+    wire_id: str
+
+    @property
+    def on_sagemaker(self) -> bool:
+        return trust.is_sagemaker(self.endpoint)
+
+    @property
+    def id(self) -> str:
+        return self.wire_id if self.on_sagemaker else self.wire_id.partition(".")[0]
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.wire_id, self.id)
+
+
+def read(source: object, *names: str) -> Any:
+    """The first of these keys or attributes that has a value."""
+    for name in names:
+        value = source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
+        if value is not None and not (isinstance(value, str | dict) and not value):
+            return value
+    return None
+
+
+def as_dict(value: object, name: str) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump"):
+        return dict(value.model_dump())
+    if hasattr(value, "__dict__"):
+        return dict(vars(value))
+    raise TypeError(f"{name} must be a dict or a pydantic model, not {type(value).__name__}.")
+
+
+def address_of(metadata: object) -> Address | None:
+    """None if the metadata names no rollout. Raises `UsageError` if it cannot be obeyed."""
+    wire_id = read(metadata, *ID_KEYS)
+    if wire_id is None:
+        return None
+    region = read(metadata, "region") or os.environ.get("AWS_REGION") or "us-west-2"
+    # The region becomes part of a host name.
+    if not isinstance(region, str) or not re.fullmatch(r"[a-z0-9-]{1,40}", region):
+        raise UsageError(f"{region!r:.80} is not a region. Fix metadata.region or AWS_REGION.")
+    return Address(
+        trust.checked(read(metadata, "endpoint") or default_endpoint(region)),
+        region,
+        _header_value(read(metadata, *JOB_KEYS) or "", "job ARN", 2048),
+        _header_value(wire_id, "rollout id", 256),
+    )
+
+
+def default_endpoint(region: str) -> str:
+    stage = os.environ.get("RFT_STAGE", "")
+    service = "job-runtime" if stage in ("", "prod") else f"job-runtime.{stage}"
+    return os.environ.get("RFT_RUNTIME_ENDPOINT") or f"https://{service}.sagemaker.{region}.api.aws"
+
+
+def _header_value(value: object, name: str, limit: int) -> str:
+    if isinstance(value, str) and len(value) <= limit and re.fullmatch(r"[!-~]*", value):
+        return value
+    raise UsageError(
+        f"The {name} in metadata must be text of at most {limit} printable ASCII characters, "
+        "without spaces."
+    )
+
+
+def make_inference_headers(metadata: "dict[str, Any] | RolloutMetadata") -> dict[str, str]:
+    """The headers that tell the runtime which rollout a model call belongs to."""
+    headers = {
+        "X-Amzn-SageMaker-Job-Arn": read(metadata, *JOB_KEYS),
+        "X-Amzn-SageMaker-Trajectory-Id": read(metadata, *ID_KEYS),
+    }
+    return {name: value for name, value in headers.items() if value}
+
+
+def sampling_of(params: object) -> dict[str, float]:
+    """The values that were given, under the names that OpenAI's chat API uses."""
+    sampling = {}
+    for names in _SAMPLING_KEYS:
+        value = read(params, *names)
+        if value is None:
+            continue
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise UsageError(
+                f"The inference parameter {names[0]} must be a number, 0 or more, "
+                f"not {value!r:.80}."
+            )
+        sampling[names[0]] = int(value) if names[0] == "max_tokens" else value
+    return sampling
+
+
+def task_of(payload: object) -> dict[str, Any]:
+    """The task's row. SageMaker sends only `prompt`, so users pack the row into it as JSON."""
+    instance = read(payload, "instance")
+    if isinstance(instance, Mapping) or hasattr(instance, "model_dump"):
+        return as_dict(instance, "instance")
+    prompt = read(payload, "prompt")
+    try:
+        row = json.loads(prompt)
+    except (TypeError, ValueError, RecursionError):
+        row = prompt
+    if isinstance(row, dict):
+        return row
+    return {} if prompt is None else {"prompt": prompt}

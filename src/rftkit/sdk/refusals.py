@@ -1,0 +1,44 @@
+"""Recognises the service's reply that a rollout is closed, also inside an agent's exception."""
+
+from collections.abc import Iterator
+
+from rftkit.sdk.payload import Address
+
+_PHRASES = ("not in valid status", "Cannot transition trajectory")
+
+
+def says_closed(status: object, body: str) -> bool:
+    return status in (400, 409) and any(phrase in body for phrase in _PHRASES)
+
+
+def closed_by_service(error: BaseException, address: Address) -> bool:
+    """Whether `error` came from such a reply about this rollout. Its own words do not count."""
+    return any(_is_refusal(getattr(link, "response", None), address) for link in chain(error))
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """`error` and everything that it wraps."""
+    seen: set[int] = set()
+    pending: list[object] = [error]
+    while pending:
+        link = pending.pop()
+        if isinstance(link, BaseException) and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            pending += (link.__cause__, link.__context__, getattr(link, "original_exception", None))
+            if isinstance(members := getattr(link, "exceptions", None), tuple):
+                pending += members
+
+
+def _is_refusal(response: object, address: Address) -> bool:
+    if isinstance(response, dict):  # botocore's
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        body = str(response.get("Error"))
+        return says_closed(status, body) and address.id in body
+    try:
+        url, body = str(getattr(response, "url", "")), str(getattr(response, "text", ""))
+    except RuntimeError:  # httpx's, with no request or an unread body
+        return False
+    # A tool's own API may use the same words about something else.
+    from_runtime = url.startswith(f"{address.endpoint}/")
+    return from_runtime and says_closed(getattr(response, "status_code", None), body)

@@ -1,0 +1,97 @@
+"""One attempt at a task, as the agent and its adapters see it."""
+
+import asyncio
+from contextlib import suppress
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
+from typing import Any
+
+from rftkit.sdk.credentials import tokens
+from rftkit.sdk.ledger import Ledger
+from rftkit.sdk.payload import Address, make_inference_headers, read, sampling_of, task_of
+
+
+@dataclass(slots=True)
+class LastTurn:
+    """The turn that a context last received, by itself or through a task or thread it started.
+
+    Frameworks call the model in a copy of the caller's context, and writes to a copy do not flow
+    back. So each context that receives a turn gets a node of its own, and updates its ancestors.
+    Parallel branches then keep their own turns, and their parent sees the latest.
+    """
+
+    response_id: str | None = None
+    parent: "LastTurn | None" = None
+    token: "Token[LastTurn | None] | None" = None
+
+
+last_turn: ContextVar[LastTurn | None] = ContextVar("rftkit.last_turn", default=None)
+
+
+class Rollout:
+    """What `current_rollout()` returns. `repr` shows no secret, but `api_key` and `headers` do."""
+
+    def __init__(self, address: Address, params: object = None, payload: object = None) -> None:
+        self._address = address
+        self._sampling = sampling_of(params)
+        self._ledger = Ledger()
+        self.task: dict[str, Any] = task_of(payload)
+        self.model: str = str(read(payload, "model_name", "modelName") or "default")
+
+    def __repr__(self) -> str:
+        return f"Rollout(id={self.id!r}, base_url={self.base_url!r})"
+
+    @property
+    def id(self) -> str:
+        return self._address.id
+
+    @property
+    def base_url(self) -> str:
+        """The OpenAI-compatible URL that serves the policy."""
+        return f"{self._address.endpoint}/v1"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """To send with each model call."""
+        address = self._address
+        return make_inference_headers({"jobArn": address.job_arn, "rolloutId": address.wire_id})
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """Those of `temperature`, `top_p` and `max_tokens` that the run sets."""
+        return dict(self._sampling)
+
+    @property
+    def api_key(self) -> str:
+        """The key for `base_url`. On SageMaker, reading it may wait for AWS credentials."""
+        address = self._address
+        return tokens.get(address.region) if address.on_sagemaker else address.wire_id
+
+    async def api_key_async(self) -> str:
+        """`api_key`, without blocking the event loop."""
+        if not self._address.on_sagemaker:
+            return self.api_key
+        region = self._address.region
+        return tokens.cached(region) or await asyncio.to_thread(tokens.get, region)
+
+    def expire_api_key(self, refused: str) -> bool:
+        """Call this on a 403. True means that `api_key` will be signed anew, so try once more."""
+        if self._address.on_sagemaker:
+            tokens.expire(self._address.region, refused)
+        return self._address.on_sagemaker
+
+    def note_response(self, response_id: str) -> None:
+        """Call this with the `id` of each model reply, so that `emit_reward` knows its turn."""
+        if not self._ledger.add_turn(response_id):
+            return
+        node = last_turn.get()
+        if node is not None and node.token is not None:
+            # This succeeds only in the context that set the node, which then replaces it.
+            with suppress(ValueError, RuntimeError):
+                last_turn.reset(node.token)
+        own = LastTurn(response_id, last_turn.get())
+        own.token = last_turn.set(own)
+        ancestor = own.parent
+        while ancestor is not None:
+            ancestor.response_id = response_id
+            ancestor = ancestor.parent
