@@ -1,9 +1,22 @@
 """Tasks: read from the files that people have, or written from a description."""
 
+from rftkit.tasks.generate import generate_tasks
 from rftkit.tasks.rows import Rows
 from rftkit.tasks.settings import TaskSettings
 from rftkit.tasks.sources import read_rows
 from rftkit.tasks.taskset import TaskSet, load_tasks
 from rftkit.tasks.text import decode_text
 
-__all__ = ["Rows", "TaskSet", "TaskSettings", "decode_text", "load_tasks", "read_rows"]
+BUILT_IN_AGENT = "rftkit.tasks.agent:respond"
+"""The `agent.target` of a run that has none of its own."""
+
+__all__ = [
+    "BUILT_IN_AGENT",
+    "Rows",
+    "TaskSet",
+    "TaskSettings",
+    "decode_text",
+    "generate_tasks",
+    "load_tasks",
+    "read_rows",
+]

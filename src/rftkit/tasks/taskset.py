@@ -2,17 +2,14 @@
 
 import asyncio
 import hashlib
-import random
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import orjson
-
-from rftkit.errors import UsageError
 from rftkit.store import Json, Task
+from rftkit.tasks.generate import Generated, generate_tasks
 from rftkit.tasks.settings import TaskSettings
 from rftkit.tasks.sources import read_rows
+from rftkit.tasks.splits import canonical, overlap, split
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,67 +25,39 @@ class TaskSet:
 
 async def load_tasks(settings: TaskSettings, *, root: Path, run_dir: Path, seed: int) -> TaskSet:
     """Read the tasks, first writing them to `run_dir` if only a description was given."""
-    return await asyncio.to_thread(_load, settings, root, seed)
+    generated = None
+    if not settings.train:
+        generated = await generate_tasks(settings, run_dir.absolute() / "tasks", seed=seed)
+    return await asyncio.to_thread(_load, settings, generated, root, seed)
 
 
-def _load(settings: TaskSettings, root: Path, seed: int) -> TaskSet:
-    assert settings.train
+def _load(settings: TaskSettings, generated: Generated | None, root: Path, seed: int) -> TaskSet:
     column = settings.prompt_column
-    read = read_rows(settings.train, root=root, prompt_column=column)
-    train, warnings = read.rows, read.warnings
+    if generated:
+        read = read_rows(generated.train)
+        warnings = generated.warnings + read.warnings
+    else:
+        read = read_rows(str(settings.train), root=root, prompt_column=column)
+        warnings = list(read.warnings)
+    train = read.rows
     validation: list[Json] = []
-    if settings.validation:
-        held = read_rows(settings.validation, root=root, prompt_column=column, split="validation")
+    if source := settings.validation or (generated and generated.validation):
+        column = column if settings.validation else None
+        held = read_rows(source, root=root, prompt_column=column, split="validation")
         validation = held.rows
-        warnings = [*warnings, *held.warnings, *_overlap(train, validation, read.prompt_column)]
-    elif settings.validation_fraction:
+        warnings += held.warnings + overlap(train, validation, read.prompt_column)
+    elif settings.validation_fraction and not generated:
         train, validation = split(train, read.prompt_column, settings.validation_fraction, seed)
 
+    system_prompt = None
+    if generated:
+        # The files are the user's to edit, so they win over the record of what was generated.
+        system_prompt = str(train[0].get("system_prompt", generated.system_prompt))
+        for row in train + validation:
+            row.setdefault("system_prompt", system_prompt)
     tasks = _tasks(train + validation)
-    identity = " ".join([read.prompt_column, str(len(train)), *(task.id for task in tasks)])
-    return TaskSet(tasks[: len(train)], tasks[len(train) :], warnings, _digest(identity))
-
-
-def split(
-    rows: list[Json], column: str, fraction: float, seed: int
-) -> tuple[list[Json], list[Json]]:
-    """Hold out about `fraction` of the rows, keeping copies of a task on the same side."""
-    keys = _task_keys(rows, column)
-    sizes = Counter(keys)
-    if len(sizes) < 2:
-        raise UsageError(
-            "`tasks.validation_fraction` needs at least two different tasks. Add tasks or "
-            "remove the setting."
-        )
-    wanted, held = max(1, round(len(rows) * fraction)), set()
-    for key in random.Random(seed).sample(list(sizes), min(wanted, len(sizes) - 1)):
-        held.add(key)
-        if (wanted := wanted - sizes[key]) <= 0:
-            break
-    return (
-        [row for row, key in zip(rows, keys, strict=True) if key not in held],
-        [row for row, key in zip(rows, keys, strict=True) if key in held],
-    )
-
-
-def _overlap(train: list[Json], validation: list[Json], column: str) -> list[str]:
-    keys = _task_keys(train + validation, column)
-    seen = set(keys[: len(train)])
-    shared = [row for row, key in zip(validation, keys[len(train) :], strict=True) if key in seen]
-    if not shared:
-        return []
-    return [
-        f"The splits overlap: {len(shared):,} of {len(validation):,} validation tasks are also "
-        f"training tasks, such as {str(shared[0].get(column))[:80]!r}. Validation will look "
-        "better than the model is. Remove them from one file."
-    ]
-
-
-def _task_keys(rows: list[Json], column: str) -> list[bytes]:
-    """What makes two rows the same task: the prompt, unless it is a fixed instruction."""
-    prompts = [_canonical(row.get(column)) for row in rows]
-    whole = [_canonical(row) for row in rows]
-    return prompts if len(set(prompts)) > len(set(whole)) / 4 and len(set(prompts)) > 1 else whole
+    fingerprint = _digest([read.prompt_column, len(train), [task.id for task in tasks]])
+    return TaskSet(tasks[: len(train)], tasks[len(train) :], warnings, fingerprint, system_prompt)
 
 
 def _tasks(rows: list[Json]) -> list[Task]:
@@ -102,9 +71,5 @@ def _tasks(rows: list[Json]) -> list[Task]:
     return tasks
 
 
-def _canonical(value: object) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
-
-
 def _digest(value: object) -> str:
-    return hashlib.blake2b(_canonical(value), digest_size=8).hexdigest()
+    return hashlib.blake2b(canonical(value), digest_size=8).hexdigest()

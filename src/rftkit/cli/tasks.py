@@ -1,0 +1,96 @@
+"""`rftkit tasks`: see a task file as training will, or have one written."""
+
+import sys
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rftkit.errors import UsageError
+
+app = typer.Typer(no_args_is_help=True, help="Look at task files, or write some.")
+
+
+@app.command()
+def show(
+    file: Annotated[str, typer.Argument(help="A file, s3://bucket/key or hf://owner/name.")],
+    prompt_column: Annotated[
+        str | None, typer.Option(help="The prompt's column, if it is not named 'prompt'.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=0, help="Print only this many rows.")] = None,
+) -> None:
+    """Print the rows as training reads them, as JSON Lines."""
+    import orjson
+
+    from rftkit.tasks import read_rows
+
+    read = read_rows(file, prompt_column=prompt_column)
+    first = read.prompt_column
+    for row in islice(read.rows, limit):
+        # The prompt, then the rest by name, so that two files with the same tasks print the same.
+        cells = {
+            key: orjson.Fragment(orjson.dumps(row[key], option=orjson.OPT_SORT_KEYS))
+            for key in sorted(row, key=lambda key: (key != first, key))
+        }
+        sys.stdout.buffer.write(orjson.dumps(cells, option=orjson.OPT_APPEND_NEWLINE))
+    sys.stdout.flush()
+    _warn(read.warnings)
+
+
+@app.command()
+def generate(
+    description: Annotated[str, typer.Argument(help="What the model should learn to do.")],
+    model: Annotated[str, typer.Option(help="The LiteLLM model that writes the tasks.")],
+    out: Annotated[Path, typer.Option(help="The folder for the files.")] = Path("tasks"),
+    count: Annotated[int, typer.Option(help="How many tasks in all.")] = 100,
+    validation_fraction: Annotated[float, typer.Option(help="The share to hold out.")] = 0.2,
+    api_base: Annotated[str | None, typer.Option(help="The URL of your own server.")] = None,
+    api_key_env: Annotated[
+        str | None, typer.Option(help="The variable with the key, if not the provider's usual.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Tasks per request.")] = 20,
+    seed: Annotated[int, typer.Option(help="Decides which tasks are held out.")] = 0,
+) -> None:
+    """Write training and validation tasks from a description, and print their paths."""
+    import asyncio
+
+    from pydantic import ValidationError
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from rftkit.tasks import TaskSettings, generate_tasks
+
+    try:
+        settings = TaskSettings(
+            description=description,
+            model=model,
+            count=count,
+            validation_fraction=validation_fraction,
+            api_base=api_base,
+            api_key_env=api_key_env,
+            batch_size=batch_size,
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0]).replace("_", "-")
+        raise UsageError(f"Invalid {name}: {problem['msg']}.") from None
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        job = bar.add_task("Writing tasks", total=count)
+        writing = generate_tasks(
+            settings, out, seed=seed, progress=lambda done: bar.update(job, completed=done)
+        )
+        generated = asyncio.run(writing)
+    for path in filter(None, (generated.train, generated.validation)):
+        print(path)
+    _warn(generated.warnings)
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)

@@ -1,0 +1,54 @@
+"""Keeps validation tasks apart from training tasks."""
+
+import random
+from collections import Counter
+
+import orjson
+
+from rftkit.errors import UsageError
+from rftkit.store import Json
+
+
+def split(
+    rows: list[Json], column: str, fraction: float, seed: int
+) -> tuple[list[Json], list[Json]]:
+    """Hold out about `fraction` of the rows, keeping copies of a task on the same side."""
+    keys = _task_keys(rows, column)
+    sizes = Counter(keys)
+    if len(sizes) < 2:
+        raise UsageError(
+            "`tasks.validation_fraction` needs at least two different tasks. Add tasks or "
+            "remove the setting."
+        )
+    wanted, held = max(1, round(len(rows) * fraction)), set()
+    for key in random.Random(seed).sample(list(sizes), min(wanted, len(sizes) - 1)):
+        held.add(key)
+        if (wanted := wanted - sizes[key]) <= 0:
+            break
+    return (
+        [row for row, key in zip(rows, keys, strict=True) if key not in held],
+        [row for row, key in zip(rows, keys, strict=True) if key in held],
+    )
+
+
+def overlap(train: list[Json], validation: list[Json], column: str) -> list[str]:
+    keys = _task_keys(train + validation, column)
+    seen = set(keys[: len(train)])
+    shared = [row for row, key in zip(validation, keys[len(train) :], strict=True) if key in seen]
+    if not shared:
+        return []
+    return [
+        f"The splits overlap: {len(shared):,} of {len(validation):,} validation tasks are also "
+        f"training tasks, such as {str(shared[0].get(column))[:80]!r}. Validation will look "
+        "better than the model is. Remove them from one file."
+    ]
+
+
+def _task_keys(rows: list[Json], column: str) -> list[bytes]:
+    """What makes two rows the same task: the prompt, unless a few prompts serve many rows."""
+    prompts = [canonical(row.get(column)) for row in rows]
+    return prompts if len(set(prompts)) > max(1, len(rows) / 10) else list(map(canonical, rows))
+
+
+def canonical(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
