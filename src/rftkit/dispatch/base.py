@@ -1,8 +1,10 @@
 """What every dispatcher does alike."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 from rftkit.dispatch.protocol import Assignment, Outcome
 from rftkit.store import Cause, Failure
@@ -22,6 +24,22 @@ class Failed(Exception):
     def __init__(self, cause: Cause, error: str) -> None:
         super().__init__(error)
         self.failure = Failure(cause, error)
+
+
+class Chores:
+    """Clean-up that must not hold up a step, or be lost when its rollout is cancelled."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def add(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def finish(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
 
 
 class BaseDispatcher(ABC):
@@ -55,4 +73,6 @@ def _presentable(failure: Failure, assignment: Assignment) -> Failure:
         error = f"{error[: MAX_ERROR_CHARS // 2]} ... {error[-MAX_ERROR_CHARS // 2 :]}"
     if any(sign in error for sign in _SHARED_AGENT_SIGNS) and "per rollout" not in error:
         error = f"{error} {_SHARED_AGENT_ADVICE}"
-    return Failure(failure.cause, error)
+    # A host that refused our endpoint never ran the agent, so the model must not be penalised.
+    refused = "RFT_ALLOWED_ENDPOINTS" in error
+    return Failure(Cause.DISPATCH_ERROR if refused else failure.cause, error)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 
 from rftkit.dispatch.base import BaseDispatcher
-from rftkit.dispatch.host.calling import Call, begin_call
+from rftkit.dispatch.host.calling import Agent, Call
 from rftkit.dispatch.host.loading import Handler, LoadError
 from rftkit.dispatch.host.threads import in_thread
 from rftkit.dispatch.payload import build_payload
@@ -40,29 +40,32 @@ class InProcessDispatcher(BaseDispatcher):
         with ExitStack() as stack:
             stack.enter_context(managed_by(endpoint))
             try:
-                self._handler = await asyncio.wait_for(in_thread(self._load), self._start_timeout)
+                handler = await asyncio.wait_for(in_thread(self._load), self._start_timeout)
             except LoadError as error:
                 raise UsageError(str(error)) from None
             except asyncio.TimeoutError:
                 raise slow_import(self._start_timeout) from None
+            self._agent = Agent(handler)
             self._managed = stack.pop_all()
 
     async def close(self) -> None:
         self._managed.close()
 
     async def _run(self, assignment: Assignment, held: AsyncExitStack) -> Outcome:
-        call, reply = begin_call(self._handler, build_payload(assignment))
-        try:
-            return outcome_of_reply(await reply)
-        except asyncio.CancelledError:
-            call.cancel()
-            asyncio.get_running_loop().call_later(
-                STOP_GRACE, self._warn_if_stuck, call, assignment.rollout_id
-            )
-            raise
+        call, reply = self._agent.begin(build_payload(assignment))
+
+        def stop_if_abandoned(error: object, *_: object) -> None:
+            if error is not None and call.running:
+                call.cancel()
+                asyncio.get_running_loop().call_later(
+                    STOP_GRACE, self._warn_if_stuck, call, assignment.rollout_id
+                )
+
+        held.push(stop_if_abandoned)
+        return outcome_of_reply(await reply)
 
     def _warn_if_stuck(self, call: Call, rollout_id: str) -> None:
-        if call.ended or self._warned:
+        if not call.running or self._warned:
             return
         self._warned = True
         logger.warning(

@@ -1,11 +1,11 @@
 """Reads an agent's reply as an outcome."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from rftkit.dispatch.host.calling import Reply
 from rftkit.dispatch.protocol import Accepted, Outcome, Replied
-from rftkit.sdk.results import InvalidReward, rewards_of
+from rftkit.sdk.payload import read
+from rftkit.sdk.results import InvalidReward, error_of, rewards_of
 from rftkit.store import Cause, Failure
 
 _WILL_REPORT_LATER = ("accepted", "processing")
@@ -18,13 +18,12 @@ def outcome_of_reply(reply: Reply) -> Outcome:
 
 
 def outcome_of(result: Any) -> Outcome:
-    fields = result if isinstance(result, Mapping) else {}
-    if fields.get("status") == "error":
-        return Failure(Cause.AGENT_ERROR, str(fields.get("error", "The agent's status is error.")))
+    if (message := error_of(result)) is not None:
+        return Failure(Cause.AGENT_ERROR, message)
     try:
         rewards = rewards_of(result)
     except InvalidReward as error:
         return Failure(Cause.INVALID_REWARD, str(error))
-    if rewards is None and fields.get("status") in _WILL_REPORT_LATER:
+    if rewards is None and str(read(result, "status")) in _WILL_REPORT_LATER:
         return Accepted()
     return Replied(rewards)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 MAX_CONCURRENCY = 10_000
 MAX_PROCESSES = 1_024
+MAX_REPLY_BYTES = 64 * 2**20
 
 _ARN = r"arn:aws[a-z-]*:{service}:[a-z0-9-]+:\d{{12}}:{resource}"
 _AGENTCORE_ARN = re.compile(_ARN.format(service="bedrock-agentcore", resource=r"runtime/[\w-]+"))
@@ -68,6 +69,11 @@ class AgentSettings(BaseModel):
     @property
     def targets(self) -> list[str]:
         return [self.target] if isinstance(self.target, str) else self.target or []
+
+    @property
+    def patience(self) -> float:
+        """How long to wait for a host. Short of both deadlines, so that the host gets the blame."""
+        return min(self.timeout, self.first_call_timeout) / 2
 
     @property
     def kind(self) -> Kind:

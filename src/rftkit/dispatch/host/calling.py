@@ -7,157 +7,180 @@ import functools
 import inspect
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from .errors import describe
 from .loading import Handler
-from .threads import DaemonExecutor
+from .results import deciding
+from .threads import agent_loop
+
+_tasks: set[asyncio.Task[None]] = set()
 
 
 @dataclass(frozen=True)
 class Reply:
-    """What a handler returned (the last item, if it streams), or what it raised."""
+    """What a handler returned (if it streams, the deciding event), or what it raised."""
 
     result: Any = None
     error: str | None = None
 
 
 class Call:
-    """One execution. `done` is called once, from any thread, when the handler has really ended."""
+    """One execution of a handler, including any work that it moved to the background."""
 
-    def __init__(
-        self, handler: Handler, payload: dict[str, Any], done: Callable[[Reply], None]
-    ) -> None:
-        self._done = done
+    def __init__(self, replied: Callable[[Reply], None], ended: Callable[[], None]) -> None:
+        self._replied = replied
+        self._ended = ended
+        self._unfinished = 1
+        self._lock = threading.Lock()
         self._cancelled = False
         self._task: asyncio.Task[None] | None = None
-        self.ended = False
-        invoke = functools.partial(handler, payload, *_extra_arguments(handler))
-        if inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler):
-            self._on_loop(invoke)
-        else:
-            threading.Thread(
-                target=self._run_sync, args=(invoke,), name="rftkit-rollout", daemon=True
-            ).start()
+        self._background_name: str | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._unfinished > 0
 
     def cancel(self) -> None:
         """Interrupt a coroutine, or a generator at its next item. A plain function runs on."""
         self._cancelled = True
-        if (task := self._task) is not None:
-            task.get_loop().call_soon_threadsafe(task.cancel)
+        if self.running:
+            agent_loop().call_soon_threadsafe(self._cancel_tasks)
 
-    def _run_sync(self, invoke: Callable[[], Any]) -> None:
+    # `rft_handler(background=True)` tells its host that it is busy through AgentCore's two calls.
+
+    def add_async_task(self, name: str) -> int:
+        with self._lock:
+            self._unfinished += 1
+        return id(self)
+
+    def complete_async_task(self, task_id: int) -> None:
+        with self._lock:
+            self._unfinished -= 1
+            is_last = not self._unfinished
+        if is_last:
+            self._ended()
+
+    def run_in_thread(self, invoke: Callable[[], Any]) -> None:
         try:
             result = invoke()
             if inspect.isawaitable(result) or inspect.isasyncgen(result):
-                # A plain decorator around an async handler.
-                self._on_loop(lambda: result)
+                self.run_on_loop(lambda: result)  # A plain decorator around an async handler.
                 return
             reply = Reply(self._drain(result) if inspect.isgenerator(result) else result)
         except BaseException as error:
             reply = Reply(error=describe(error))
-        self._end(reply)
+        self._reply(reply)
 
-    def _drain(self, items: Any) -> Any:
-        last = None
-        with contextlib.closing(items):
-            for item in items:
-                last = item
-                if self._cancelled:
-                    break
-        return last
-
-    def _on_loop(self, invoke: Callable[[], Any]) -> None:
+    def run_on_loop(self, invoke: Callable[[], Any]) -> None:
         def begin() -> None:
             task = asyncio.ensure_future(self._run_async(invoke))
-            _running.add(task)
-            task.add_done_callback(_running.discard)
+            _tasks.add(task)
+            task.add_done_callback(_tasks.discard)
 
-        _agent_loop().call_soon_threadsafe(begin, context=contextvars.Context())
+        agent_loop().call_soon_threadsafe(begin, context=contextvars.Context())
 
     async def _run_async(self, invoke: Callable[[], Any]) -> None:
         self._task = asyncio.current_task()
         try:
             if self._cancelled:
                 raise asyncio.CancelledError
-            reply = Reply(await _last_of(invoke()))
+            reply = Reply(await self._finish(invoke()))
         except BaseException as error:
             # Even SystemExit, which would otherwise stop the loop under every other rollout.
             reply = Reply(error=describe(error))
         self._task = None
-        self._end(reply)
+        self._reply(reply)
 
-    def _end(self, reply: Reply) -> None:
-        self.ended = True
-        self._done(reply)
+    async def _finish(self, result: Any) -> Any:
+        if inspect.isawaitable(result):
+            result = await result
+        if inspect.isgenerator(result):
+            return await asyncio.to_thread(self._drain, result)
+        if not inspect.isasyncgen(result):
+            return result
+        kept = None
+        async for event in result:
+            kept = deciding(kept, event)
+        return kept
+
+    def _drain(self, events: Generator[Any, Any, Any]) -> Any:
+        kept = None
+        with contextlib.closing(events):
+            try:
+                while not self._cancelled:
+                    kept = deciding(kept, next(events))
+            except StopIteration as stop:
+                return kept if stop.value is None else stop.value
+        return None
+
+    def _reply(self, reply: Reply) -> None:
+        if self._unfinished > 1 and isinstance(reply.result, dict):
+            self._background_name = f"rftkit-rollout-{reply.result.get('rollout_id')}"
+        self._replied(reply)
+        self.complete_async_task(id(self))
+
+    def _cancel_tasks(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+        elif self._background_name is not None:
+            for task in asyncio.all_tasks():
+                if task.get_name() == self._background_name:
+                    task.cancel()
 
 
-def begin_call(handler: Handler, payload: dict[str, Any]) -> tuple[Call, asyncio.Future[Reply]]:
-    """Start a call whose reply arrives on the running event loop."""
-    loop = asyncio.get_running_loop()
-    reply: asyncio.Future[Reply] = loop.create_future()
+class Agent:
+    """A loaded handler. Coroutines share the agents' loop, and anything else gets a thread."""
 
-    def settle(value: Reply) -> None:
-        if not reply.done():
-            reply.set_result(value)
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        self._is_async = inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler)
+        self._takes_context = _takes_context(handler)
 
-    def done(value: Reply) -> None:
-        with contextlib.suppress(RuntimeError):  # The handler outlived the loop.
-            loop.call_soon_threadsafe(settle, value)
+    def start(self, call: Call, payload: dict[str, Any]) -> None:
+        arguments = (payload, _context(call)) if self._takes_context else (payload,)
+        invoke = functools.partial(self._handler, *arguments)
+        if self._is_async:
+            call.run_on_loop(invoke)
+        else:
+            threading.Thread(
+                target=call.run_in_thread, args=(invoke,), name="rftkit-rollout", daemon=True
+            ).start()
 
-    return Call(handler, payload, done), reply
+    def begin(
+        self, payload: dict[str, Any], ended: Callable[[], None] = lambda: None
+    ) -> tuple[Call, asyncio.Future[Reply]]:
+        """Start a call whose reply and `ended` arrive on the running event loop."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Reply] = loop.create_future()
+
+        def settle(reply: Reply) -> None:
+            if not future.done():
+                future.set_result(reply)
+
+        def hand_over(callback: Callable[..., None], *arguments: Any) -> None:
+            with contextlib.suppress(RuntimeError):  # The handler outlived the loop.
+                loop.call_soon_threadsafe(callback, *arguments)
+
+        call = Call(functools.partial(hand_over, settle), functools.partial(hand_over, ended))
+        self.start(call, payload)
+        return call, future
 
 
-async def _last_of(result: Any) -> Any:
-    if inspect.isawaitable(result):
-        result = await result
-    last = result
-    if inspect.isasyncgen(result):
-        last = None
-        async for item in result:
-            last = item
-    elif inspect.isgenerator(result):
-        last = await asyncio.to_thread(functools.reduce, lambda _, item: item, result, None)
-    return last
+def _takes_context(handler: Handler) -> bool:
+    parameters = list(inspect.signature(handler).parameters.values())
+    if len(parameters) < 2 or parameters[1].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        return False
+    return parameters[1].name == "context" or parameters[1].default is inspect.Parameter.empty
 
 
-def _extra_arguments(handler: Handler) -> tuple[Any, ...]:
-    """A stand-in for the context that AgentCore and Lambda pass to handlers that ask for one."""
-    code = getattr(inspect.unwrap(handler), "__code__", None)
-    if code is None or code.co_varnames[: code.co_argcount][1:2] != ("context",):
-        return ()
+def _context(call: Call) -> SimpleNamespace:
+    """Stands in for the second argument that AgentCore and Lambda pass to their handlers."""
     session = str(uuid.uuid4())
-    return (
-        SimpleNamespace(
-            session_id=session, aws_request_id=session, request_headers={}, request=None
-        ),
+    request = SimpleNamespace(app=call, headers={})
+    return SimpleNamespace(
+        session_id=session, aws_request_id=session, request_headers={}, request=request
     )
-
-
-_running: set[asyncio.Task[None]] = set()
-_loop_lock = threading.Lock()
-
-
-def _agent_loop() -> asyncio.AbstractEventLoop:
-    """The process's one loop for agents. A client built at import is bound to it on first use."""
-    with _loop_lock:
-        return _start_loop()
-
-
-@functools.cache
-def _start_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(DaemonExecutor())
-
-    def serve() -> None:
-        asyncio.set_event_loop(loop)
-        while True:
-            # A task that the agent spawned can raise these out of the loop itself.
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="rftkit-agents", daemon=True).start()
-    return loop

@@ -1,0 +1,130 @@
+"""The conversations that a hosted agent may expect: SageMaker's, or agentcore-rl-toolkit's two."""
+
+import asyncio
+import itertools
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from rftkit.dispatch.base import Failed
+from rftkit.dispatch.host.threads import in_thread
+from rftkit.dispatch.payload import build_payload
+from rftkit.dispatch.protocol import Assignment, Outcome
+from rftkit.dispatch.replies import outcome_of
+from rftkit.dispatch.settings import AgentSettings
+from rftkit.errors import UsageError
+from rftkit.store import Cause, Failure, Json
+
+Send = Callable[[Json], Awaitable[Any]]
+"""Posts to the host that has this rollout and returns its decoded reply, or raises `Failed`."""
+
+# AgentCore ends a synchronous call after 15 minutes.
+_LONGEST_CALL = 840
+
+
+class Contract:
+    """SageMaker's: one payload, one reply."""
+
+    async def start(self) -> None:
+        """Check whatever the contract needs besides the agent."""
+
+    async def run(self, assignment: Assignment, send: Send) -> Outcome:
+        return outcome_of(await send(build_payload(assignment)))
+
+
+class ConfigContract(Contract):
+    """`AgentCoreRuntimeApp`: the row and `_config` go in, and the result comes back over HTTP."""
+
+    async def run(self, assignment: Assignment, send: Send) -> Outcome:
+        envelope = {"version": 1, "invocation_id": assignment.rollout_id}
+        start = {**envelope, "operation": "start", "background": assignment.timeout > _LONGEST_CALL}
+        state = await send(
+            {**assignment.task.row, "_config": _model(assignment), "_agentcore_runtime": start}
+        )
+        if not isinstance(state, dict) or state.get("invocation_id") != assignment.rollout_id:
+            return outcome_of(state)  # A plain app ignores the envelope.
+        pauses = _pauses()
+        while state.get("status") == "in_progress":
+            await asyncio.sleep(next(pauses))
+            state = await send({"_agentcore_runtime": {**envelope, "operation": "get"}})
+        if state.get("status") != "completed":
+            return Failure(
+                Cause.DISPATCH_ERROR, f"The host lost the rollout ({state.get('status')})."
+            )
+        if "error" in state:
+            return Failure(Cause.AGENT_ERROR, str(state["error"]))
+        return outcome_of(state.get("result"))
+
+
+class RolloutContract(Contract):
+    """`AgentCoreRLApp`: the row and `_rollout` go in, and the result appears in S3."""
+
+    def __init__(self, bucket: str) -> None:
+        self._bucket = bucket
+
+    async def start(self) -> None:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        from rftkit.dispatch.aws import connect
+
+        self._s3 = await in_thread(connect, "s3", region=None, read_timeout=60, attempts=5)
+        try:
+            await in_thread(self._s3.head_bucket, Bucket=self._bucket)
+        except (BotoCoreError, ClientError) as error:
+            raise UsageError(
+                f"Cannot read the bucket {self._bucket}: {error}. Check agent.s3_bucket, and that "
+                "the trainer is allowed s3:ListBucket and s3:GetObject on it."
+            ) from None
+
+    async def run(self, assignment: Assignment, send: Send) -> Outcome:
+        rollout = {
+            **_model(assignment),
+            "sampling_params": build_payload(assignment)["inference_params"],
+            "exp_id": assignment.job_arn.rpartition("/")[2],
+            "input_id": assignment.rollout_id,
+            "s3_bucket": self._bucket,
+        }
+        receipt = await send({**assignment.task.row, "_rollout": rollout})
+        if not isinstance(receipt, dict) or not isinstance(receipt.get("result_key"), str):
+            raise Failed(
+                Cause.DISPATCH_ERROR,
+                "The agent's reply names no result in S3, so it is not a `rollout_entrypoint`. "
+                "Check agent.contract.",
+            )
+        pauses = _pauses()
+        while (result := await in_thread(self._fetch, receipt["result_key"])) is None:
+            await asyncio.sleep(next(pauses))
+        if result.get("status_code", 200) != 200:
+            return Failure(Cause.AGENT_ERROR, str(result.get("stop_reason")))
+        rewards = result.get("rewards")
+        last = rewards[-1] if isinstance(rewards, list) and rewards else rewards
+        return outcome_of({"reward": last})
+
+    def _fetch(self, key: str) -> Any:
+        try:
+            body = self._s3.get_object(Bucket=self._bucket, Key=key)["Body"]
+        except self._s3.exceptions.NoSuchKey:
+            return None
+        with body:
+            return json.load(body)
+
+
+def contract_for(settings: AgentSettings) -> Contract:
+    if settings.s3_bucket is not None:
+        return RolloutContract(settings.s3_bucket)
+    return ConfigContract() if settings.contract == "toolkit_config" else Contract()
+
+
+def _model(assignment: Assignment) -> Json:
+    # The URL names the rollout too, for agents that hard-code their key.
+    return {
+        "base_url": f"{assignment.endpoint}/rollout/{assignment.wire_id}/v1",
+        "model_id": assignment.model_name,
+        "api_key": assignment.wire_id,
+    }
+
+
+def _pauses() -> Iterator[float]:
+    return itertools.accumulate(
+        itertools.repeat(1.5), lambda pause, growth: min(pause * growth, 5.0), initial=0.1
+    )

@@ -1,0 +1,209 @@
+"""Sends rollouts to agents that listen at one or more URLs."""
+
+import asyncio
+import json
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from rftkit.dispatch.base import BaseDispatcher, Failed
+from rftkit.dispatch.bodies import CHUNK_BYTES, Body
+from rftkit.dispatch.contracts import contract_for
+from rftkit.dispatch.protocol import Assignment, Outcome
+from rftkit.dispatch.settings import AgentSettings
+from rftkit.errors import UsageError
+from rftkit.store import Cause, Json
+
+CHECK_INTERVAL = 2.0
+CHECK_TIMEOUT = 10.0
+LONGEST_WAIT_FOR_A_WORKER = 30.0
+
+_HEALTH_ROUTE_OF = {"rollout": "health", "invocations": "ping"}
+_NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Worker:
+    base: URL
+    routes: list[str]
+    problem: str | None = "not checked yet"
+    active: int = 0
+
+    @classmethod
+    def at(cls, target: str) -> "_Worker":
+        url = URL(target)
+        url = url.with_path(url.path.rstrip("/"), keep_query=True)
+        if url.name in _HEALTH_ROUTE_OF:
+            return cls(url.parent.with_query(url.query), [url.name])
+        return cls(url, list(_HEALTH_ROUTE_OF))
+
+    def url(self, route: str) -> URL:
+        return (self.base / route).with_query(self.base.query)
+
+    def __str__(self) -> str:
+        return str(self.base.with_user(None).with_query(None)).rstrip("/")
+
+
+class _NotDelivered(Exception):
+    """The worker never saw the rollout, so another may have it."""
+
+
+class HttpDispatcher(BaseDispatcher):
+    """Each rollout goes to the healthy worker that has the fewest."""
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self._workers = [_Worker.at(target) for target in dict.fromkeys(settings.targets)]
+        self._contract = contract_for(settings)
+        self._patience = min(LONGEST_WAIT_FOR_A_WORKER, settings.patience)
+        self._recovered = asyncio.Event()
+        self._resources = AsyncExitStack()
+
+    async def start(self, endpoint: str) -> None:
+        await self._contract.start()
+        async with AsyncExitStack() as stack:
+            self._session = await stack.enter_async_context(_session())
+            await asyncio.gather(*map(self._check, self._workers))
+            if all(worker.problem for worker in self._workers):
+                raise UsageError(
+                    f"{self._outage()} Start the agent, for example with `rftkit worker "
+                    "agent.py:handler --port 8080`, or correct agent.target."
+                )
+            for worker in self._workers:
+                if worker.problem:
+                    _warn(worker)
+                stack.push_async_callback(_stop, asyncio.create_task(self._watch(worker)))
+            self._resources = stack.pop_all()
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+    async def _run(self, assignment: Assignment, held: AsyncExitStack) -> Outcome:
+        give_up = asyncio.get_running_loop().time() + self._patience
+        while True:
+            worker = await self._choose(give_up)
+            worker.active += 1
+            held.callback(_release, worker)
+            try:
+                return await self._contract.run(assignment, partial(self._post, worker))
+            except _NotDelivered:
+                await held.aclose()
+
+    async def _choose(self, give_up: float) -> _Worker:
+        while not (healthy := [worker for worker in self._workers if not worker.problem]):
+            self._recovered.clear()
+            left = give_up - asyncio.get_running_loop().time()
+            try:
+                await asyncio.wait_for(self._recovered.wait(), left)
+            except asyncio.TimeoutError:
+                raise Failed(Cause.DISPATCH_ERROR, self._outage()) from None
+        chosen = min(healthy, key=lambda worker: worker.active)
+        # To the back, so that equally busy workers take turns.
+        self._workers.remove(chosen)
+        self._workers.append(chosen)
+        return chosen
+
+    async def _post(self, worker: _Worker, payload: Json) -> Any:
+        try:
+            async with self._session.post(
+                worker.url(worker.routes[0]),
+                data=json.dumps(payload).encode(),
+                allow_redirects=False,
+            ) as response:
+                body = Body(response.content_type)
+                async for chunk in response.content.iter_chunked(CHUNK_BYTES):
+                    body.feed(chunk)
+        except _NOT_CONNECTED as error:
+            self._mark(worker, _reason(error))
+            if payload.get("_agentcore_runtime", {}).get("operation") != "get":
+                raise _NotDelivered from None
+            raise Failed(Cause.DISPATCH_ERROR, f"Lost {worker}: {_reason(error)}") from None
+        except aiohttp.ClientError as error:
+            raise Failed(Cause.DISPATCH_ERROR, f"Lost {worker}: {_reason(error)}") from None
+        return _reply(worker, response.status, body.value())
+
+    async def _watch(self, worker: _Worker) -> None:
+        while True:
+            await asyncio.sleep(CHECK_INTERVAL)
+            await self._check(worker)
+
+    async def _check(self, worker: _Worker) -> None:
+        answers = []
+        try:
+            for route in list(worker.routes):
+                async with self._session.get(
+                    worker.url(_HEALTH_ROUTE_OF[route]),
+                    timeout=aiohttp.ClientTimeout(total=CHECK_TIMEOUT),
+                    allow_redirects=False,
+                ) as response:
+                    if response.status == 200:
+                        worker.routes = [route]
+                        self._mark(worker, None)
+                        return
+                    answers.append(f"/{_HEALTH_ROUTE_OF[route]} answered {response.status}")
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            answers.append(_reason(error))
+        self._mark(worker, " and ".join(answers))
+
+    def _mark(self, worker: _Worker, problem: str | None) -> None:
+        was_healthy, worker.problem = not worker.problem, problem
+        if not problem:
+            self._recovered.set()
+        elif was_healthy:
+            _warn(worker)
+
+    def _outage(self) -> str:
+        problems = "; ".join(f"{worker}: {worker.problem}" for worker in self._workers)
+        return f"No worker is healthy ({problems})."
+
+
+def _session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # Uvicorn drops an idle connection after 5 s. Reusing one at that moment loses a rollout.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CHECK_TIMEOUT),
+        headers={"Content-Type": "application/json"},
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+def _reply(worker: _Worker, status: int, value: Any) -> Any:
+    if status == 202:
+        return {"status": "accepted"}
+    if 200 <= status < 300:
+        return value
+    detail = (
+        (value.get("error") or value.get("detail") or value) if isinstance(value, dict) else value
+    )
+    if status == 500:
+        raise Failed(Cause.AGENT_ERROR, str(detail or f"{worker} answered 500."))
+    raise Failed(Cause.DISPATCH_ERROR, f"{worker} answered {status}: {detail}")
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, asyncio.TimeoutError):
+        return f"no answer within {CHECK_TIMEOUT:g} s"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.message  # Its full text quotes the URL, which may hold a password.
+    if isinstance(getattr(error, "os_error", None), ConnectionRefusedError):
+        return "connection refused"
+    return str(error) or type(error).__name__
+
+
+def _warn(worker: _Worker) -> None:
+    logger.warning("%s gets no rollouts until it is healthy: %s", worker, worker.problem)
+
+
+def _release(worker: _Worker) -> None:
+    worker.active -= 1
+
+
+async def _stop(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
