@@ -1,5 +1,7 @@
 """The records of a run and the SQLite store that keeps them."""
 
+from typing import TYPE_CHECKING
+
 from rftkit.store.records import (
     Cause,
     Eval,
@@ -18,6 +20,9 @@ from rftkit.store.records import (
     Turn,
 )
 
+if TYPE_CHECKING:
+    from rftkit.store.store import Store
+
 __all__ = [
     "Cause",
     "Eval",
@@ -31,7 +36,17 @@ __all__ = [
     "Split",
     "Status",
     "Step",
+    "Store",
     "Task",
     "Trajectory",
     "Turn",
 ]
+
+
+def __getattr__(name: str) -> "type[Store]":
+    # A worker uses the records without having the store's dependencies installed.
+    if name != "Store":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from rftkit.store.store import Store
+
+    return Store

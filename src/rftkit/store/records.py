@@ -99,7 +99,11 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    """One attempt at a task. `slot` is None when no trainer dispatched it."""
+    """One attempt at a task. `slot` is None when no trainer dispatched it.
+
+    `rewards` are the agent's own and `score` is a judge's. Only `status` says whether the
+    rewards count: a failed rollout keeps the ones that its agent reported.
+    """
 
     id: str
     slot: Slot | None
@@ -110,6 +114,8 @@ class Rollout:
     trained: bool
     started_at: float
     ended_at: float | None
+    score: float | None = None
+    score_details: Json | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,94 @@
+"""Puts the runtime on a socket, and says what is wrong when it cannot."""
+
+import contextlib
+import logging
+import os
+import socket
+import ssl
+import sys
+import traceback
+from urllib.parse import urlsplit
+
+from aiohttp.http_exceptions import HttpProcessingError
+
+from rftkit.errors import UsageError
+from rftkit.runtime.wire_ids import scrub
+
+PathLike = str | os.PathLike[str]
+
+_OPEN_FILES = 10_240
+
+
+def bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise UsageError(
+            f"Could not listen on {host}, port {port}: {error}. Choose another port or host."
+        ) from None
+
+
+def allow_many_connections() -> None:
+    """Each call in flight holds two sockets, and the usual limit is 256 or 1,024 open files."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def url_of(listener: socket.socket, host: str, tls: bool) -> str:
+    if host in ("", "0.0.0.0", "::"):
+        host = "::1" if host == "::" else "127.0.0.1"
+    name = f"[{host}]" if ":" in host else host
+    return f"{'https' if tls else 'http'}://{name}:{listener.getsockname()[1]}"
+
+
+def checked_url(url: str, what: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.username or parts.password or parts.query or parts.fragment:
+        raise UsageError(f"{what} must look like http(s)://host:port/path, with no login or query.")
+    return url.rstrip("/")
+
+
+def tls_context(cert: PathLike | None, key: PathLike | None) -> ssl.SSLContext | None:
+    if cert is None:
+        if key is not None:
+            raise UsageError("A TLS key was given without a certificate. Give both.")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # Without a password of ours, OpenSSL would wait for one at the terminal.
+        context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise UsageError(
+            f"Could not load the TLS certificate {cert} and its key {key or cert}: {error}. "
+            "They must be matching PEM files, with no password."
+        ) from None
+    return context
+
+
+def server_log() -> logging.Logger:
+    """The log for aiohttp, whose errors quote the request lines that it could not parse."""
+    log = logging.getLogger("rftkit.runtime.http")
+    log.addFilter(_without_secrets)
+    return log
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):
+        return False
+    details = "".join(traceback.format_exception(error)) if error else ""
+    record.msg = scrub(f"{record.getMessage()}\n{details}".strip())
+    record.args = record.exc_info = None
+    return True

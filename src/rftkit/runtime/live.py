@@ -1,0 +1,227 @@
+"""One rollout's life: pending, ready, then rewarded or failed."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rftkit.runtime.refusals import Refusal
+from rftkit.runtime.reports import Completion, Report, Reward
+from rftkit.runtime.wire_ids import scrub
+from rftkit.store import Cause, Failure, Json, Policy, Rollout, Sampling, Status
+from rftkit.store.rollouts import Recorder, Saved
+
+_REMEMBERED_CALLS = 16
+_MAX_ERROR = 8000
+
+_NEXT = {
+    Status.PENDING: (Status.READY, Status.REWARD_RECEIVED, Status.FAILED),
+    Status.READY: (Status.REWARD_RECEIVED, Status.FAILED),
+    Status.REWARD_RECEIVED: (),
+    Status.FAILED: (),
+}
+# After these the agent had no fair try, so whatever reward it reports says nothing of the model.
+_VOIDS_REWARD = (Cause.UPSTREAM_ERROR, Cause.PROMPT_TOO_LONG)
+
+
+class Late(Refusal):
+    """A call or report that came after the rollout had moved on."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """A model call. `digest` is its request's, and `retry` is how often its client has retried."""
+
+    number: int
+    digest: bytes
+    retry: int = 0
+    received: bool = False
+    abandoned: bool = False
+    interrupt: asyncio.Timeout | None = None
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        if self.interrupt and not self.interrupt.expired():
+            self.interrupt.reschedule(0)
+
+
+class LiveRollout:
+    """A rollout as its agent sees it. A change of status is stored before anyone hears of it."""
+
+    def __init__(
+        self, saved: Saved, policy: Policy, sampling: Sampling, recorder: Recorder
+    ) -> None:
+        self.id = saved.rollout.id
+        self.wire_id = self.id
+        self.policy = policy
+        self.sampling = sampling
+        self.secret_digest = saved.secret_digest
+        self.record = saved.rollout
+        self.status = saved.rollout.status
+        self.sample_key: str | None = None
+        self._settled = False
+        self.called = False
+        self.trouble: Failure | None = None
+        self.turns = 0
+        self._recorder = recorder
+        self._receipts = saved.receipts
+        self._calls = 0
+        self._in_flight: list[Call] = []
+        self._recent: list[Call] = []
+        self._changing = asyncio.Lock()
+        self.sampling_over = self.status is not Status.PENDING
+        self._waiters: list[asyncio.Future[None]] = []
+
+    async def first_call(self) -> None:
+        await self._until(lambda: self.called)
+
+    async def completed(self) -> None:
+        await self._until(lambda: self.status is not Status.PENDING)
+
+    async def closed(self) -> None:
+        await self._until(lambda: not _NEXT[self.status])
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight) or self._changing.locked()
+
+    def response_id(self, number: int) -> str:
+        return f"chatcmpl-{self.id}-{number}"
+
+    def recall_calls(self) -> None:
+        """Carry on from the turns in the store."""
+        latest = self._recorder.latest_turns(self.id, _REMEMBERED_CALLS)
+        self._recent = [Call(n, digest, received=got) for n, digest, got in reversed(latest)]
+        self._calls = latest[0][0] if latest else 0
+        self.turns = sum(call.received for call in self._recent)
+
+    def seal(self) -> None:
+        """Accept nothing more but repeats of earlier reports."""
+        self._settled = self.sampling_over = True
+
+    def admit(self) -> None:
+        """Note that the agent has reached us, or refuse it if sampling is over."""
+        if self.sampling_over:
+            raise self.not_sampling()
+        if not self.called:
+            self.called = True
+            self._wake()
+
+    def not_sampling(self) -> Late:
+        status = "closing" if self.status is Status.PENDING else self.status.value
+        return Late(
+            f"Trajectory {self.id} is not in valid status for sampling. Current status: {status}",
+            code="rollout_closed",
+        )
+
+    def begin_call(self, digest: bytes, retry: int) -> tuple[Call, Call | None]:
+        """The new call, and the earlier one that it repeats if the client says it is retrying."""
+        self._calls += 1
+        call = Call(self._calls, digest, retry)
+        earlier = self._take_earlier(call) if retry else None
+        self._in_flight.append(call)
+        self._recent = [*self._recent[1 - _REMEMBERED_CALLS :], call]
+        return call, earlier
+
+    def end_call(self, call: Call) -> None:
+        self._in_flight.remove(call)
+
+    async def report(self, report: Report) -> bool:
+        """Take the agent's report. The result is False for a harmless repeat."""
+        async with self._changing:
+            if self._is_repeat(report):
+                return False
+            if self._settled or report.target not in _NEXT[self.status]:
+                raise Late(
+                    f"Cannot transition trajectory {self.id} to {report.target.value} "
+                    f"from current status: {self.status.value}"
+                )
+            receipts = {**self._receipts, report.target.value: report.receipt}
+            rewards = self._rewards_in(report) if isinstance(report, Reward) else None
+            failure = report.failure if isinstance(report, Completion) else None
+            await self._change(report.target, rewards, failure, receipts)
+            return True
+
+    async def settle(self, rewards: list[float] | None, failure: Failure | None) -> Rollout:
+        async with self._changing:
+            if _NEXT[self.status] and not self._settled:
+                scored = Status.REWARD_RECEIVED if rewards else Status.READY
+                status = Status.FAILED if failure else scored
+                await self._change(status, rewards or None, failure, self._receipts)
+            self.seal()
+            return self.record
+
+    def _take_earlier(self, call: Call) -> Call | None:
+        same = [c for c in self._recent if c.digest == call.digest and c.retry < call.retry]
+        # An agent may ask the same thing twice on purpose, so a call that failed is the likelier.
+        failed = [c for c in same if not c.received and c not in self._in_flight]
+        for earlier in (failed or same)[-1:]:
+            self._recent.remove(earlier)
+            return earlier
+        return None
+
+    def _is_repeat(self, report: Report) -> bool:
+        earlier, receipt = self._receipts.get(report.target.value), report.receipt
+        if earlier and earlier["content"] == receipt["content"]:
+            return True
+        if earlier and receipt["token"] and earlier["token"] == receipt["token"]:
+            raise Refusal("This ClientToken was already used for a different request.", 409)
+        # Saying "ready" adds nothing to a rollout that is ready or has its reward.
+        return report.target is Status.READY and self.status in (
+            Status.READY,
+            Status.REWARD_RECEIVED,
+        )
+
+    def _rewards_in(self, report: Reward) -> list[float]:
+        if not report.turn_rewards:
+            return report.rewards
+        late = {call.number for call in self._in_flight}
+        numbers = [n for n in self._recorder.received_numbers(self.id) if n not in late]
+        return report.merged([self.response_id(number) for number in numbers])
+
+    async def _change(
+        self, status: Status, rewards: list[float] | None, failure: Failure | None, receipts: Json
+    ) -> None:
+        self.sampling_over = True
+        for call in self._in_flight:
+            call.abandon()
+        failure = self._blame(failure)
+        record = replace(
+            self.record,
+            status=Status.FAILED if failure else status,
+            rewards=rewards,
+            failure=failure,
+            ended_at=time.time(),
+        )
+        late = [call.number for call in self._in_flight]
+        await self._recorder.update_rollout(record, receipts, late)
+        self.record, self.status, self._receipts, self._recent = record, status, receipts, []
+        self._wake()
+
+    def _blame(self, failure: Failure | None) -> Failure | None:
+        """The failure to record, given what the agent could not know about its last call."""
+        trouble = self.trouble
+        if failure is None:
+            return trouble if trouble and trouble.cause in _VOIDS_REWARD else None
+        error = _shortened(scrub(failure.error))
+        if trouble and failure.cause is Cause.AGENT_ERROR:
+            return Failure(trouble.cause, f"{trouble.error}\nThe agent reported: {error}")
+        return Failure(failure.cause, error)
+
+    async def _until(self, reached: Callable[[], bool]) -> None:
+        while not reached():
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters = [*(w for w in self._waiters if not w.done()), waiter]
+            await waiter
+
+    def _wake(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+def _shortened(error: str) -> str:
+    # A traceback ends with its point, and a message begins with it.
+    if len(error) <= _MAX_ERROR:
+        return error
+    return f"{error[: _MAX_ERROR // 2]} ... {error[-_MAX_ERROR // 2 :]}"

@@ -1,0 +1,54 @@
+"""The runtime's Prometheus metrics."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from rftkit.store import Rollout, Turn
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class Metrics:
+    def __init__(self, rollouts_in_memory: Callable[[], int]) -> None:
+        # Our own, since a process may hold several runtimes and the user's metrics too.
+        self._registry = registry = CollectorRegistry()
+        self.late_calls = 0
+        self._late = Counter(
+            "rftkit_late_calls", "Calls and reports refused as too late", registry=registry
+        )
+        self._refusals = Counter(
+            "rftkit_refusals", "Requests answered with an error", ["code"], registry=registry
+        )
+        self._rollouts = Counter(
+            "rftkit_rollouts", "Rollouts that ended", ["status", "cause"], registry=registry
+        )
+        self._prompt_tokens = Counter(
+            "rftkit_prompt_tokens", "Tokens in the prompts of turns", registry=registry
+        )
+        self._sampled_tokens = Counter(
+            "rftkit_sampled_tokens", "Tokens sampled in turns", registry=registry
+        )
+        self._turn_seconds = Histogram(
+            "rftkit_turn_seconds", "Time to sample a turn", buckets=_SECONDS, registry=registry
+        )
+        live = Gauge("rftkit_live_rollouts", "Rollouts held in memory", registry=registry)
+        live.set_function(rollouts_in_memory)
+
+    def count_turn(self, turn: Turn) -> None:
+        self._prompt_tokens.inc(len(turn.prompt_token_ids))
+        self._sampled_tokens.inc(len(turn.token_ids))
+        self._turn_seconds.observe(turn.ended_at - turn.started_at)
+
+    def count_rollout(self, rollout: Rollout) -> None:
+        cause = rollout.failure.cause.value if rollout.failure else ""
+        self._rollouts.labels(rollout.status.value, cause).inc()
+
+    def count_refusal(self, status: int, late: bool) -> None:
+        self._refusals.labels(status).inc()
+        self._late.inc(late)
+        self.late_calls += late
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,156 @@
+"""The runtime as its owner sees it: a trainer, or `rftkit serve`."""
+
+import os
+import re
+from contextlib import AsyncExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING, get_args
+
+import aiohttp
+from aiohttp import web
+
+from rftkit.errors import UsageError
+from rftkit.runtime import listening
+from rftkit.runtime.access import Access, is_loopback
+from rftkit.runtime.gateway import Gateway
+from rftkit.runtime.live import LiveRollout
+from rftkit.runtime.metrics import Metrics
+from rftkit.runtime.rollouts import ACCOUNT, Rollouts, Standalone
+from rftkit.runtime.routes import Routes
+from rftkit.runtime.tools import ToolMode
+from rftkit.runtime.upstream import Upstream
+from rftkit.store import Failure, Policy, Rollout, Sampling, Slot, Store
+
+if TYPE_CHECKING:
+    from rftkit.runtime.traces import Traces
+
+_OTLP_SETTINGS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
+
+class Runtime:
+    """Serves agents on the caller's event loop while its `async with` block runs.
+
+    `url` is the endpoint to give them. `admin_token` defaults to `RFT_ADMIN_TOKEN`.
+    """
+
+    url: str
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        public_url: str | None = None,
+        tls_cert: listening.PathLike | None = None,
+        tls_key: listening.PathLike | None = None,
+        tools: ToolMode = "auto",
+        admin_token: str | None = None,
+        standalone: Standalone | None = None,
+    ) -> None:
+        if tools not in get_args(ToolMode):
+            raise UsageError(f"tools must be auto, native or prompt, not {tools!r}.")
+        exposed = not is_loopback(host) or public_url is not None
+        is_open = standalone is not None and standalone.open
+        if is_open and exposed:
+            raise UsageError(
+                "--open lets anyone start a rollout, so it works on loopback only. "
+                "Leave out either --open, or --host and --public-url."
+            )
+        self.job_arn = _job_arn(store.run_dir.resolve().name)
+        self._store = store
+        self._host, self._port, self._tools = host, port, tools
+        self._public_url = public_url and listening.checked_url(public_url, "The public URL")
+        self._tls = listening.tls_context(tls_cert, tls_key)
+        self._standalone = standalone
+        self._recorder = store.recorder()
+        self._rollouts = Rollouts(self._recorder, standalone, self._ended)
+        self._metrics = Metrics(self._rollouts.__len__)
+        self._gateway = Gateway(self._recorder, self._metrics)
+        token = admin_token or os.environ.get("RFT_ADMIN_TOKEN")
+        self._access = Access(self.job_arn, exposed, is_open, token)
+        self._traces: Traces | None = None
+
+    async def __aenter__(self) -> "Runtime":
+        async with AsyncExitStack() as resources:
+            resources.push_async_callback(self._session.close)
+            listening.allow_many_connections()
+            listener = resources.enter_context(listening.bind(self._host, self._port))
+            self.url = self._public_url or listening.url_of(listener, self._host, bool(self._tls))
+            if self._standalone is None:
+                await self._recorder.interrupt_pending()
+            if any(map(os.environ.get, _OTLP_SETTINGS)):
+                from rftkit.runtime.traces import Traces
+
+                self._traces = Traces(self._store)
+                resources.push_async_callback(self._traces.close)
+            runner = self._runner()
+            await runner.setup()
+            resources.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, listener, ssl_context=self._tls, backlog=4096).start()
+            self._resources = resources.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._resources.aclose()
+
+    @property
+    def late_calls(self) -> int:
+        """How many calls and reports were refused because their rollout had moved on."""
+        return self._metrics.late_calls
+
+    def set_upstream(self, base_url: str, api_key: str | None = None) -> None:
+        """Sample from the server at `base_url`, which ends in /v1."""
+        base_url = listening.checked_url(base_url, "The model server's URL")
+        self._gateway.set_upstream(Upstream(self._session, base_url, api_key), self._tools)
+
+    async def open_rollout(self, slot: Slot, policy: Policy, sampling: Sampling) -> LiveRollout:
+        return await self._rollouts.open(slot, policy, sampling)
+
+    async def settle(
+        self, live: LiveRollout, rewards: list[float] | None = None, failure: Failure | None = None
+    ) -> Rollout:
+        """The trainer's last word on a rollout, which stands unless the agent has closed it.
+
+        With neither rewards nor a failure it stays ready, unscored. Whoever gave a reward, a
+        rollout whose last call the model server could not answer ends as failed.
+        """
+        return await self._rollouts.settle(live, rewards, failure)
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            # vLLM closes idle connections after five seconds.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            # How long a reply may take is up to the rollout's deadline and the agent's patience.
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    def _runner(self) -> web.AppRunner:
+        routes = Routes(
+            self._store,
+            self._rollouts,
+            self._gateway,
+            self._metrics,
+            self._access,
+            self._standalone,
+        )
+        return web.AppRunner(
+            routes.app(),
+            # An agent that hangs up should stop costing the model server time.
+            handler_cancellation=True,
+            access_log=None,  # Paths hold secrets.
+            logger=listening.server_log(),
+            shutdown_timeout=1,
+        )
+
+    def _ended(self, rollout: Rollout) -> None:
+        self._metrics.count_rollout(rollout)
+        if self._traces:
+            self._traces.add(rollout)
+
+
+def _job_arn(run_name: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "-", run_name)[:63].strip("-") or "run"
+    return f"arn:aws:sagemaker:us-west-2:{ACCOUNT}:job/AgentRFT/{name}"

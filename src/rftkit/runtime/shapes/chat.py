@@ -1,0 +1,171 @@
+"""OpenAI's Chat Completions."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+
+from rftkit.runtime.bodies import convert
+from rftkit.runtime.refusals import Refusal, unsupported
+from rftkit.runtime.shapes import question as q
+from rftkit.store import Json
+
+_BENDS_SAMPLING = "it changes which tokens are sampled, and the run owns the sampling."
+_BENDS_PROMPT = "it changes how the prompt is built."
+_REFUSED = {
+    **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`."),
+    **dict.fromkeys(("audio", "web_search_options"), "the policy only writes text."),
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+        "use `response_format`.",
+    ),
+    **dict.fromkeys(
+        ("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "use_beam_search"),
+        _BENDS_SAMPLING,
+    ),
+    **dict.fromkeys(("ignore_eos", "stop_token_ids", "logits_processors"), _BENDS_SAMPLING),
+    **dict.fromkeys(
+        ("chat_template", "continue_final_message", "truncate_prompt_tokens", "documents", "echo"),
+        _BENDS_PROMPT,
+    ),
+}
+
+
+class _Invocation(msgspec.Struct):
+    name: str | None = None
+    arguments: object = None
+
+
+class _ToolCall(msgspec.Struct):
+    function: _Invocation
+    id: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: q.Content = None
+    name: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Function(msgspec.Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class _Tool(msgspec.Struct):
+    type: Literal["function"]
+    function: _Function
+
+
+class _Format(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Json | None = None
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _Request(msgspec.Struct):
+    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
+    model: str | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: _Format | None = None
+    stop: str | list[str] | None = None
+    max_tokens: q.Budget | None = None
+    max_completion_tokens: q.Budget | None = None
+    n: q.Budget | None = None
+    best_of: q.Budget | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
+    chat_template_kwargs: Json | None = None
+
+
+def question(body: Json) -> q.Question:
+    q.refuse_fields(body, _REFUSED)
+    request = convert(body, _Request)
+    for field, count in (("n", request.n), ("best_of", request.best_of)):
+        if count and count > 1:
+            raise unsupported(field, "a turn has one reply. Make a call for each.")
+    tools = [
+        q.tool(tool.function.name, tool.function.description, tool.function.parameters)
+        for tool in request.tools or ()
+    ]
+    choice = request.tool_choice
+    chosen = q.named_choice(choice.function.name) if isinstance(choice, _Tool) else choice
+    options = q.tool_options(tools, chosen, request.parallel_tool_calls) | q.given(
+        response_format=_response_format(request.response_format),
+        stop=request.stop or None,
+        top_logprobs=(request.logprobs and request.top_logprobs) or None,
+        chat_template_kwargs=request.chat_template_kwargs,
+    )
+    return q.Question(
+        model=request.model or "default",
+        messages=[_message(message, index) for index, message in enumerate(request.messages)],
+        options=options,
+        max_tokens=request.max_completion_tokens or request.max_tokens,
+        stream=bool(request.stream),
+        stream_usage=bool(request.stream_options and request.stream_options.include_usage),
+        logprobs=bool(request.logprobs),
+    )
+
+
+def reply(question: q.Question, response: Json) -> Json:
+    return response
+
+
+def events(question: q.Question, response: Json) -> Iterator[bytes]:
+    [choice] = response["choices"]
+    head = {key: response[key] for key in ("id", "created", "model")}
+    head["object"] = "chat.completion.chunk"
+
+    def chunk(delta: Json, **rest: object) -> bytes:
+        part = {"index": 0, "delta": delta, "finish_reason": None, **rest}
+        return q.event({**head, "choices": [part]})
+
+    message = choice["message"]
+    yield chunk({"role": "assistant"})
+    if "reasoning" in message:
+        yield chunk({key: message[key] for key in ("reasoning", "reasoning_content")})
+    if message["content"] is not None:
+        yield chunk({"content": message["content"]})
+    for index, call in enumerate(message.get("tool_calls", ())):
+        yield chunk({"tool_calls": [{"index": index, **call}]})
+    yield chunk({}, finish_reason=choice["finish_reason"], logprobs=choice.get("logprobs"))
+    if question.stream_usage:
+        yield q.event({**head, "choices": [], "usage": response["usage"]})
+    yield b"data: [DONE]\n\n"
+
+
+def error_event(refusal: Refusal) -> bytes:
+    return q.event(refusal.body)
+
+
+def _message(message: _Message, index: int) -> Json:
+    content = q.text_of(message.content, f"messages[{index}].content")
+    if message.role == "tool":
+        return q.tool_result(message.tool_call_id, content)
+    if message.role == "assistant":
+        calls = [
+            q.tool_call(call.id, call.function.name, call.function.arguments)
+            for call in message.tool_calls or ()
+        ]
+        result = q.assistant(content, calls, message.reasoning_content or message.reasoning)
+    else:
+        result = {"role": "user" if message.role == "user" else "system", "content": content}
+    return {**result, "name": message.name} if message.name else result
+
+
+def _response_format(wanted: _Format | None) -> Json | None:
+    if wanted is None or wanted.type == "text":
+        return None
+    return q.given(type=wanted.type, json_schema=wanted.json_schema)

@@ -1,0 +1,249 @@
+"""The client of the vLLM-shaped server that holds the policy."""
+
+import re
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+
+from rftkit.runtime.refusals import Refusal
+from rftkit.store import Json
+
+_OVERFLOW = re.compile(r"maximum context length|maximum model length|context window", re.I)
+_WINDOW = re.compile(r"maximum context length is (\d+)")
+_PROMPT_SIZE = re.compile(r"(at least )?(\d+) (?:input tokens|in the messages)")
+
+
+class UpstreamFailure(Refusal):
+    """The model server gave no turn that could be recorded."""
+
+
+class Overflow(UpstreamFailure):
+    """The prompt does not fit the model's window."""
+
+    def __init__(self, detail: str) -> None:
+        # Clients know this error by the code, or by one of these two phrases.
+        super().__init__(
+            f"The prompt is too long for the model's maximum context length. {detail}",
+            param="messages",
+            code="context_length_exceeded",
+        )
+        self.detail = detail
+
+
+class _Logprob(msgspec.Struct, gc=False):
+    logprob: float
+
+
+class _Logprobs(msgspec.Struct):
+    content: list[_Logprob] | None = None
+
+
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: object = None
+
+
+class _ToolCall(msgspec.Struct):
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Message(msgspec.Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Choice(msgspec.Struct):
+    message: _Message
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    logprobs: _Logprobs | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Reply(msgspec.Struct):
+    choices: tuple[_Choice]
+    usage: _Usage | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+_decode_reply = msgspec.json.Decoder(_Reply).decode
+
+
+@dataclass(slots=True)
+class Sample:
+    """One reply, with token data that agrees with itself. `request` is what was asked."""
+
+    request: Json
+    content: str | None
+    reasoning: str | None
+    tool_calls: list[Json]
+    finish_reason: str
+    stop_reason: str | int | None
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    body: bytes
+
+
+class Upstream:
+    def __init__(self, session: aiohttp.ClientSession, base_url: str, api_key: str | None) -> None:
+        self._session = session
+        self._base_url = base_url.rstrip("/")
+        self._api_key = api_key
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._first_model: str | None = None
+
+    async def sample(self, request: Json, key: str | None = None) -> Sample:
+        """Sample, with a shorter budget if the server refuses one that runs past its window."""
+        while True:
+            try:
+                return await self._sample(request, key)
+            except Overflow as overflow:
+                budget = _shorter_budget(overflow.detail, request["max_tokens"])
+                if budget is None:
+                    raise
+                request = {**request, "max_tokens": budget}
+
+    async def tokenize(self, request: Json) -> list[int] | None:
+        """The ids of a chat request's prompt, if the server can tell without sampling."""
+        url = f"{self._base_url.removesuffix('/v1')}/tokenize"
+        status, body = await self._send("POST", url, msgspec.json.encode(request), self._headers)
+        try:
+            return list(msgspec.json.decode(body)["tokens"]) if status == 200 else None
+        except (ValueError, LookupError, TypeError):
+            return None
+
+    async def first_model(self) -> str:
+        """The first model that the server lists, or nothing if it lists none."""
+        if self._first_model is None:
+            status, body = await self._send("GET", f"{self._base_url}/models", None, self._headers)
+            if status not in (200, 404, 405, 501):
+                raise self._failure(status, body)
+            try:
+                self._first_model = str(msgspec.json.decode(body)["data"][0]["id"])
+            except (ValueError, LookupError, TypeError):
+                self._first_model = ""
+        return self._first_model
+
+    async def _sample(self, request: Json, key: str | None) -> Sample:
+        data = msgspec.json.encode({**request, "logprobs": True, "return_token_ids": True})
+        headers = {**self._headers, "X-Rftkit-Sample-Key": key} if key else self._headers
+        status, body = await self._send("POST", f"{self._base_url}/chat/completions", data, headers)
+        if status != 200:
+            raise self._failure(status, body)
+        return _checked(request, body)
+
+    async def _send(
+        self, method: str, url: str, data: bytes | None, headers: dict[str, str], again: bool = True
+    ) -> tuple[int, bytes]:
+        try:
+            async with self._session.request(
+                method, url, data=data, headers=headers, allow_redirects=False
+            ) as response:
+                return response.status, await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            # A server may close an idle connection just as we reuse it.
+            dropped = isinstance(error, (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError))
+            if again and dropped and not isinstance(error, aiohttp.ClientConnectorError):
+                return await self._send(method, url, data, headers, again=False)
+            reason = self._hide_key(str(error) or type(error).__name__)
+            raise UpstreamFailure(
+                f"The model server did not answer: {reason}. Check that it is running.",
+                502,
+                retry=True,
+            ) from None
+
+    def _failure(self, status: int, body: bytes) -> UpstreamFailure:
+        detail = self._hide_key(_error_text(body))
+        if status in (400, 413, 422) and _OVERFLOW.search(detail):
+            return Overflow(detail)
+        message = f"The model server answered {status}: {detail}"
+        if status in (400, 413, 422, 429):
+            return UpstreamFailure(message, 429 if status == 429 else 400, retry=status == 429)
+        return UpstreamFailure(message, 502, retry=status >= 500 or status == 408)
+
+    def _hide_key(self, text: str) -> str:
+        return text.replace(self._api_key, "[hidden]") if self._api_key else text
+
+
+def _checked(request: Json, body: bytes) -> Sample:
+    try:
+        reply = _decode_reply(body)
+    except (ValueError, RecursionError) as error:
+        raise _unusable(f"is not one chat completion ({error})") from None
+    [choice], usage = reply.choices, reply.usage or _Usage()
+    prompt_ids = reply.prompt_token_ids or choice.prompt_token_ids or []
+    token_ids = choice.token_ids or []
+    entries = (choice.logprobs and choice.logprobs.content) or []
+    if not (prompt_ids and token_ids and entries):
+        fields = {"prompt_token_ids": prompt_ids, "token_ids": token_ids, "logprobs": entries}
+        missing = " and no ".join(f"`{name}`" for name, value in fields.items() if not value)
+        raise _unusable(f"has no {missing}")
+    for name, ids, other, count in (
+        ("token_ids", token_ids, "logprobs", len(entries)),
+        ("token_ids", token_ids, "usage.completion_tokens", usage.completion_tokens),
+        ("prompt_token_ids", prompt_ids, "usage.prompt_tokens", usage.prompt_tokens),
+    ):
+        if count is not None and count != len(ids):
+            raise _unusable(f"has {len(ids)} `{name}`, but `{other}` counts {count}")
+    message = choice.message
+    return Sample(
+        request=request,
+        content=message.content,
+        reasoning=message.reasoning or message.reasoning_content,
+        tool_calls=msgspec.to_builtins(message.tool_calls) if message.tool_calls else [],
+        finish_reason=_finish_reason(choice),
+        stop_reason=choice.stop_reason,
+        prompt_token_ids=prompt_ids,
+        token_ids=token_ids,
+        logprobs=[entry.logprob for entry in entries],
+        body=body,
+    )
+
+
+def _finish_reason(choice: _Choice) -> str:
+    if choice.finish_reason in ("abort", "error"):
+        message = f"The model server broke off its reply ({choice.finish_reason})."
+        raise UpstreamFailure(message, 502, retry=True)
+    return "length" if choice.finish_reason == "length" else "stop"
+
+
+def _unusable(problem: str) -> UpstreamFailure:
+    return UpstreamFailure(
+        f"The model server's reply {problem}, so it cannot be trained on. Use a server that "
+        "honours `return_token_ids` and `logprobs`, such as a current vLLM.",
+        502,
+    )
+
+
+def _error_text(body: bytes) -> str:
+    try:
+        value = msgspec.json.decode(body)
+        error = value.get("error", value)
+        return str(error if isinstance(error, str) else error["message"])
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        return body[:2000].decode(errors="replace")
+
+
+def _shorter_budget(detail: str, budget: int) -> int | None:
+    """A budget worth trying after an overflow, or None if the prompt alone is too long."""
+    window, prompt = _WINDOW.search(detail), _PROMPT_SIZE.search(detail)
+    if not (window and prompt):
+        return None
+    room = min(int(window[1]) - int(prompt[2]), budget - 1)
+    if prompt[1]:
+        # The server stopped counting once it knew, so the room left can only be found by trying.
+        room = min(room, budget // 2)
+    return room if room > 0 else None

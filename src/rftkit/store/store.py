@@ -1,0 +1,201 @@
+"""The store of one run: one writer, and any number of readers beside it."""
+
+import asyncio
+import json
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import filelock
+
+from rftkit.errors import RunError, UsageError
+from rftkit.store.database import FILE_NAME, Reader, connect_to_write
+from rftkit.store.records import Eval, Json, Rollout, Split, Step, Task, Trajectory
+from rftkit.store.rollouts import COLUMNS, Recorder, rollout_from
+from rftkit.store.turns import read_turns
+from rftkit.store.writer import Writer
+
+_PAGE = 500
+_Statement = tuple[str, Sequence[tuple[object, ...]]]
+
+
+class Store:
+    """Get one from `Store.open` or `Store.read`. A write is on disk when it returns."""
+
+    def __init__(
+        self, run_dir: Path, reader: Reader, writer: Writer | None, resources: ExitStack
+    ) -> None:
+        self.run_dir = run_dir
+        self._reader = reader
+        self._writer = writer
+        self._resources = resources
+
+    @classmethod
+    def open(cls, run_dir: str | os.PathLike[str]) -> "Store":
+        """Become the one writer of a run, which is created if it is new."""
+        folder = Path(run_dir)
+        path = folder / FILE_NAME
+        with _explained(path), ExitStack() as resources:
+            folder.mkdir(parents=True, exist_ok=True)
+            resources.enter_context(_sole_writer(folder))
+            writer = resources.enter_context(closing(Writer(connect_to_write(path), path)))
+            reader = resources.enter_context(closing(Reader(path)))
+            return cls(folder, reader, writer, resources.pop_all())
+
+    @classmethod
+    def read(cls, run_dir: str | os.PathLike[str]) -> "Store":
+        """Read a run, whether or not it is still being written."""
+        folder = Path(run_dir)
+        path = folder / FILE_NAME
+        with _explained(path), ExitStack() as resources:
+            if not path.is_file():
+                reason = f"it has no {FILE_NAME}" if folder.is_dir() else "there is no such folder"
+                raise UsageError(
+                    f"{folder} is not a run: {reason}. "
+                    "Name a folder that `rftkit train` or `rftkit serve` wrote."
+                )
+            reader = resources.enter_context(closing(Reader(path)))
+            return cls(folder, reader, None, resources.pop_all())
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def recorder(self) -> Recorder:
+        """The means to record rollouts and turns, for the runtime."""
+        return Recorder(self._require_writer(), self._reader)
+
+    async def set_run(self, **fields: object) -> None:
+        """Merge JSON values into the run's record."""
+        rows = [(key, json.dumps(value)) for key, value in fields.items()]
+        await self._write(("REPLACE INTO run VALUES (?, ?)", rows))
+
+    async def add_tasks(self, tasks: Iterable[Task]) -> None:
+        rows = [(task.id, json.dumps(task.row)) for task in tasks]
+        await self._write(("INSERT OR IGNORE INTO tasks VALUES (?, ?)", rows))
+
+    async def add_step(self, step: Step, trained: Iterable[str]) -> None:
+        """Record a step together with the rollouts that it consumed."""
+        await self._write(
+            ("REPLACE INTO steps VALUES (?, ?)", [(step.step, json.dumps(asdict(step)))]),
+            ("UPDATE rollouts SET trained = 1 WHERE id = ?", [(id_,) for id_ in trained]),
+        )
+
+    async def add_eval(self, evaluation: Eval) -> None:
+        row = (evaluation.step, json.dumps(asdict(evaluation)))
+        await self._write(("REPLACE INTO evals VALUES (?, ?)", [row]))
+
+    async def add_score(self, rollout_id: str, score: float, details: Json) -> None:
+        """Keep a judge's verdict beside the agent's own rewards."""
+        self.rollout(rollout_id)
+        row = (score, json.dumps(details), rollout_id)
+        await self._write(("UPDATE rollouts SET score = ?, score_details = ? WHERE id = ?", [row]))
+
+    def run(self) -> Json:
+        rows = self._reader.rows("SELECT key, value FROM run ORDER BY key")
+        return {key: json.loads(value) for key, value in rows}
+
+    def steps(self) -> list[Step]:
+        records = self._records("steps")
+        for record in records:
+            record["groups"] = {int(group): how for group, how in record["groups"].items()}
+        return [Step(**record) for record in records]
+
+    def evals(self) -> list[Eval]:
+        return [Eval(**record) for record in self._records("evals")]
+
+    def task(self, task_id: str) -> Task:
+        """Raises `KeyError` for a task that was never added."""
+        for (row,) in self._reader.rows('SELECT "row" FROM tasks WHERE id = ?', task_id):
+            return Task(task_id, json.loads(row))
+        raise KeyError(task_id)
+
+    def rollout(self, rollout_id: str) -> Rollout:
+        """Raises `KeyError` for an unknown id."""
+        for row in self._reader.rows(f"SELECT {COLUMNS} FROM rollouts WHERE id = ?", rollout_id):
+            return rollout_from(row)
+        raise KeyError(rollout_id)
+
+    def rollouts(
+        self, *, split: Split | None = None, step: int | None = None, group: int | None = None
+    ) -> Iterator[Rollout]:
+        """The rollouts that match, oldest first, read a page at a time."""
+        filters = {"split": split, "step": step, "group": group}
+        wanted = {column: value for column, value in filters.items() if value is not None}
+        where = "".join(f'"{column}" = ? AND ' for column in wanted)
+        query = f"SELECT seq, {COLUMNS} FROM rollouts WHERE {where} seq > ? ORDER BY seq LIMIT ?"
+        after = 0
+        while rows := self._reader.rows(query, *wanted.values(), after, _PAGE):
+            yield from (rollout_from(row[1:]) for row in rows)
+            after = rows[-1][0]
+
+    def trajectory(self, rollout_id: str) -> Trajectory:
+        """A rollout with the turns that its agent received."""
+        return Trajectory(self.rollout(rollout_id), read_turns(self._reader, rollout_id))
+
+    async def backup(self, path: str | os.PathLike[str]) -> None:
+        """Copy the store, as of one commit, to the file `path`. Writing goes on meanwhile."""
+        try:
+            await asyncio.to_thread(self._copy_to, Path(path))
+        except (OSError, sqlite3.Error) as error:
+            raise RunError(f"Could not copy {self._reader.path} to {path}: {error}") from error
+
+    def _copy_to(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            partial = Path(scratch, FILE_NAME)
+            with closing(self._reader.connect()) as live, closing(sqlite3.connect(partial)) as copy:
+                live.backup(copy)
+            partial.replace(path)
+
+    def _records(self, table: str) -> list[Json]:
+        rows = self._reader.rows(f"SELECT record FROM {table} ORDER BY step")
+        return [json.loads(record) for (record,) in rows]
+
+    async def _write(self, *statements: _Statement) -> None:
+        def write(db: sqlite3.Connection) -> None:
+            for statement, rows in statements:
+                db.executemany(statement, rows)
+
+        await self._require_writer().submit(write)
+
+    def _require_writer(self) -> Writer:
+        if self._writer is None:
+            raise RuntimeError("This store was opened for reading. Use Store.open to write.")
+        return self._writer
+
+
+@contextmanager
+def _sole_writer(folder: Path) -> Iterator[None]:
+    # The system frees this lock when its process dies, so there is never a stale one to remove.
+    lock = filelock.FileLock(folder / "store.lock", thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(
+            f"Another process is writing to {folder}. Stop it, or choose another --run-dir."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise UsageError(
+            f"Could not open {path}: {error}. Check that {path.parent} is a run's folder, that "
+            "you may write to it, and that its disk has free space."
+        ) from error

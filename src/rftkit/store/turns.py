@@ -1,0 +1,138 @@
+"""Keeps each turn as its difference from an earlier one.
+
+A turn repeats most of an earlier turn of its rollout, as text and as token ids, though rarely as
+a clean prefix. So its JSON is compressed with that turn's JSON as the dictionary, which costs a
+few bytes for each repeated stretch wherever it has moved to.
+"""
+
+from collections import OrderedDict
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+import zstandard
+
+from rftkit.errors import RunError
+from rftkit.store.database import Reader
+from rftkit.store.records import Turn
+
+_CACHE_BYTES = 12 << 20
+_BYTES_PER_ENTRY = 500
+_CONVERSATIONS_PER_ROLLOUT = 8
+
+_decode_turn = msgspec.json.Decoder(Turn).decode
+
+
+class Base(NamedTuple):
+    """A stored turn's number and JSON."""
+
+    number: int
+    json: bytes
+
+
+def compress(json: bytes, base: Base | None) -> bytes:
+    earlier = base.json if base else b""
+    parameters = _parameters((len(json) + len(earlier)).bit_length())
+    compressor = zstandard.ZstdCompressor(
+        compression_params=parameters, dict_data=_dictionary(earlier)
+    )
+    return compressor.compress(json)
+
+
+def read_turns(reader: Reader, rollout_id: str) -> list[Turn]:
+    """The turns that the agent received, in the order of its calls."""
+    rows = reader.rows(
+        "SELECT number, received, base, body FROM turns WHERE rollout_id = ? ORDER BY seq",
+        rollout_id,
+    )
+    last_use = {base: number for number, _, base, _ in rows}
+    bases: dict[int, bytes] = {}
+    turns: dict[int, Turn] = {}
+    for number, received, base, body in rows:
+        json = _decompress(body, b"" if base is None else bases[base])
+        if last_use[base] == number:
+            bases.pop(base, None)
+        if number in last_use:
+            bases[number] = json
+        if received:
+            turns[number] = _decode_turn(json)
+    return [turns[number] for number in sorted(turns)]
+
+
+class Bases:
+    """The latest turn of each conversation in recent rollouts, within a fixed amount of memory.
+
+    A rollout with sub-agents holds several conversations, told apart by their first message.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._rollouts: OrderedDict[str, dict[int, Base]] = OrderedDict()
+        self._size = 0
+
+    def closest(self, rollout_id: str, conversation: int) -> Base | None:
+        if known := self._rollouts.get(rollout_id):
+            return known.get(conversation) or next(reversed(known.values()))
+        return self._latest_stored(rollout_id)
+
+    def remember(self, rollout_id: str, conversation: int, base: Base) -> None:
+        known = self.forget(rollout_id)
+        known.pop(conversation, None)
+        known[conversation] = base
+        if len(known) > _CONVERSATIONS_PER_ROLLOUT:
+            del known[next(iter(known))]
+        self._rollouts[rollout_id] = known
+        self._size += _size(known)
+        while self._size > _CACHE_BYTES and len(self._rollouts) > 1:
+            self.forget(next(iter(self._rollouts)))
+
+    def forget(self, rollout_id: str) -> dict[int, Base]:
+        known = self._rollouts.pop(rollout_id, {})
+        self._size -= _size(known)
+        return known
+
+    def _latest_stored(self, rollout_id: str) -> Base | None:
+        rows = self._reader.rows(
+            "SELECT number, base, body FROM turns WHERE rollout_id = ? ORDER BY seq", rollout_id
+        )
+        if not rows:
+            return None
+        stored = {number: (base, body) for number, base, body in rows}
+        chain, number = [], rows[-1][0]
+        while number is not None:
+            number, body = stored[number]
+            chain.append(body)
+        json = b""
+        for body in reversed(chain):
+            json = _decompress(body, json)
+        return Base(rows[-1][0], json)
+
+
+def _size(known: dict[int, Base]) -> int:
+    return sum(len(base.json) + _BYTES_PER_ENTRY for base in known.values())
+
+
+def _decompress(body: bytes, earlier: bytes) -> bytes:
+    try:
+        return zstandard.ZstdDecompressor(dict_data=_dictionary(earlier)).decompress(body)
+    except zstandard.ZstdError as error:
+        raise RunError(f"A stored turn is damaged ({error}). Restore a copy of the run.") from None
+
+
+def _dictionary(earlier: bytes) -> zstandard.ZstdCompressionDict | None:
+    if not earlier:
+        return None
+    return zstandard.ZstdCompressionDict(earlier, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
+
+
+@cache
+def _parameters(size_log: int) -> zstandard.ZstdCompressionParameters:
+    # The window and the hash table must span the earlier turn, or its start would not be found.
+    return zstandard.ZstdCompressionParameters(
+        strategy=zstandard.STRATEGY_DFAST,
+        window_log=max(size_log, 10),
+        hash_log=max(size_log - 2, 10),
+        chain_log=max(size_log - 3, 10),
+        min_match=6,
+        write_checksum=True,
+    )
