@@ -14,7 +14,12 @@ from typing import Any
 import openai
 from openai._models import FinalRequestOptions
 
-from rftkit import Rollout, current_rollout
+from rftkit import Rollout, current_rollout, rollout_for_model_call
+from rftkit.errors import UsageError
+
+# For constructors that insist on them. Each request names its own.
+NO_KEY = "set-per-request"
+NO_URL = "http://policy.invalid/v1"
 
 # The routes that generate text, each with the fields that limit its length.
 _LIMITS = {
@@ -119,9 +124,40 @@ class _AsyncClient(_NotesResponses, openai.AsyncOpenAI):
     pass
 
 
+class _Relay(openai.OpenAI):
+    def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
+        return send(_required_rollout(), cast_to, options, **kwargs)
+
+
+class _AsyncRelay(openai.AsyncOpenAI):
+    async def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
+        return await send_async(_required_rollout(), cast_to, options, **kwargs)
+
+
+def _required_rollout() -> Rollout:
+    rollout = rollout_for_model_call()
+    if rollout is None:
+        raise UsageError(
+            "A model call began in a rollout and went on outside it. Read a stream where it was "
+            "opened, or in a function bound with rftkit.carry_rollout."
+        )
+    return rollout
+
+
+@functools.cache
+def relay() -> Any:
+    """An OpenAI client to hand to a framework. It reaches the current rollout and nothing else."""
+    return _build(_Relay, openai.DefaultHttpxClient)
+
+
+@functools.cache
+def async_relay() -> Any:
+    return _build(_AsyncRelay, openai.DefaultAsyncHttpxClient)
+
+
 def _build(client_type: Any, http_type: Any) -> Any:
     http = http_type(verify=_tls(), mounts=_NEVER_PROXIED, follow_redirects=False)
-    client = client_type(api_key="per-request", http_client=http)
+    client = client_type(api_key=NO_KEY, base_url=NO_URL, http_client=http)
     # The constructor has read these from the environment, where they are production's.
     client.organization = client.project = client.admin_api_key = None
     client._custom_headers = {}

@@ -47,10 +47,11 @@ def _routed_type(base: type) -> type:
 class _Routed:
     """Every call of a client, whichever method made it, passes through `request`."""
 
-    def _with_own_patience(self: Any, options: Any) -> Any:
-        limits = {"timeout": self.timeout, "max_retries": self.max_retries}
+    def _with_client_limits(self: Any, options: Any) -> Any:
         unset = {
-            k: v for k, v in limits.items() if isinstance(getattr(options, k), openai.NotGiven)
+            name: getattr(self, name)
+            for name in ("timeout", "max_retries")
+            if isinstance(getattr(options, name), openai.NotGiven)
         }
         return options.model_copy(update=unset)
 
@@ -58,13 +59,13 @@ class _Routed:
 class _RoutedSync(_Routed):
     def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
         if _policy.route_of(options.method, options.url) and (rollout := rollout_for_model_call()):
-            return _policy.send(rollout, cast_to, self._with_own_patience(options), **kwargs)
+            return _policy.send(rollout, cast_to, self._with_client_limits(options), **kwargs)
         return super().request(cast_to, options, **kwargs)  # type: ignore[misc]
 
 
 class _RoutedAsync(_Routed):
     async def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
         if _policy.route_of(options.method, options.url) and (rollout := rollout_for_model_call()):
-            options = self._with_own_patience(options)
+            options = self._with_client_limits(options)
             return await _policy.send_async(rollout, cast_to, options, **kwargs)
         return await super().request(cast_to, options, **kwargs)  # type: ignore[misc]

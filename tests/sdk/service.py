@@ -43,6 +43,7 @@ class Service(ThreadingHTTPServer):
         self.rewards = {}
         self.fault = lambda call: None
         self.answer = lambda call: {"content": "hello"}
+        self.raw_reply = None
         self._lock = threading.Lock()
         self._tokens = set()
 
@@ -126,6 +127,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _model(self, call):
         call.reply_id = f"chatcmpl-{uuid.uuid4().hex}"
         head = {"id": call.reply_id, "created": 1, "model": call.body.get("model", "m")}
+        if self.server.raw_reply:
+            return self._send(200, self.server.raw_reply)
         if "embeddings" in call.path:
             return self._send(200, {"data": [{"index": 0, "embedding": [0.5]}]})
         if call.path.endswith("/responses"):
@@ -158,7 +161,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
 
-def tool_call(name, **arguments):
+def tool_call(name, /, **arguments):
     function = {"name": name, "arguments": json.dumps(arguments)}
     call = {"index": 0, "id": "call_1", "type": "function", "function": function}
     return {"content": None, "tool_calls": [call]}

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import aclosing
-from typing import Any, TypeVar, cast, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from rftkit.errors import UsageError
 from rftkit.sdk.background import in_new_task, in_new_thread
@@ -56,13 +56,12 @@ def _mark_of(fn: object) -> bool | None:
     return getattr(fn, _MARK, getattr(type(fn).__call__, _MARK, None))
 
 
-class _Call:
+class _Call(NamedTuple):
     """One call of a handler. `life` is None in production."""
 
-    def __init__(self, run: Callable[[], Any], life: Lifecycle | None, context: object) -> None:
-        self.run = run
-        self.life = life
-        self.context = context
+    run: Callable[[], Any]
+    life: Lifecycle | None
+    context: object
 
 
 class _Handler:

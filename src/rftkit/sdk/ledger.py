@@ -14,12 +14,10 @@ class Ledger:
         self._emitted: dict[str | None, float] = {}
         self._invalid: str | None = None
 
-    def add_turn(self, response_id: str) -> bool:
-        """Whether the turn is new: every chunk of a stream repeats its id."""
+    def add_turn(self, response_id: str) -> None:
+        """Repeats are harmless: every chunk of a stream has the id."""
         with self._lock:
-            new = response_id not in self._turns
             self._turns[response_id] = None
-            return new
 
     def add_reward(self, response_id: str | None, value: object) -> None:
         with self._lock:

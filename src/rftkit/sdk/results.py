@@ -61,6 +61,8 @@ def as_number(reward: object) -> float:
         number = float(value)
     except OverflowError:
         number = math.inf
+    except ValueError:  # Decimal's signalling NaN
+        number = math.nan
     if not math.isfinite(number):
         kind = "NaN" if math.isnan(number) else "infinity"
         raise InvalidReward(

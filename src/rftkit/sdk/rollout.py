@@ -82,8 +82,7 @@ class Rollout:
 
     def note_response(self, response_id: str) -> None:
         """Call this with the `id` of each model reply, so that `emit_reward` knows its turn."""
-        if not self._ledger.add_turn(response_id):
-            return
+        self._ledger.add_turn(response_id)
         node = last_turn.get()
         if node is not None and node.token is not None:
             # This succeeds only in the context that set the node, which then replaces it.

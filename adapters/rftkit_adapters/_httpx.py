@@ -1,0 +1,104 @@
+"""httpx clients that take a rollout's model calls to its policy, for `ChatOpenAI(http_client=)`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import httpx
+import openai
+from openai._models import FinalRequestOptions
+
+from rftkit import Rollout, rollout_for_model_call
+from rftkit.errors import UsageError
+from rftkit_adapters import _policy
+
+
+def create_http_client(**kwargs: Any) -> httpx.Client:
+    """An `httpx.Client(**kwargs)` whose model calls go to the policy during a rollout."""
+    return _Client(**kwargs)
+
+
+def create_async_http_client(**kwargs: Any) -> httpx.AsyncClient:
+    """An `httpx.AsyncClient(**kwargs)` whose model calls go to the policy during a rollout."""
+    return _AsyncClient(**kwargs)
+
+
+def create_http_clients(**kwargs: Any) -> tuple[httpx.Client, httpx.AsyncClient]:
+    """Both clients, for `http_client` and `http_async_client`."""
+    return create_http_client(**kwargs), create_async_http_client(**kwargs)
+
+
+class _Client(httpx.Client):
+    def send(self, request: httpx.Request, **kwargs: Any) -> httpx.Response:
+        rollout = _rollout_for(request)
+        if rollout is None:
+            return super().send(request, **kwargs)
+        try:
+            with _as_httpx_errors(request):
+                reply = _policy.send(rollout, object, _options(request)).http_response
+        except openai.APIStatusError as error:
+            reply = error.response
+        return _handed_back(reply, request)
+
+
+class _AsyncClient(httpx.AsyncClient):
+    async def send(self, request: httpx.Request, **kwargs: Any) -> httpx.Response:
+        rollout = _rollout_for(request)
+        if rollout is None:
+            return await super().send(request, **kwargs)
+        try:
+            with _as_httpx_errors(request):
+                reply = (await _policy.send_async(rollout, object, _options(request))).http_response
+        except openai.APIStatusError as error:
+            reply = error.response
+        return _handed_back(reply, request)
+
+
+class _NoRollout(openai.OpenAIError, UsageError):
+    """The OpenAI client above us would retry any other error, then call it a connection error."""
+
+
+def _rollout_for(request: httpx.Request) -> Rollout | None:
+    if _policy.route_of(request.method, request.url.path) is None:
+        return None
+    try:
+        return rollout_for_model_call()
+    except UsageError as error:
+        raise _NoRollout(str(error)) from None
+
+
+def _options(request: httpx.Request) -> FinalRequestOptions:
+    return FinalRequestOptions.construct(
+        method="post",
+        url=request.url.path,
+        json_data=json.loads(request.content),
+        headers={"X-Stainless-Raw-Response": "true"},
+        timeout=request.extensions.get("timeout", {}).get("read"),
+        max_retries=0,  # The client above us retries.
+    )
+
+
+@contextmanager
+def _as_httpx_errors(request: httpx.Request) -> Iterator[None]:
+    try:
+        yield
+    except openai.APITimeoutError as error:
+        raise httpx.ReadTimeout(str(error), request=request) from error
+    except openai.APIConnectionError as error:
+        raise httpx.ConnectError(str(error), request=request) from error
+
+
+def _handed_back(reply: Any, request: httpx.Request) -> httpx.Response:
+    """A copy of the whole reply, because openai 3 speaks httpx2 and our caller expects httpx."""
+    first = next((line for line in reply.text.splitlines() if line.startswith("data:")), reply.text)
+    with suppress(ValueError):
+        _policy.note_response(json.loads(first.removeprefix("data:")), reply.request.headers)
+    framing = ("content-encoding", "content-length", "transfer-encoding")
+    return httpx.Response(
+        reply.status_code,
+        headers={name: value for name, value in reply.headers.items() if name not in framing},
+        content=reply.content,
+        # The caller reads its own headers back from here.
+        request=httpx.Request("POST", str(reply.url), headers=request.headers),
+    )

@@ -1,0 +1,126 @@
+"""For LangChain and LangGraph, with any chat model."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache
+from typing import Any
+
+from rftkit import current_rollout, rollout_for_model_call
+from rftkit.errors import UsageError
+from rftkit_adapters._extras import needs_extra
+
+with needs_extra("langchain"):
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.runnables import Runnable, RunnableLambda
+    from langchain_openai import ChatOpenAI
+
+    from rftkit_adapters import _policy
+    from rftkit_adapters._httpx import (
+        create_async_http_client,
+        create_http_client,
+        create_http_clients,
+    )
+
+__all__ = ["create_async_http_client", "create_http_client", "create_http_clients", "wrap_model"]
+
+_KEPT = ("max_tokens", "temperature", "top_p", "stop", "streaming", "disable_streaming")
+_KEPT += ("callbacks", "tags", "metadata", "name")
+
+
+def wrap_model(model: BaseChatModel) -> BaseChatModel:
+    """A chat model that is `model` in production and the policy during a rollout."""
+    if not isinstance(model, BaseChatModel):
+        raise UsageError(
+            f"wrap_model takes a LangChain chat model, not {type(model).__name__}. Wrap the model "
+            "first, and then call bind_tools or with_structured_output on the result."
+        )
+    if isinstance(model, _RoutedModel):
+        return model
+    policy = cache(lambda: _policy_like(model))
+    return _RoutedModel(production=model, policy=policy, profile=getattr(model, "profile", None))
+
+
+def _policy_like(model: BaseChatModel) -> ChatOpenAI:
+    """Holds nothing of any rollout's: the relay looks that up for each request."""
+    settings = {name: getattr(model, name, None) for name in _KEPT}
+    settings["stop"] = settings["stop"] or getattr(model, "stop_sequences", None)
+    # Even an explicit False would stop LangGraph from streaming this model.
+    settings["streaming"] = settings["streaming"] or None
+    settings = {name: value for name, value in settings.items() if value is not None}
+    settings |= {"model": "default", "api_key": _policy.NO_KEY, "base_url": _policy.NO_URL}
+    return ChatOpenAI(
+        **settings,
+        root_client=_policy.relay(),
+        client=_policy.relay().chat.completions,
+        root_async_client=_policy.async_relay(),
+        async_client=_policy.async_relay().chat.completions,
+        use_responses_api=False,
+        stream_usage=True,
+        # A cached reply is no sample, and a sample must not be served in production later.
+        cache=False,
+    )
+
+
+class _RoutedModel(BaseChatModel):
+    """Switches at the public methods, so each model keeps its own cache, limits and callbacks."""
+
+    production: Any
+    # Built in the first rollout, so that what OpenAI's API lacks cannot break production.
+    policy: Callable[[], Any]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "production":
+            return super().__getattr__(name)  # type: ignore[misc]
+        return getattr(self.production, name)
+
+    def _serving(self) -> Any:
+        return self.policy() if rollout_for_model_call() else self.production
+
+    @property
+    def _llm_type(self) -> str:
+        return "rftkit"
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self._serving()._generate(*args, **kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self._serving().generate(*args, **kwargs)
+
+    async def agenerate(self, *args: Any, **kwargs: Any) -> Any:
+        return await self._serving().agenerate(*args, **kwargs)
+
+    def invoke(self, *args: Any, **kwargs: Any) -> Any:
+        return self._serving().invoke(*args, **kwargs)
+
+    async def ainvoke(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._serving()
+        reply = await model.ainvoke(*args, **kwargs)
+        # The call ran in a task of LangChain's, so this context has not yet seen its turn.
+        rollout, response_id = current_rollout(), reply.response_metadata.get("id")
+        if model is not self.production and rollout and response_id:
+            rollout.note_response(response_id)
+        return reply
+
+    def stream(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        return self._serving().stream(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return self._serving().astream(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def get_token_ids(self, text: str) -> list[int]:
+        return self.production.get_token_ids(text)  # type: ignore[no-any-return]
+
+    def get_num_tokens_from_messages(self, *args: Any, **kwargs: Any) -> int:
+        return int(self.production.get_num_tokens_from_messages(*args, **kwargs))
+
+    def bind_tools(self, *args: Any, **kwargs: Any) -> Runnable[Any, Any]:
+        bound = {
+            "production": self.production.bind_tools(*args, **kwargs),
+            "policy": cache(lambda: self.policy().bind_tools(*args, **kwargs)),
+        }
+        return self.model_copy(update=bound)
+
+    def with_structured_output(self, *args: Any, **kwargs: Any) -> Runnable[Any, Any]:
+        production = self.production.with_structured_output(*args, **kwargs)
+        policy = cache(lambda: self.policy().with_structured_output(*args, **kwargs))
+        # A lambda that returns a runnable has it run on the same input.
+        return RunnableLambda(lambda _: policy() if rollout_for_model_call() else production)

@@ -1,0 +1,67 @@
+"""For LiteLLM, with any of its providers."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from rftkit import Rollout, rollout_for_model_call
+from rftkit.errors import UsageError
+from rftkit_adapters._extras import needs_extra
+
+with needs_extra("litellm"):
+    import litellm
+
+    from rftkit_adapters import _policy
+
+__all__ = ["wrap_completion"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Listed, because LiteLLM takes credentials under hundreds of names and passes unknown ones on.
+_KEPT = frozenset(
+    {
+        *("messages", "tools", "tool_choice", "parallel_tool_calls", "functions", "function_call"),
+        *("response_format", "stop", "stream", "stream_options", "n", "logprobs", "top_logprobs"),
+        *("temperature", "top_p", "max_tokens", "max_completion_tokens", "timeout", "metadata"),
+    }
+)
+
+
+def wrap_completion(completion: F) -> F:
+    """`litellm.completion` or `acompletion`, or a `Router`'s, going to the policy in a rollout."""
+    if not callable(completion):
+        raise UsageError(
+            "wrap_completion takes a function such as litellm.completion or router.acompletion, "
+            f"not {type(completion).__name__}."
+        )
+    names = list(inspect.signature(completion).parameters)
+
+    async def routed_async(*args: Any, **kwargs: Any) -> Any:
+        if rollout := rollout_for_model_call():
+            request = _request(rollout, completion, dict(zip(names, args, strict=False)) | kwargs)
+            return await litellm.acompletion(**request, client=_policy.async_relay())
+        return await completion(*args, **kwargs)
+
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if rollout := rollout_for_model_call():
+            request = _request(rollout, completion, dict(zip(names, args, strict=False)) | kwargs)
+            return litellm.completion(**request, client=_policy.relay())
+        return completion(*args, **kwargs)
+
+    wrapper = routed_async if inspect.iscoroutinefunction(completion) else routed
+    return cast(F, functools.wraps(completion)(wrapper))
+
+
+def _request(rollout: Rollout, completion: object, given: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(completion, functools.partial):
+        given = completion.keywords | given
+    return {
+        **{name: value for name, value in given.items() if name in _KEPT},
+        # A fixed name, since LiteLLM picks the API by it. The relay sends the rollout's.
+        "model": "openai/default",
+        "api_key": _policy.NO_KEY,
+        "api_base": rollout.base_url,
+        # A cached reply is no sample, and a sample must not be served in production later.
+        "cache": {"no-cache": True, "no-store": True},
+    }

@@ -1,0 +1,139 @@
+"""For Strands Agents, with any of its models."""
+
+import weakref
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from rftkit import Rollout, current_rollout, rollout_for_model_call
+from rftkit.errors import UsageError
+from rftkit_adapters._extras import needs_extra
+
+with needs_extra("strands"):
+    from strands.models import BedrockModel, Model
+    from strands.models.openai import OpenAIModel
+
+    from rftkit_adapters import _policy
+
+__all__ = ["wrap_model"]
+
+# What a model's `params` say about the reply, as opposed to the provider and its credentials.
+_KEPT_PARAMS = ("max_tokens", "max_completion_tokens", "stop", "parallel_tool_calls", "tool_choice")
+_KEPT_PARAMS += ("response_format", "stream", "temperature", "top_p")
+
+# For each agent, the last rollout that used it and a message of that rollout's.
+_histories: weakref.WeakKeyDictionary[Any, tuple[str, object]] = weakref.WeakKeyDictionary()
+
+
+def wrap_model(model: Model | str | None = None) -> Model:
+    """A model that is `model` in production and the policy during a rollout.
+
+    As with `Agent(model=...)`, None or a model id means Bedrock. One wrapped model can serve any
+    number of rollouts, but each rollout needs an `Agent` of its own.
+    """
+    if model is None or isinstance(model, str):
+        model = BedrockModel(model_id=model) if model else BedrockModel()
+    if not isinstance(model, Model):
+        raise UsageError(f"wrap_model takes a Strands Model, not {type(model).__name__}.")
+    return model if isinstance(model, _RoutedModel) else _RoutedModel(model)
+
+
+class _RoutedModel(Model):
+    _production: Model
+
+    def __init__(self, production: Model) -> None:
+        vars(self)["_production"] = production
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_production":  # Not set yet, while `copy` or `pickle` rebuilds us.
+            raise AttributeError(name)
+        return getattr(self._production, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._production, name, value)
+
+    def update_config(self, **model_config: Any) -> None:
+        self._production.update_config(**model_config)
+
+    def get_config(self) -> Any:
+        return self._production.get_config()
+
+    def stream(self, *args: Any, **kwargs: Any) -> Any:
+        rollout = rollout_for_model_call()
+        if rollout is not None:
+            _refuse_shared_agent(kwargs.get("invocation_state"), rollout)
+        return self._serving(rollout).stream(*args, **kwargs)
+
+    def structured_output(self, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+        return self._serving(rollout_for_model_call()).structured_output(*args, **kwargs)
+
+    async def summarize(self, *args: Any, **kwargs: Any) -> Any:
+        return await self._serving(rollout_for_model_call()).summarize(*args, **kwargs)
+
+    async def count_tokens(self, *args: Any, **kwargs: Any) -> int:
+        # Some providers count over the network, and a rollout must not reach them.
+        return await self._described().count_tokens(*args, **kwargs)
+
+    def estimate_utilization(self, input_tokens: int) -> float:
+        return self._described().estimate_utilization(input_tokens)
+
+    @property
+    def stateful(self) -> bool:
+        return self._described().stateful
+
+    @property
+    def model_info(self) -> Any:
+        return self._described().model_info
+
+    @property
+    def context_window_limit(self) -> int | None:
+        return self._described().context_window_limit
+
+    @property
+    def _supports_structured_output(self) -> bool:  # type: ignore[override]
+        return self._described()._supports_structured_output
+
+    def _described(self) -> Model:
+        """The model that would serve a call now. Asking is not a call, so it may lack a context."""
+        return self._serving(current_rollout() and rollout_for_model_call())
+
+    def _serving(self, rollout: Rollout | None) -> Model:
+        """A new policy model for each call, so that no two rollouts ever share settings."""
+        if rollout is None:
+            return self._production
+        policy = OpenAIModel(
+            client=_policy.async_relay(),
+            model_id=rollout.model,
+            params=_params_of(self._production.get_config()),
+        )
+        # The agent should trim its history in training as it does in production.
+        if limit := self._production.context_window_limit:
+            policy.update_config(context_window_limit=limit)
+        return policy
+
+
+def _params_of(config: object) -> dict[str, Any]:
+    """A provider's settings under OpenAI's names. Some keep them in `params`, others on top."""
+    if not isinstance(config, Mapping):
+        return {}
+    settings = {**config, **(config.get("params") or {})}
+    settings.setdefault("stop", settings.get("stop_sequences"))
+    settings.setdefault("stream", settings.get("streaming"))
+    settings.setdefault("max_tokens", settings.get("max_output_tokens"))
+    if isinstance(choice := settings.get("tool_choice"), dict) and "function" not in choice:
+        del settings["tool_choice"]  # Another provider's spelling.
+    return {name: settings[name] for name in _KEPT_PARAMS if settings.get(name) is not None}
+
+
+def _refuse_shared_agent(invocation_state: Mapping[str, Any] | None, rollout: Rollout) -> None:
+    """An `Agent` keeps its messages, so a second rollout would be trained on the first's task."""
+    agent = (invocation_state or {}).get("agent")
+    if agent is None or not getattr(agent, "messages", None):
+        return
+    owner, message = _histories.get(agent, (rollout.id, None))
+    if owner != rollout.id and any(kept is message for kept in agent.messages):
+        raise UsageError(
+            f"This Strands Agent still holds the history of rollout {owner}, so rollout "
+            f"{rollout.id} would see another task. Build the Agent inside the handler, one per "
+            "rollout; the model and the tools can stay shared."
+        )
+    _histories[agent] = rollout.id, agent.messages[-1]

@@ -1,0 +1,30 @@
+"""The OpenAI adapter's tests again, at both ends of the supported range."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("openai", ["openai==2.14.0", "openai>=3,<4"])
+def test_the_adapter_works_with(openai, tmp_path):
+    uv, python = [sys.executable, "-m", "uv"], tmp_path / "bin" / "python"
+    subprocess.run([*uv, "venv", "-q", "--python", sys.executable, tmp_path], check=True)
+    packages = [ROOT, openai, "botocore", "pytest", "pytest-asyncio", "pytest-timeout"]
+    subprocess.run([*uv, "pip", "install", "-q", "--python", python, *packages], check=True)
+
+    files = ["tests/adapters/test_openai.py", "tests/adapters/test_every_adapter.py"]
+    only = "test_openai.py or openai_client or azure_client"
+    run = subprocess.run(
+        [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", only, *files],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+
+    assert run.returncode == 0, run.stdout[-6000:]

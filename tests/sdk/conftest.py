@@ -1,0 +1,3 @@
+from tests.sdk.fixtures import production, sagemaker, service, untrusting
+
+__all__ = ["production", "sagemaker", "service", "untrusting"]
