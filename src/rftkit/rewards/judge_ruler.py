@@ -80,7 +80,7 @@ class Ruler:
         meter.reply, meter.cut_off = "", False
         arguments: list[Any] = [transcripts, self._model, self._options, self._rubric, tools]
         try:
-            with meter.activate_context():  # type: ignore[no-untyped-call]
+            with meter.activate_context():
                 scores = await ruler(*arguments)
         except openai.OpenAIError as error:
             raise self._explained(error) from error

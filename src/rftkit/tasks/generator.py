@@ -31,6 +31,13 @@ class Generator:
         # Both keep LiteLLM's chatter out of the command's output.
         litellm.suppress_debug_info = True
         warnings.filterwarnings("ignore", r"(?s)Pydantic serializer warnings.*Expected `Message`")
+        try:
+            litellm.get_llm_provider(str(settings.model))  # type: ignore[attr-defined]
+        except openai.BadRequestError:
+            raise UsageError(
+                f"`tasks.model` needs its provider in front. If {settings.model!r} is on your own "
+                f"server, use 'openai/{settings.model}' with `tasks.api_base`."
+            ) from None
         self._settings = settings
         self._key = _key(settings)
 

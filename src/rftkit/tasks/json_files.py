@@ -75,9 +75,11 @@ def _one_row_a_line(text: str) -> bool:
     if _is_whole(lines[0]):
         return True
     # Otherwise the first line either opens a document or is a broken row among whole ones.
-    if lines[0].lstrip().startswith("[") or lines[0].rstrip().endswith(("{", "[")):
+    first, last = lines[0].strip(), text.rstrip().rpartition("\n")[2]
+    opens = first.startswith("[") or first.endswith(("{", "["))
+    if opens and (len(first) == 1 or not _is_whole(last)):
         return False
-    return any(line.startswith("{") and _is_whole(line) for line in lines)
+    return any(line.startswith(("{", "[")) and _is_whole(line) for line in lines)
 
 
 def _is_whole(line: str) -> bool:

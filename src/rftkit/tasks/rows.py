@@ -85,19 +85,34 @@ def gather(found: Found, report: Report, prompt_column: str | None) -> Rows:
             report.skip(place, str(error))
     if not rows:
         raise report.nothing_usable()
-    if not any("prompt" in row for row in rows):
-        return _first_column_as_prompt(rows, places[0], report)
+    column = "prompt"
+    if not any(column in row for row in rows):
+        column = next(iter(rows[0]))
+        report.note(
+            places[0],
+            f"no column is named 'prompt', so agents get the first, {column!r}, as their prompt. "
+            "Set `tasks.prompt_column` to choose.",
+        )
+        # JSON rows may each order their keys differently, and the payload takes a row's first.
+        rows = [{column: None, **row} for row in rows]
 
     kept = []
     for place, row in zip(places, rows, strict=True):
-        prompt = row.get("prompt")
-        if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
-            report.skip(place, "it has no prompt")
+        if _is_blank(row.get(column)):
+            report.skip(place, f"its {column!r} is missing or empty")
         else:
             kept.append(row)
     if not kept:
         raise report.nothing_usable()
-    return Rows(kept, report.warnings(), "prompt")
+    return Rows(kept, report.warnings(), column)
+
+
+def _is_blank(prompt: Any) -> bool:
+    if isinstance(prompt, str):
+        return not prompt.strip()
+    if is_messages(prompt):
+        return all(_is_blank(message.get("content")) for message in prompt)
+    return prompt is None or prompt == []
 
 
 def _shaped(value: object, prompt_column: str | None) -> Json:
@@ -152,18 +167,3 @@ def _too_deep(row: Json, encoded: bytes) -> bool:
         inside = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in inside for item in items if isinstance(item, dict | list)]
     return bool(level)
-
-
-def _first_column_as_prompt(rows: list[Json], place: int, report: Report) -> Rows:
-    column = next(iter(rows[0]))
-    report.note(
-        place,
-        f"no column is named 'prompt', so agents get the first, {column!r}, as their prompt. "
-        "Set `tasks.prompt_column` to choose.",
-    )
-    # JSON rows may each order their keys differently, and the payload takes a row's first.
-    rows = [
-        {column: row[column], **row} if column in row and next(iter(row)) != column else row
-        for row in rows
-    ]
-    return Rows(rows, report.warnings(), column)

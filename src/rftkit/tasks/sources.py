@@ -39,6 +39,7 @@ def read_rows(
     """
     source = str(source)
     report = Report(source)
+    found: Found
     if source.startswith("hf://"):
         found = read_dataset(source, split, report)
     else:
@@ -50,11 +51,11 @@ def read_rows(
 def _parse(data: bytes, report: Report, prompt_column: str) -> Found:
     name = report.name
     suffix = PurePosixPath(name.lower().removesuffix(".gz")).suffix
-    if data.startswith(b"PAR1") or (data and suffix == ".parquet"):
-        return read_parquet(data, report)
     for start, what in _NOT_TASK_FILES.items():
         if data.startswith(start):
             raise UsageError(f"{name} is {what}.")
+    if data.startswith(b"PAR1") or (data and suffix == ".parquet"):
+        return read_parquet(data, report)
     text, guessed_line = decode(data, name)
     text = plain_lines(text)
     if guessed_line:

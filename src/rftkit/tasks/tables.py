@@ -13,7 +13,7 @@ from rftkit.tasks.rows import MAX_ROW_BYTES, Report
 _SEPARATORS = ",;\t|"
 # A table of one column has no separator, so its commas belong to the text.
 _NO_SEPARATOR = "\x1f"
-_SAMPLE_ROWS = 60
+_SAMPLE_ROWS, _SAMPLE_LINES = 60, 1500
 _USUAL_NAMES = {"input", "instruction", "problem", "query", "question", "task", "text"}
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
@@ -36,9 +36,9 @@ def read_table(text: str, report: Report, prompt_column: str) -> Iterator[tuple[
         return
     names = _names(header, report)
     padded = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1 : len(names)])
-    records = _records(lines, header.line - 1, header.separator, padded)
+    records = _records(lines, report, header.line - 1, header.separator, padded)
     _, header_cells = next(records)
-    last = len(text.rstrip(f" \n\t{header.separator}").split("\n"))
+    last = text.rstrip(f" \n\t{header.separator}").count("\n") + 1
     simple = all(names)
     for line, cells in records:
         if problem := _problem(cells, len(names), header_cells, line == last):
@@ -50,12 +50,13 @@ def read_table(text: str, report: Report, prompt_column: str) -> Iterator[tuple[
 
 
 def _records(
-    lines: list[str], start: int, separator: str, padded: bool = False
+    lines: list[str], report: Report, start: int, separator: str, padded: bool = False
 ) -> Iterator[tuple[int, list[str] | None]]:
     """Each row that is not blank, with its first line. None is a row whose quotes do not match.
 
     Reading starts again on the next line, so that a stray quote cannot swallow the rows below.
     """
+    wasted = 0
     while start < len(lines):
         rest = map(lines.__getitem__, range(start, len(lines)))
         reader = csv.reader(rest, delimiter=separator, skipinitialspace=padded, strict=True)
@@ -67,6 +68,12 @@ def _records(
                 line = start + reader.line_num + 1
             return
         except csv.Error:
+            # If row after row runs on to the end of the file, going back would take for ever.
+            wasted += start + reader.line_num - line
+            if wasted > 10 * len(lines) + 100_000:
+                raise report.error(
+                    line, "too many quotes do not match. Export the file again."
+                ) from None
             # Where cells need no quoting, a quote is part of the text.
             literal = separator in ("\t", _NO_SEPARATOR)
             yield line, lines[line - 1][:-1].split(separator) if literal else None
@@ -99,7 +106,9 @@ def _find_header(lines: list[str], report: Report, prompt: str) -> _Header | Non
     start, separators = 0, _SEPARATORS
     if hint := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n', lines[0]):
         start, separators = 1, hint[1]
-    candidates = [_candidate(lines, start, each, prompt) for each in separators + _NO_SEPARATOR]
+    candidates = [
+        _candidate(lines, report, start, each, prompt) for each in separators + _NO_SEPARATOR
+    ]
     header = max(filter(None, candidates), key=lambda each: each.fit, default=None)
     if header is None:
         return None
@@ -107,7 +116,7 @@ def _find_header(lines: list[str], report: Report, prompt: str) -> _Header | Non
         raise report.error(
             header.line,
             "this looks like a task, not like column names. Add a first line that names the "
-            "columns, one of them 'prompt'.",
+            "columns, one of them 'prompt', or name the prompt's column in `tasks.prompt_column`.",
         )
     for line, cells in header.above:
         if _filled(cells) >= max(2, _filled(header.cells)):
@@ -121,9 +130,13 @@ def _find_header(lines: list[str], report: Report, prompt: str) -> _Header | Non
     return header
 
 
-def _candidate(lines: list[str], start: int, separator: str, prompt: str) -> _Header | None:
+def _candidate(
+    lines: list[str], report: Report, start: int, separator: str, prompt: str
+) -> _Header | None:
     """The likeliest header if cells are split at `separator`."""
-    records = islice(_records(lines, start, separator, padded=False), _SAMPLE_ROWS)
+    records = islice(
+        _records(lines[: start + _SAMPLE_LINES], report, start, separator), _SAMPLE_ROWS
+    )
     sample = [(line, cells) for line, cells in records if cells]
     while len(sample) > 1 and _is_comment(sample[0][1]):
         del sample[0]
