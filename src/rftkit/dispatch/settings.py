@@ -131,8 +131,7 @@ def check_function_target(target: str) -> None:
 
 def _remote_kind(target: str) -> Kind | None:
     if "://" in target:
-        url = urlsplit(target)
-        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        if not _is_web_address(target):
             raise ValueError("an agent's URL must look like http://host:port or https://host")
         return Kind.HTTP
     if _AGENTCORE_ARN.fullmatch(target):
@@ -145,3 +144,11 @@ def _remote_kind(target: str) -> Kind | None:
             "arn:aws:lambda:REGION:ACCOUNT:function:NAME (name an endpoint with agent.qualifier)"
         )
     return None
+
+
+def _is_web_address(target: str) -> bool:
+    try:
+        url = urlsplit(target)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False

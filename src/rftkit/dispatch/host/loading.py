@@ -7,7 +7,6 @@ import importlib.util
 import inspect
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +16,6 @@ from .errors import describe
 
 Handler = Callable[..., Any]
 
-_lock = threading.RLock()
 _agent_folders: set[Path] = set()
 
 
@@ -28,8 +26,7 @@ class LoadError(Exception):
 def load_handler(target: str, root: Path) -> Handler:
     """Import `file.py:function` or `module:function`, either of them relative to `root`."""
     source, _, name = target.rpartition(":")
-    with _lock:
-        module = _import(source, root)
+    module = _import(source, root)
     handler: Any = module
     for part in name.split("."):
         if not hasattr(handler, part):
@@ -40,7 +37,7 @@ def load_handler(target: str, root: Path) -> Handler:
 
 def require_decorated(handler: Any, name: str) -> Handler:
     if not callable(handler):
-        raise LoadError(f"The agent {name} is a {type(handler).__name__}, not a function.")
+        raise LoadError(f"The agent {name} is of type {type(handler).__name__}, not a function.")
     if not _is_decorated(handler):
         raise LoadError(
             f"The agent {name} lacks @rft_handler, so nothing would tie its model calls and its "

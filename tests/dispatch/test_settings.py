@@ -1,0 +1,69 @@
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from rftkit.dispatch import AgentSettings, create_dispatcher
+from rftkit.dispatch.settings import Kind
+from rftkit.errors import UsageError
+from tests.dispatch.fake_aws import AGENTCORE_ARN, LAMBDA_ARN
+
+FILE = "agent.py:handler"
+URL = "http://127.0.0.1:8080"
+
+
+@pytest.mark.parametrize(
+    ("table", "kind"),
+    [
+        ({}, Kind.IN_PROCESS),
+        ({"target": "my.agents:Bot.handle"}, Kind.IN_PROCESS),
+        ({"target": FILE, "python": ".venv"}, Kind.PROCESSES),
+        ({"target": FILE, "processes": 4, "restart_after": 9}, Kind.PROCESSES),
+        ({"target": FILE, "processes": 4, "ray_address": "auto"}, Kind.RAY),
+        ({"target": [URL, URL], "contract": "toolkit_config"}, Kind.HTTP),
+        ({"target": AGENTCORE_ARN, "qualifier": "DEFAULT"}, Kind.AGENTCORE),
+        ({"target": f"{LAMBDA_ARN}:$LATEST"}, Kind.LAMBDA),
+    ],
+)
+def test_the_target_chooses_the_host_and_a_saved_table_loads_again(table, kind):
+    settings = AgentSettings(**table)
+
+    assert settings.kind is kind
+    assert AgentSettings(**settings.model_dump()) == settings
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"target": "agent.py"}, "agent.py:function"),
+        ({"target": "localhost:8080"}, "starts with http://"),
+        ({"target": "ftp://host"}, "http://host:port"),
+        ({"target": "http://host:port"}, "http://host:port"),
+        ({"target": []}, "one or more"),
+        ({"target": [URL, FILE]}, "one or more"),
+        ({"target": "arn:aws:s3:::bucket"}, "neither"),
+        ({"target": URL, "python": "python"}, "agent.python is for .* behind a URL"),
+        ({"target": FILE, "python": "python", "ray_address": "auto"}, "runs on Ray"),
+        ({"target": FILE, "restart_after": 5}, "or set agent.processes"),
+        ({"target": FILE, "contract": "toolkit_config"}, "agent.contract is for"),
+        ({"target": LAMBDA_ARN, "sessions_per_second": 5}, "runs on Lambda"),
+        ({"target": f"{LAMBDA_ARN}:3", "qualifier": "live"}, "already names a version"),
+        ({"target": URL, "contract": "toolkit_rollout"}, "go together"),
+        ({"target": URL, "s3_bucket": "results"}, "go together"),
+        ({"timeout": 0}, "greater than 0"),
+        ({"error_reward": float("nan")}, "finite"),
+        ({"concurrency": 10**6}, "10000"),
+        ({"timout": 5}, "Extra inputs"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(table, message):
+    with pytest.raises(ValidationError, match=message):
+        AgentSettings(**table)
+
+
+def test_a_missing_extra_gives_the_command_to_type(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "rftkit.dispatch.cluster", raising=False)
+    with pytest.raises(UsageError, match=r"pip install 'rftkit\[ray\]'"):
+        create_dispatcher(AgentSettings(target=FILE, ray_address="auto"), root=Path())
