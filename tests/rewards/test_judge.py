@@ -281,12 +281,6 @@ async def test_a_model_without_a_provider_gets_the_fix(llm, model):
         await judge_of(llm, model=model).start()
 
 
-def test_the_score_is_weighted_with_the_agents_reward():
-    settings = JudgeSettings(model="m", weight=0.25)
-    assert settings.blend(0.8, 2.0) == pytest.approx(1.7)
-    assert settings.blend(0.8, None) == 0.8
-
-
 def test_importing_is_light():
     code = (
         "import sys, rftkit.tasks; from rftkit.rewards.judge import *\n"

@@ -23,12 +23,6 @@ class JudgeSettings(BaseModel):
     timeout: float = Field(default=120, gt=0)
     max_transcript_chars: int = Field(default=40_000, ge=1000)
 
-    def blend(self, score: float, agent_reward: float | None) -> float:
-        """The reward to train on. Without a reward from the agent, it is the score alone."""
-        if agent_reward is None:
-            return score
-        return self.weight * score + (1 - self.weight) * agent_reward
-
 
 @dataclass(frozen=True, slots=True)
 class Spend:

@@ -32,7 +32,7 @@ class Generator:
         litellm.suppress_debug_info = True
         warnings.filterwarnings("ignore", r"(?s)Pydantic serializer warnings.*Expected `Message`")
         try:
-            litellm.get_llm_provider(str(settings.model))  # type: ignore[attr-defined]
+            litellm.get_llm_provider(str(settings.model))
         except openai.BadRequestError:
             raise UsageError(
                 f"`tasks.model` needs its provider in front. If {settings.model!r} is on your own "
