@@ -14,6 +14,8 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     WANDB_MODE="disabled",
     DO_NOT_TRACK="1",
+    # Tiny models gain nothing from threads, and idle ones spin on a busy machine.
+    OMP_NUM_THREADS="1",
 )
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "OTEL_EXPORTER_OTLP_ENDPOINT", "WANDB_API_KEY"):
     os.environ.pop(name, None)

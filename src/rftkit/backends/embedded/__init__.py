@@ -1,0 +1,1 @@
+"""An ART backend that samples and learns on this machine, with torch and transformers."""

@@ -1,0 +1,103 @@
+"""Our implementation of `art.Backend`."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import art
+import torch
+from art.adapter_leases import pin_inference_step, pinned_inference_step
+from transformers.utils.logging import disable_progress_bar
+
+from rftkit.backends.checkpoints import Checkpoints
+from rftkit.backends.embedded.batch import Batch
+from rftkit.backends.embedded.engine import Engine
+from rftkit.backends.embedded.grammar import Grammars
+from rftkit.backends.embedded.learner import Learner
+from rftkit.backends.embedded.loading import load_model
+from rftkit.backends.embedded.server import ChatServer
+from rftkit.backends.settings import BackendSettings, LearnerSettings
+
+T = TypeVar("T")
+
+
+class EmbeddedBackend:
+    """Serves and trains one model, going on from the newest checkpoint in `run_dir`."""
+
+    def __init__(self, run_dir: Path, settings: BackendSettings, learner: LearnerSettings) -> None:
+        self._checkpoints = Checkpoints(run_dir)
+        self._settings, self._learner_settings = settings, learner
+        self._engine = Engine()
+        self._server: ChatServer | None = None
+        self._leases: Counter[int] = Counter()
+
+    async def register(self, model: Any) -> None:
+        self._name: str = model.name
+        await self._call(self._load, model.base_model)
+
+    async def _prepare_backend_for_training(self, model: Any, config: object) -> tuple[str, str]:
+        self._server = ChatServer(
+            self._engine, self._model, self._grammars, self._step_of, self._learner_settings.seed
+        )
+        return await self._server.start(), self._server.api_key
+
+    def _model_inference_name(self, model: Any, step: int | None = None) -> str:
+        choices = step, pinned_inference_step(self._name), self._learner.step
+        return f"{self._name}@{next(choice for choice in choices if choice is not None)}"
+
+    async def _get_step(self, model: Any) -> int:
+        return self._learner.step
+
+    async def train(
+        self, model: Any, trajectory_groups: Iterable[art.TrajectoryGroup], *, learning_rate: float
+    ) -> art.LocalTrainResult:
+        """One optimiser step. With nothing to learn from, the step stays as it is."""
+        metrics = await self._call(self._train, list(trajectory_groups), learning_rate)
+        step = self._learner.step
+        return art.LocalTrainResult(step, metrics, str(self._checkpoints.path(step)))
+
+    def _train_sft(self, *arguments: object, **options: object) -> AsyncIterator[dict[str, float]]:
+        raise NotImplementedError("The embedded backend does reinforcement learning only.")
+
+    @asynccontextmanager
+    async def exact_adapter_lease(self, model: Any, step: int) -> AsyncIterator[None]:
+        self._leases[step] += 1
+        try:
+            async with pin_inference_step(self._name, step):
+                yield
+        finally:
+            self._leases -= Counter([step])
+
+    async def _delete_checkpoint_files(self, model: Any, steps_to_keep: list[int]) -> None:
+        await self._call(self._learner.prune, [*steps_to_keep, *self._leases])
+
+    async def close(self) -> None:
+        if self._server:
+            await self._server.close()
+        await asyncio.to_thread(self._engine.close)
+
+    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.wrap_future(self._engine.call(function, *arguments))
+
+    def _load(self, name: str) -> None:
+        disable_progress_bar()
+        if self._settings.threads:
+            torch.set_num_threads(self._settings.threads)
+        self._model = model = load_model(name, self._settings, self._learner_settings)
+        self._grammars = Grammars(model.tokenizer, model.vocabulary, model.end_tokens)
+        self._learner = Learner(model, self._checkpoints, self._learner_settings.init_adapter)
+        self._decoder = model.network.decoder()
+        self._engine.serve(self._decoder, self._learner.select)
+
+    def _train(self, groups: list[art.TrajectoryGroup], learning_rate: float) -> dict[str, float]:
+        batch = Batch(groups, self._model.tokenizer, self._grammars)
+        if not batch:
+            return batch.metrics()
+        self._decoder.rest()
+        return self._learner.update(batch, learning_rate)
+
+    def _step_of(self, name: str) -> int | None:
+        return {f"{self._name}@{step}": step for step in self._learner.steps}.get(name)

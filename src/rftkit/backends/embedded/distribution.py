@@ -1,0 +1,109 @@
+"""The distribution that a token is drawn from. The sampler and the learner both use this one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Distribution(NamedTuple):
+    """How logits become probabilities. `allowed` is a grammar's mask, one bit for each token."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    allowed: bytes | None = None
+
+
+class LogProbs:
+    """Log probabilities for several (row of logits, distribution) pairs, each computed once.
+
+    `values[index[i]]` belongs to pair `i`. The learner passes the tokens that were `sampled`:
+    weights that have moved since may have pushed one out of the nucleus, where it would score
+    minus infinity.
+    """
+
+    def __init__(
+        self,
+        logits: Tensor,
+        pairs: Sequence[tuple[int, Distribution]],
+        sampled: Tensor | None = None,
+    ) -> None:
+        distinct = {pair: index for index, pair in enumerate(dict.fromkeys(pairs))}
+        self.index = torch.tensor([distinct[pair] for pair in pairs], device=logits.device)
+        rows = [row for row, _ in distinct]
+        temperature, top_p, allowed = zip(*(shape for _, shape in distinct), strict=True)
+        logits = (logits if rows == list(range(len(logits))) else logits[rows]).float()
+        if any(allowed):
+            logits = logits.masked_fill(_forbidden(allowed, logits), -torch.inf)
+        # Greedy decoding reports the model's own probabilities, as vLLM does.
+        if set(temperature) - {0.0, 1.0}:
+            logits = logits / logits.new_tensor([t or 1.0 for t in temperature])[:, None]
+        if min(top_p) < 1:
+            outside = _outside_nucleus(logits.detach(), logits.new_tensor(top_p))
+            if sampled is not None:
+                outside[self.index, sampled] = False
+            logits = logits.masked_fill(outside, -torch.inf)
+        self.values = logits.log_softmax(-1)
+
+    def of(self, tokens: Tensor) -> Tensor:
+        return self.values[self.index, tokens]
+
+    def entropy(self) -> Tensor:
+        values = self.values.detach()
+        return -values.exp().mul_(values).nansum(-1)[self.index]
+
+    def draw(self, uniforms: Sequence[float | None]) -> list[int]:
+        """A token for each pair, by its own random number in [0, 1); the likeliest for None."""
+        by_row = defaultdict(list)
+        for pair, row in enumerate(self.index.tolist()):
+            by_row[row].append(pair)
+        probabilities = self.values.exp().cpu().numpy()
+        tokens = [0] * len(uniforms)
+        for row, pairs in by_row.items():
+            for pair in pairs:
+                uniform = uniforms[pair]
+                row_of = probabilities[row]
+                tokens[pair] = int(row_of.argmax()) if uniform is None else _invert(row_of, uniform)
+        return tokens
+
+
+_STRIDE = 256
+
+
+def _invert(probabilities: np.ndarray, uniform: float) -> int:
+    """Find the stride and then the token: a running sum over a whole vocabulary is slow."""
+    sums = np.add.reduceat(probabilities, np.arange(0, len(probabilities), _STRIDE))
+    stride, remainder = _locate(sums, uniform)
+    token, _ = _locate(probabilities[stride * _STRIDE : (stride + 1) * _STRIDE], remainder)
+    return stride * _STRIDE + token
+
+
+def _locate(masses: np.ndarray, fraction: float) -> tuple[int, float]:
+    """The entry at `fraction` of the total mass, and how far into that entry it falls."""
+    ends = masses.cumsum(dtype=np.float64)
+    if not ends[-1] > 0:
+        raise FloatingPointError("the model's output is not a number")
+    point = min(fraction * ends[-1], np.nextafter(ends[-1], 0))
+    index = int(ends.searchsorted(point, side="right"))
+    start = ends[index - 1] if index else 0.0
+    return index, (point - start) / (ends[index] - start)
+
+
+def _forbidden(masks: Sequence[bytes | None], logits: Tensor) -> Tensor:
+    forbidden = np.zeros(logits.shape, bool)
+    for row, mask in enumerate(masks):
+        if mask:
+            bits = np.frombuffer(mask, np.uint8)
+            forbidden[row] = np.unpackbits(bits, count=logits.shape[1], bitorder="little") == 0
+    return torch.from_numpy(forbidden).to(logits.device)
+
+
+def _outside_nucleus(logits: Tensor, top_p: Tensor) -> Tensor:
+    probabilities, order = logits.softmax(-1).sort(descending=True, stable=True)
+    before = probabilities.cumsum(-1) - probabilities
+    outside = (before >= top_p[:, None]) & (top_p[:, None] < 1)
+    outside[:, 0] = False
+    return outside.scatter(1, order, outside)

@@ -1,0 +1,137 @@
+"""Continuous batching: one thread owns the model and advances every open generation by a token."""
+
+import queue
+import random
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import torch
+from llguidance import LLMatcher
+
+from rftkit.backends.embedded.chat import BadRequest
+from rftkit.backends.embedded.distribution import Distribution, LogProbs
+from rftkit.backends.embedded.network import Context, Decoder
+
+T = TypeVar("T")
+
+# Each running generation needs a row of logits as wide as the vocabulary.
+_MAX_RUNNING = 256
+
+
+@dataclass(eq=False)
+class Generation:
+    """One reply being sampled. `done` gives the finish reason; cancelling it stops the work."""
+
+    context: Context
+    distribution: Distribution
+    max_tokens: int
+    random: random.Random
+    stops: Callable[[list[int]], bool]
+    matcher: LLMatcher | None = None
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    done: Future[Literal["stop", "length"]] = field(default_factory=Future)
+
+    def next_distribution(self) -> Distribution:
+        if self.matcher is None:
+            return self.distribution
+        return self.distribution._replace(allowed=self.matcher.compute_bitmask())
+
+    def add(self, token: int, logprob: float) -> None:
+        self.context.tokens.append(token)
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if self.matcher and not self.matcher.consume_token(token):
+            self.fail(BadRequest(f"The schema cannot be enforced: {self.matcher.get_error()}"))
+        elif (stopped := self.stops(self.tokens)) or len(self.tokens) >= self.max_tokens:
+            with suppress(InvalidStateError):  # cancelled meanwhile
+                self.done.set_result("stop" if stopped else "length")
+
+    def fail(self, error: Exception) -> None:
+        with suppress(InvalidStateError):
+            self.done.set_exception(error)
+
+
+class Engine:
+    """Runs jobs, such as loading or an update, between two tokens. Generations wait meanwhile."""
+
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[Generation | Callable[[], None] | None] = queue.SimpleQueue()
+        self._open: list[Generation] = []
+        self._thread = threading.Thread(target=self._run, name="rftkit-engine", daemon=True)
+        self._thread.start()
+
+    def serve(self, decoder: Decoder, select_policy: Callable[[int], None]) -> None:
+        self._decoder, self._select_policy = decoder, select_policy
+
+    def generate(self, generation: Generation) -> None:
+        self._inbox.put(generation)
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*arguments))
+                except Exception as error:  # the caller's to handle
+                    future.set_exception(error)
+
+        self._inbox.put(job)
+        return future
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            while not self._open or not self._inbox.empty():
+                item = self._inbox.get()
+                if item is None:
+                    return
+                if isinstance(item, Generation):
+                    self._open.append(item)
+                else:
+                    item()
+            self._step()
+
+    def _step(self) -> None:
+        running = self._open[:_MAX_RUNNING]
+        try:
+            with torch.inference_mode():
+                running = running[: self._decoder.admit([g.context for g in running])]
+                by_policy = defaultdict(list)
+                for generation in running:
+                    by_policy[generation.context.step].append(generation)
+                for step, generations in by_policy.items():
+                    self._select_policy(step)
+                    self._sample(generations)
+        except Exception as error:  # the cache may be half written, so all who use it must go
+            for generation in running:
+                generation.fail(error)
+            self._retire()
+            self._decoder.rest()
+        else:
+            self._retire()
+
+    def _sample(self, generations: list[Generation]) -> None:
+        logits, rows = self._decoder.next_logits([g.context for g in generations])
+        distributions = [generation.next_distribution() for generation in generations]
+        logprobs = LogProbs(logits, list(zip(rows, distributions, strict=True)))
+        tokens = logprobs.draw(
+            [g.random.random() if g.distribution.temperature else None for g in generations]
+        )
+        scores = logprobs.of(torch.tensor(tokens, device=logits.device)).tolist()
+        for generation, token, score in zip(generations, tokens, scores, strict=True):
+            generation.add(token, score)
+
+    def _retire(self) -> None:
+        for generation in [g for g in self._open if g.done.done()]:
+            self._open.remove(generation)
+            self._decoder.release(generation.context)

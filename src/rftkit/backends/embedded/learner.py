@@ -1,0 +1,93 @@
+"""The adapter being trained: its optimiser, its checkpoints and its earlier steps."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from rftkit.backends.checkpoints import Checkpoints
+from rftkit.backends.embedded.batch import Batch
+from rftkit.backends.embedded.loading import LoadedModel
+from rftkit.backends.embedded.lora import Weights
+from rftkit.errors import RunError
+
+_OPTIMIZER_FILE = "optimizer.safetensors"
+# ART's values on a GPU, so that what is tuned here carries over.
+_BETAS, _WEIGHT_DECAY, _MAX_GRADIENT_NORM = (0.9, 0.99), 0.1, 0.1
+
+
+class Learner:
+    def __init__(self, model: LoadedModel, checkpoints: Checkpoints, init: str | None) -> None:
+        self._network, self._lora, self._checkpoints = model.network, model.lora, checkpoints
+        self._parameters = list(self._lora.weights.values())
+        self._optimizer = torch.optim.AdamW(
+            self._parameters, betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True
+        )
+        self._selected: int | None = None
+        self._served: dict[int, Weights] = {}
+        self.steps = frozenset(checkpoints.steps())
+        if self.steps:
+            self._restore(checkpoints.open(self.step))
+        else:
+            if init:
+                self._lora.restore(self._lora.read(Path(init)))
+            self._save(0)
+
+    @property
+    def step(self) -> int:
+        return max(self.steps)
+
+    def select(self, step: int) -> None:
+        """Make the model sample with the weights of a step that has a checkpoint."""
+        if step != self._selected:
+            if step not in self._served:
+                self._served[step] = self._lora.read(self._checkpoints.open(step))
+            self._lora.select(self._served[step])
+            self._selected = step
+
+    def update(self, batch: Batch, learning_rate: float) -> dict[str, float]:
+        self._selected = None
+        self._optimizer.zero_grad()
+        try:
+            with self._lora.learning():
+                self._network.backpropagate(batch.examples, batch.loss)
+        except torch.OutOfMemoryError:
+            raise RunError("The update ran out of memory. Lower backend.memory_gb.") from None
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM, foreach=None)
+        if not norm.isfinite():
+            raise RunError(
+                "The gradient is not a number, so no update was made. Start a new run from "
+                "an earlier checkpoint (train.init_adapter) with a lower train.learning_rate."
+            )
+        self._optimizer.param_groups[0]["lr"] = learning_rate
+        self._optimizer.step()
+        self._save(self.step + 1)
+        return {**batch.metrics(), "gradient_norm": norm.item()}
+
+    def prune(self, keep: list[int]) -> None:
+        self.steps &= {*keep, self.step}
+        self._checkpoints.keep_only(self.steps)
+        self._served = {s: weights for s, weights in self._served.items() if s in self.steps}
+
+    def _save(self, step: int) -> None:
+        state = {
+            f"{key}/{name}": value.cpu()
+            for key, weight in self._lora.weights.items()
+            for name, value in self._optimizer.state.get(weight, {}).items()
+        }
+        with self._checkpoints.writing(step) as folder:
+            try:
+                self._lora.save(folder)
+                save_file(state, folder / _OPTIMIZER_FILE)
+            except SafetensorError as error:  # how it reports a full disk
+                raise OSError(error) from error
+        self._served[step] = self._lora.snapshot()
+        self.steps |= {step}
+
+    def _restore(self, folder: Path) -> None:
+        self._lora.restore(self._lora.read(folder))
+        for entry, value in load_file(folder / _OPTIMIZER_FILE).items():
+            key, name = entry.split("/")
+            weight = self._lora.weights[key]
+            self._optimizer.state[weight][name] = value.to(weight.device, copy=True)

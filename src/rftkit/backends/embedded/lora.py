@@ -1,0 +1,171 @@
+"""LoRA adapters in PEFT's format, computed by a lean layer over the frozen weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import Linear as PeftLinear
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from rftkit.backends.embedded.matmul import DenseMatmul, Kernel, Matmul
+from rftkit.errors import UsageError
+
+Weights = dict[str, Tensor]
+
+_WEIGHTS_FILE = "adapter_model.safetensors"
+# Mamba's mixer reads these weights directly, so an adapter on them would be skipped.
+_UNADAPTABLE = ("mixer.out_proj", "mixer.dt_proj", "mamba.out_proj", "mamba.dt_proj")
+
+
+def _project(rows: Tensor, frozen: Matmul, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    narrow = rows.mm(a)
+    return frozen.forward(rows).addmm_(narrow, b), narrow
+
+
+class _Projection(torch.autograd.Function):
+    """Autograd cannot see through a packed weight, so the backward pass is written out."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, frozen: Matmul, a: Tensor, b: Tensor) -> Tensor:
+        output, narrow = _project(rows, frozen, a, b)
+        ctx.frozen = frozen
+        ctx.save_for_backward(rows, narrow, a, b)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor]:
+        rows, narrow, a, b = ctx.saved_tensors
+        gradient = gradients[0].contiguous()
+        of_narrow = gradient.mm(b.T)
+        of_rows = None
+        if ctx.needs_input_grad[0]:
+            of_rows = ctx.frozen.backward(gradient).addmm_(of_narrow, a.T)
+        return of_rows, None, of_narrow.T.mm(rows).T, narrow.T.mm(gradient)
+
+
+class LoraLinear(nn.Module):
+    """A frozen projection plus `rows @ a @ b`, from whichever adapter is selected.
+
+    The adapter is not folded into the weight: several policy steps can then share one copy of the
+    model, and nothing is repacked after an update.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+        self.frozen: Matmul = DenseMatmul(weight, bias)
+        self.adapter: tuple[Tensor, Tensor] | None = None
+
+    def use_kernel(self, kernel: Kernel) -> None:
+        self.frozen = kernel(self.weight, self.bias)
+        # Frees the original. Models may still ask for its type; any that uses its values gets NaN.
+        self.weight = self.weight.new_full((), torch.nan).expand_as(self.weight)
+
+    def forward(self, states: Tensor) -> Tensor:
+        rows = states.reshape(-1, states.shape[-1])
+        if self.adapter is None:
+            output = self.frozen.forward(rows)
+        elif torch.is_grad_enabled():
+            output = _Projection.apply(rows, self.frozen, *self.adapter)
+        else:
+            output, _ = _project(rows, self.frozen, *self.adapter)
+        return output.view(*states.shape[:-1], -1)
+
+
+class Lora:
+    """Puts an adapter on every linear layer but the head. `weights` are the ones being trained."""
+
+    def __init__(self, model: Any, rank: int, alpha: float) -> None:
+        model.requires_grad_(False)
+        targets = {
+            name: module
+            for name, module in model.named_modules()
+            if type(module) in (nn.Linear, Conv1D)
+            and module is not model.get_output_embeddings()
+            and not name.endswith(_UNADAPTABLE)
+        }
+        self._config = LoraConfig(
+            task_type="CAUSAL_LM",
+            base_model_name_or_path=model.name_or_path,
+            r=rank,
+            lora_alpha=alpha,  # type: ignore[arg-type]
+            target_modules=list(targets),
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
+        )
+        self._scale = alpha / rank
+        self._dtype = model.dtype
+        self.weights: Weights = {}
+        self.layers: dict[str, LoraLinear] = {}
+        inject_adapter_in_model(self._config, model)
+        for name, layer in list(model.named_modules()):
+            if isinstance(layer, PeftLinear):
+                self._take_over(name, layer)
+                model.set_submodule(name, self.layers[name])
+
+    def _take_over(self, name: str, layer: Any) -> None:
+        base = layer.get_base_layer()
+        weight = base.weight.data.T if isinstance(base, Conv1D) else base.weight.data
+        self.layers[name] = LoraLinear(weight, None if base.bias is None else base.bias.data)
+        for key, part in zip(_keys(name), (layer.lora_A, layer.lora_B), strict=True):
+            self.weights[key] = part["default"].weight.data.float().requires_grad_()
+
+    def select(self, weights: Weights) -> None:
+        """Make the model compute with these weights. Gradients reach them if they want any."""
+        for name, layer in self.layers.items():
+            a, b = (weights[key] for key in _keys(name))
+            layer.adapter = a.to(self._dtype).T, (b.T * self._scale).to(self._dtype)
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Compute with `weights`, and let any number of backward passes add to their gradients."""
+        self.select(self.weights)
+        derived = [part for layer in self.layers.values() for part in layer.adapter or ()]
+        leaves = [part.detach().requires_grad_() for part in derived]
+        for layer, a, b in zip(self.layers.values(), leaves[::2], leaves[1::2], strict=True):
+            layer.adapter = a, b
+        yield
+        used = [
+            (d, leaf.grad) for d, leaf in zip(derived, leaves, strict=True) if leaf.grad is not None
+        ]
+        torch.autograd.backward([d for d, _ in used], [gradient for _, gradient in used])
+
+    def snapshot(self) -> Weights:
+        return {key: weight.detach().clone() for key, weight in self.weights.items()}
+
+    def restore(self, weights: Weights) -> None:
+        for key, weight in self.weights.items():
+            weight.data.copy_(weights[key])
+
+    def save(self, folder: Path) -> None:
+        self._config.save_pretrained(str(folder))
+        save_file({k: w.detach().cpu() for k, w in self.weights.items()}, folder / _WEIGHTS_FILE)
+
+    def read(self, folder: Path) -> Weights:
+        """An adapter from disk, refused unless it means the same thing on this model."""
+        try:
+            weights = load_file(folder / _WEIGHTS_FILE)
+            config: Any = LoraConfig.from_pretrained(str(folder))
+        except (OSError, ValueError, SafetensorError) as error:
+            raise UsageError(f"{folder} is not a readable PEFT adapter: {error}") from None
+        if (config.r, config.lora_alpha) != (self._config.r, self._config.lora_alpha):
+            raise UsageError(
+                f"The adapter in {folder} has rank {config.r} and alpha {config.lora_alpha}. "
+                "Set train.lora_rank and train.lora_alpha to match."
+            )
+        shapes = {key: weight.shape for key, weight in weights.items()}
+        if config.use_rslora or shapes != {k: w.shape for k, w in self.weights.items()}:
+            raise UsageError(
+                f"The adapter in {folder} does not fit {self._config.base_model_name_or_path}. "
+                "Use a plain LoRA adapter that was trained on all linear layers of this model."
+            )
+        return {key: weights[key].to(ours) for key, ours in self.weights.items()}
+
+
+def _keys(layer: str) -> tuple[str, str]:
+    return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"

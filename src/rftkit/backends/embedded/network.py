@@ -1,0 +1,50 @@
+"""What the sampler and the learner need from a model, however it is computed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Context:
+    """The tokens of one generation so far, under the weights of one policy step."""
+
+    tokens: list[int]
+    step: int
+
+
+class Decoder(Protocol):
+    """Keeps what it has computed for each context between calls."""
+
+    def admit(self, contexts: Sequence[Context]) -> int:
+        """How many of these, oldest first, there is room to advance now. At least one."""
+
+    def next_logits(self, contexts: Sequence[Context]) -> tuple[Tensor, list[int]]:
+        """Logits for the next tokens of admitted contexts of one step, and each one's row."""
+
+    def release(self, context: Context) -> None:
+        """The generation is over."""
+
+    def rest(self) -> None:
+        """Give back memory if nothing is being generated."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A sequence to learn from. `targets` maps a trained token's position to its number."""
+
+    tokens: list[int]
+    targets: dict[int, int]
+
+
+# Takes logits, and for each row the numbers of the targets that it predicts. Returns their loss.
+Objective = Callable[[Tensor, list[list[int]]], Tensor]
+
+
+class Network(Protocol):
+    def decoder(self) -> Decoder: ...
+
+    def backpropagate(self, examples: Sequence[Example], objective: Objective) -> None:
+        """Add the gradient of the objective, summed over every target, to the adapter's."""

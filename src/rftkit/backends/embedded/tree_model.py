@@ -1,0 +1,81 @@
+"""A transformers model run over a tree of tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rftkit.backends.embedded.attention import IMPLEMENTATION, Branch, Memory, TreePass
+from rftkit.backends.embedded.matmul import Kernel, Matmul
+
+
+class SlotMemory:
+    """Keys and values for `capacity` slots, allocated as each layer first appears."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.layers: list[list[Tensor]] = []
+
+    def extend(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        if layer == len(self.layers):
+            self.layers.append([s.new_empty(self._capacity, *s.shape[1:]) for s in (key, value)])
+        keys, values = self.layers[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return sum(states[0].nbytes for layer in self.layers for states in layer)
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, head: Matmul) -> Tensor:
+        ctx.head = head
+        return head.forward(states)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return ctx.head.backward(gradients[0].contiguous()), None
+
+
+class TreeModel:
+    """Splits a model into body and head, so that logits are computed only where they are used."""
+
+    def __init__(self, model: Any, kernel: Kernel) -> None:
+        self._config = model.config.get_text_config()
+        kinds = set(getattr(self._config, "layer_types", None) or ())
+        if others := kinds - {"full_attention", "sliding_attention"}:
+            raise NotImplementedError(f"it has {', '.join(sorted(others))} layers")
+        model.set_attn_implementation(IMPLEMENTATION)
+        self._body = model.base_model
+        head = model.get_output_embeddings()
+        self._head = kernel(head.weight.data, None if head.bias is None else head.bias.data)
+        self.device: torch.device = model.device
+
+    def states(self, branches: Sequence[Branch], memory: Memory) -> tuple[Tensor, Tensor]:
+        """The last hidden state and the slot of each new token, in the order of the branches."""
+        tree_pass = TreePass(branches, memory, self._window_of, self.device)
+        output = self._body(
+            input_ids=tree_pass.tokens[None],
+            position_ids=tree_pass.positions[None],
+            use_cache=False,
+            tree_pass=tree_pass,
+        )
+        return output.last_hidden_state[0], tree_pass.slots
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits: Tensor = _Head.apply(states, self._head)
+        if scale := getattr(self._config, "logit_scale", None):
+            logits = logits * scale
+        if divisor := getattr(self._config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        return logits
+
+    def _window_of(self, layer: int) -> int | None:
+        kinds = getattr(self._config, "layer_types", None)
+        if kinds and kinds[layer] == "full_attention":
+            return None
+        return getattr(self._config, "sliding_window", None)

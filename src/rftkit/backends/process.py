@@ -1,0 +1,112 @@
+"""The embedded backend in a process of its own.
+
+Agents then never wait for the model's hold on the interpreter, and ART and torch are imported only
+once, there. Calls and their results cross a private socket pair as pickles.
+"""
+
+import asyncio
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rftkit.backends.protocol import Serving, Update
+from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.errors import RunError
+from rftkit.store import Policy
+from rftkit.store.groups import Group
+
+_TUNING = {
+    # Idle OpenMP threads spin for a long time by default, which starves agents on the same cores.
+    "GOMP_SPINCOUNT": "10000",
+    "KMP_BLOCKTIME": "0",
+    # Otherwise glibc maps each large tensor afresh, and page faults cost more than the arithmetic.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_ARENA_MAX": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+}
+
+
+async def send(writer: asyncio.StreamWriter, value: object) -> None:
+    data = pickle.dumps(value)
+    writer.write(len(data).to_bytes(8, "big") + data)
+    await writer.drain()
+
+
+async def receive(reader: asyncio.StreamReader) -> Any:
+    size = int.from_bytes(await reader.readexactly(8), "big")
+    return pickle.loads(await reader.readexactly(size))
+
+
+class BackendProcess:
+    shows_tools = True
+
+    def __init__(
+        self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
+    ) -> None:
+        self._arguments = model, settings, learner, run_dir
+        self._process: asyncio.subprocess.Process | None = None
+        self._turn = asyncio.Lock()
+
+    async def start(self) -> Serving:
+        ours, theirs = socket.socketpair()
+        self._reader, self._writer = await asyncio.open_connection(sock=ours)
+        with theirs:
+            # -P keeps the user's files from shadowing our imports. A session of its own keeps
+            # Ctrl-C away, so that the trainer decides how the engine stops.
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "rftkit.backends.embedded", str(theirs.fileno())),
+                env={**_TUNING, **os.environ},
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=2,
+                start_new_session=True,
+            )
+        await self._exchange(self._arguments)
+        serving: Serving = await self._exchange(("start",))
+        return serving
+
+    async def policy(self, step: int) -> Policy:
+        policy: Policy = await self._exchange(("policy", step))
+        return policy
+
+    async def train(self, groups: Sequence[Group], learning_rate: float) -> Update:
+        update: Update = await self._exchange(("train", groups, learning_rate))
+        return update
+
+    async def prune(self, keep: Collection[int]) -> None:
+        await self._exchange(("prune", keep))
+
+    async def watch(self) -> NoReturn:
+        assert self._process is not None
+        status = await self._process.wait()
+        hint = "If the machine ran out of memory, lower backend.memory_gb. " if status < 0 else ""
+        raise RunError(
+            f"The model's process ended with status {status}. {hint}"
+            "Run the same command to go on from the last step."
+        )
+
+    async def close(self) -> None:
+        if self._process is not None:
+            # Nothing there needs tidying: a checkpoint is either whole or absent.
+            if self._process.returncode is None:
+                self._process.kill()
+            self._writer.close()
+            await self._process.wait()
+
+    async def _exchange(self, message: object) -> Any:
+        async with self._turn:
+            try:
+                await send(self._writer, message)
+                result = await receive(self._reader)
+            except (asyncio.IncompleteReadError, ConnectionError):
+                await self.watch()
+        if isinstance(result, Exception):
+            raise result
+        return result

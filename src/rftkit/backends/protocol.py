@@ -1,0 +1,46 @@
+"""What the training loop asks of a backend, in our own records, so that it needs no ART import."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+from rftkit.store import Policy
+from rftkit.store.groups import Group
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    """A vLLM-shaped server, and the newest policy on it."""
+
+    base_url: str
+    api_key: str
+    policy: Policy
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """The result of one optimiser step, which is already being served."""
+
+    policy: Policy
+    trained_tokens: int
+    metrics: dict[str, float]
+
+
+class Backend(Protocol):
+    shows_tools: bool
+    """Whether its server is known to put tools in the prompt, whatever the model's template."""
+
+    async def start(self) -> Serving: ...
+
+    async def policy(self, step: int) -> Policy:
+        """The policy after `step` updates, which must not have been pruned."""
+
+    async def train(self, groups: Sequence[Group], learning_rate: float) -> Update: ...
+
+    async def prune(self, keep: Collection[int]) -> None:
+        """Delete the checkpoints of every other policy step."""
+
+    async def watch(self) -> NoReturn:
+        """Wait for as long as the backend lives, then raise `RunError`."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,123 @@
+"""The sampler and the learner agree with each other, and with plain PEFT one sequence at a time."""
+
+import asyncio
+
+import pytest
+import torch
+from art.loss import LossInputs, loss_fn
+from art.preprocessing.pack import packed_tensors_from_tokenized_results
+from art.preprocessing.tokenize import tokenize_trajectory_groups
+
+from rftkit.backends import BackendSettings, LearnerSettings
+from rftkit.backends.embedded import loading
+from rftkit.backends.embedded.batch import Batch
+from rftkit.backends.embedded.grammar import Grammars
+from rftkit.backends.embedded.matmul import DenseMatmul, PackedMatmul
+from rftkit.backends.trajectories import to_art
+from rftkit.store.groups import Member
+from tests.backends.support import plain_logprobs, plain_peft, reply_of, served
+from tests.tiny_models import ARCHITECTURES, save_model
+
+PLAIN = {"bloom", "gemma2", "lfm2"}
+CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+CASES = [
+    *((architecture, "cpu") for architecture in ARCHITECTURES),
+    *(pytest.param(name, "cuda", marks=CUDA) for name in ("llama", "qwen3", "mistral")),
+]
+
+
+async def rollout(server, prompt, **sampling):
+    messages = [{"role": "user", "content": prompt}]
+    first = await server.turn(messages, **sampling)
+    messages += [reply_of(first), {"role": "user", "content": "And then?"}]
+    return [first, await server.turn(messages, max_tokens=5, **sampling)]
+
+
+async def collect(server, **sampling):
+    prompts = ["Count the apples.", "Count the pears, please.", "Hi"]
+    rollouts = await asyncio.gather(*(rollout(server, p, **sampling) for p in prompts * 4))
+    return [[Member(turns, i % 3) for i, turns in enumerate(rollouts[p::3])] for p in range(3)]
+
+
+def reference_loss(model, groups, tokenizer):
+    """ART's own packer and loss, on one sequence at a time."""
+    results = list(tokenize_trajectory_groups(tokenizer, groups, False, True))
+    packed = packed_tensors_from_tokenized_results(results, seq_len=128, pack_results=False)
+    logprobs = torch.zeros(packed["tokens"].shape)
+    for row, tokens in enumerate(packed["tokens"]):
+        tokens = tokens[packed["group_ids"][row] != -1]
+        scores = model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+        logprobs[row, : len(scores)] = scores[range(len(scores)), tokens[1:]]
+    return loss_fn(LossInputs(inputs=packed), logprobs, None, None, {}).policy_loss
+
+
+@pytest.mark.parametrize(("architecture", "device"), CASES)
+async def test_logprobs_loss_and_gradients_equal_plain_passes(tmp_path, architecture, device):
+    model = save_model(tmp_path / "model", architecture)
+    async with served(model, tmp_path, device=device, dtype="float32") as server:
+        # A new adapter is zero and would hide any mistake in applying it.
+        await server.train(await collect(server))
+        groups = await collect(server)
+        assert (await server.train(groups)).metrics["logprob_gap_max"] < 1e-3
+
+    adapter = tmp_path / "checkpoints/0001"
+    reference = plain_peft(model, adapter)
+    for turn in (turn for group in groups for member in group for turn in member.turns):
+        assert turn.logprobs == pytest.approx(plain_logprobs(reference, turn).tolist(), abs=1e-3)
+
+    art_groups = [to_art(group) for group in groups]
+    expected_loss = None
+    # The whole tree at once, and cut so finely that every prompt spans several chunks.
+    for memory_gb, kernel in ((1.0, PackedMatmul), (1e-6, DenseMatmul)):
+        settings = BackendSettings(device=device, dtype="float32", memory_gb=memory_gb)
+        with pytest.MonkeyPatch.context() as patch:
+            if device == "cpu" and torch.backends.mkldnn.is_available():
+                patch.setattr(loading, "fastest_kernel", lambda *_, kernel=kernel: kernel)
+            ours = loading.load_model(model, settings, LearnerSettings())
+        assert isinstance(ours.network, loading.TreeNetwork) == (architecture not in PLAIN)
+        if expected_loss is None:
+            expected_loss = reference_loss(reference, art_groups, ours.tokenizer)
+            expected_loss.backward()
+        ours.lora.restore(ours.lora.read(adapter))
+        grammars = Grammars(ours.tokenizer, ours.vocabulary, ours.end_tokens)
+        batch = Batch(art_groups, ours.tokenizer, grammars)
+        with ours.lora.learning():
+            ours.network.backpropagate(batch.examples, batch.loss)
+
+        assert batch.metrics()["loss"] == pytest.approx(expected_loss.item(), abs=1e-4)
+        for key, weight in ours.lora.weights.items():
+            expected = reference.get_parameter(key.replace(".weight", ".default.weight")).grad
+            assert (weight.grad.cpu() - expected).norm() < 1e-3 * expected.norm(), key
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 0.6},
+        {"temperature": 1.3, "top_p": 0.8},
+        {"response_format": {"type": "json_object"}},
+    ],
+)
+async def test_the_learner_scores_under_the_distribution_that_was_sampled(
+    llama, tmp_path, sampling
+):
+    async with served(llama, tmp_path) as server:
+        metrics = (await server.train(await collect(server, **sampling))).metrics
+    assert metrics["logprob_gap_max"] < 1e-3
+    assert metrics["importance_ratio"] == pytest.approx(1, abs=1e-4)
+
+
+async def test_a_full_cache_changes_no_reply(llama, tmp_path):
+    async def replies(server):
+        prompts = [f"{n % 5} is the number to think about" for n in range(40)]
+        calls = (server.turn(p, key=str(n), max_tokens=60) for n, p in enumerate(prompts))
+        return await asyncio.gather(*calls)
+
+    async with served(llama, tmp_path) as server:
+        roomy = await replies(server)
+    async with served(llama, tmp_path, memory_gb=1e-6, max_context=200) as server:
+        cramped = await replies(server)
+
+    for one, other in zip(roomy, cramped, strict=True):
+        assert one.token_ids == other.token_ids
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-3)
