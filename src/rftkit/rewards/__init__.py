@@ -1,0 +1,1 @@
+"""From what agents and the judge reported to the groups that GRPO compares."""

@@ -1,0 +1,149 @@
+"""Keeps groups of rollouts running ahead of the learner, and hands them over a batch at a time.
+
+A group launched during step `s` is due by step `s + max_staleness`. Finished groups are taken first
+and slow ones carry over, but a step waits for any group that would otherwise miss its due step. So
+no group is ever dropped for being slow, and long rollouts are trained on as often as short ones.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+
+from rftkit.rewards.groups import Comparison, compare
+from rftkit.rewards.judge import Judge
+from rftkit.store import Failure, Policy, Slot, Store, Task, Trajectory
+from rftkit.training.concurrency import all_of
+from rftkit.training.config import Config
+from rftkit.training.executor import Executor, Filled
+from rftkit.training.schedule import Schedule
+
+
+@dataclass(frozen=True, slots=True)
+class Collected:
+    """A finished group. `unscored` means that the judge could not be had."""
+
+    number: int
+    trajectories: list[Trajectory]
+    failures: dict[str, Failure]
+    comparison: Comparison
+    unscored: bool
+
+
+@dataclass(frozen=True, slots=True)
+class _Running:
+    number: int
+    due: int
+    work: asyncio.Task[Collected]
+
+
+class Collector:
+    """`step` is the step being collected for, and `policy` serves the rollouts that start now."""
+
+    step: int
+    policy: Policy
+
+    def __init__(
+        self,
+        config: Config,
+        schedule: Schedule,
+        executor: Executor,
+        store: Store,
+        judge: Judge | None,
+        consumed: Iterable[int],
+        on_rollout: Callable[[], None],
+    ) -> None:
+        self._settings, self._sampling = config.train, config.train_sampling
+        self._schedule, self._executor, self._store = schedule, executor, store
+        self._judge, self._on_rollout = judge, on_rollout
+        numbers = itertools.count() if schedule.groups is None else range(schedule.groups)
+        self._numbers = itertools.filterfalse(set(consumed).__contains__, numbers)
+        self._running: list[_Running] = []
+
+    async def take(self, count: int, later_steps: int) -> list[Collected]:
+        """`count` groups for this step, or fewer once the tasks have run out."""
+        ahead = min(later_steps, self._settings.max_staleness) * self._settings.groups_per_step
+        for number in itertools.islice(self._numbers, max(0, count + ahead - len(self._running))):
+            self._launch(number)
+        self._running.sort(key=lambda group: (group.due, group.number))
+        while (batch := self._ready(min(count, len(self._running)))) is None:
+            unfinished = [group.work for group in self._running if not group.work.done()]
+            await asyncio.wait(unfinished, return_when=asyncio.FIRST_COMPLETED)
+        self._running = [group for group in self._running if group not in batch]
+        return [group.work.result() for group in batch]
+
+    async def close(self) -> None:
+        for group in self._running:
+            group.work.cancel()
+        await asyncio.gather(*(group.work for group in self._running), return_exceptions=True)
+
+    def _ready(self, count: int) -> list[_Running] | None:
+        finished = [group for group in self._running if group.work.done()]
+        for group in finished:
+            group.work.result()  # a full disk or a refused key need not wait for the batch
+        batch = finished[:count]
+        rest = (group for group in self._running if group not in batch)
+        in_time = all(self._turn_of(n) + 1 <= group.due for n, group in enumerate(rest))
+        return (
+            batch if len(batch) == count and (in_time or batch == self._running[:count]) else None
+        )
+
+    def _turn_of(self, position: int) -> int:
+        """The step that will take a group with `position` others before it."""
+        return self.step + position // self._settings.groups_per_step
+
+    def _launch(self, number: int) -> None:
+        staleness = self._settings.max_staleness
+        kept = self._survivors(number, self._turn_of(len(self._running)) - staleness)
+        oldest = min(
+            (t.rollout.slot.step for t in kept.values() if t.rollout.slot), default=self.step
+        )
+        work = asyncio.create_task(self._collect(number, kept))
+        self._running.append(_Running(number, oldest + staleness, work))
+
+    def _survivors(self, number: int, oldest_step: int) -> dict[int, Trajectory]:
+        """Rollouts of this group that an earlier process finished, if they are still fresh."""
+        kept = {}
+        for rollout in self._store.rollouts(split="train", group=number):
+            if rollout.slot and rollout.slot.step >= oldest_step:
+                trajectory = self._store.trajectory(rollout.id)
+                if self._executor.rules.counts(trajectory):
+                    kept[rollout.slot.index] = trajectory
+        return kept
+
+    async def _collect(self, number: int, kept: dict[int, Trajectory]) -> Collected:
+        task = self._schedule.task(number)
+        await self._store.add_tasks([task])
+        slots = await all_of(
+            self._fill(task, number, index, kept.get(index))
+            for index in range(self._settings.group_size)
+        )
+        trajectories = [slot.trajectory for slot in slots]
+        judged = await self._judged(trajectories)
+        failures = {id_: failure for slot in slots for id_, failure in slot.failures.items()}
+        comparison = compare(judged or [], self._executor.rules)
+        return Collected(number, judged or trajectories, failures, comparison, judged is None)
+
+    async def _fill(self, task: Task, number: int, index: int, kept: Trajectory | None) -> Filled:
+        def place() -> tuple[Slot, Policy]:
+            return Slot(task.id, "train", self.step, number, index), self.policy
+
+        filled = (
+            Filled(kept, {}) if kept else await self._executor.fill(task, self._sampling, place)
+        )
+        self._on_rollout()
+        return filled
+
+    async def _judged(self, trajectories: list[Trajectory]) -> list[Trajectory] | None:
+        finished = [t for t in trajectories if not self._executor.rules.failure(t)]
+        # Scores are relative, so a group is judged whole or not at all.
+        if self._judge is None or all(t.rollout.score is not None for t in finished):
+            return trajectories
+        verdicts = await self._judge.score(finished)
+        if verdicts is None:
+            return None
+        await all_of(
+            self._store.add_score(trajectory.rollout.id, verdict.score, asdict(verdict))
+            for trajectory, verdict in zip(finished, verdicts, strict=True)
+        )
+        return [replace(t, rollout=self._store.rollout(t.rollout.id)) for t in trajectories]

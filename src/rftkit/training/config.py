@@ -1,0 +1,97 @@
+"""The tables of `rft.toml`. Those that belong to one layer are defined there."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+
+from rftkit.backends import BackendSettings, LearnerSettings
+from rftkit.dispatch import AgentSettings
+from rftkit.rewards.groups import Rules
+from rftkit.rewards.judge import JudgeSettings
+from rftkit.store import Sampling
+from rftkit.tasks import TaskSettings
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class TrainSettings(LearnerSettings):
+    steps: int | None = Field(None, ge=0)
+    epochs: int | None = Field(None, ge=1)
+    groups_per_step: int = Field(8, ge=1, le=4096)
+    group_size: int = Field(8, ge=2, le=1024)
+    learning_rate: float = Field(1e-4, ge=0, le=1)
+    max_staleness: int = Field(0, ge=0, le=64)
+    advantage: Literal["rollout", "per_turn"] = "rollout"
+    refill: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _one_length(self) -> "TrainSettings":
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("`steps` and `epochs` both set the run's length: remove one")
+        return self
+
+
+class EvalSettings(_Table):
+    temperature: float = Field(0.0, ge=0, le=2)
+    success_threshold: float = 1.0
+    every: int = Field(10, ge=1)
+    samples: int = Field(1, ge=1, le=1024)
+
+
+class SamplingSettings(_Table):
+    # At zero, the rollouts of a group would all be the same.
+    temperature: float = Field(1.0, gt=0, le=2)
+    top_p: float = Field(1.0, gt=0, le=1)
+    max_tokens: int = Field(512, ge=1)
+
+
+class RuntimeSettings(_Table):
+    host: str = "127.0.0.1"
+    port: int = Field(0, ge=0, le=65535)
+    public_url: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+
+class Config(_Table):
+    model: str = Field(min_length=1)
+    agent: AgentSettings = AgentSettings()
+    tasks: TaskSettings
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    backend: BackendSettings = BackendSettings()
+    runtime: RuntimeSettings = RuntimeSettings()
+    judge: JudgeSettings | None = None
+
+    _root: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @property
+    def root(self) -> Path:
+        """The folder that the config's paths are relative to."""
+        return self._root
+
+    def path(self, name: str | None) -> Path | None:
+        return self._root / Path(name).expanduser() if name else None
+
+    @property
+    def model_source(self) -> str:
+        """The model's folder if there is one, else its name on Hugging Face."""
+        folder = self.path(self.model)
+        return str(folder) if folder and folder.is_dir() else self.model
+
+    @property
+    def rules(self) -> Rules:
+        weight = self.judge.weight if self.judge else None
+        return Rules(self.train.advantage == "per_turn", self.agent.error_reward, weight)
+
+    @property
+    def train_sampling(self) -> Sampling:
+        return Sampling(**self.sampling.model_dump())
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        return Sampling(self.eval.temperature, self.sampling.top_p, self.sampling.max_tokens)

@@ -1,0 +1,164 @@
+"""The training loop."""
+
+import time
+from collections import Counter
+from statistics import fmean
+
+from rftkit.backends import Checkpoints, Update
+from rftkit.errors import RunError
+from rftkit.store import Failure, Step, Store
+from rftkit.tasks import TaskSet
+from rftkit.training import alarms
+from rftkit.training.collector import Collected, Collector
+from rftkit.training.config import Config
+from rftkit.training.failures import count_by_cause, explain
+from rftkit.training.progress import Progress
+from rftkit.training.schedule import Schedule
+from rftkit.training.services import Services
+from rftkit.training.summary import best_of, describe_eval, describe_step
+from rftkit.training.validation import Validator
+
+# Fewer failed groups in a row than this could be bad rows, which must not end a run.
+_OUTAGE_GROUPS = 4
+
+
+class Loop:
+    def __init__(
+        self, config: Config, tasks: TaskSet, store: Store, services: Services, progress: Progress
+    ) -> None:
+        self._config, self._store, self._progress = config, store, progress
+        self._services, self._backend, self._policy = services, services.backend, services.policy
+        self._steps = store.steps()
+        self._schedule = Schedule(tasks.train, config.train)
+        consumed = [group for step in self._steps for group in step.groups]
+        self._groups_done = len(consumed)
+        self._failed_in_a_row = self._late_calls = 0
+        self._outage_groups = min(_OUTAGE_GROUPS, len(tasks.train))
+        executor, judge, tick = services.executor, services.judge, progress.rollout_done
+        self._collector = Collector(config, self._schedule, executor, store, judge, consumed, tick)
+        self._validator = Validator(config, tasks.validation, executor, store, judge, tick)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                done = len(self._steps)
+                left = self._schedule.steps_left(done, self._groups_done)
+                self._progress.steps(done, done + left)
+                # Only now that the last step is on disk may rollouts use its weights.
+                self._collector.step, self._collector.policy = done + 1, self._policy
+                if not left or done % self._config.eval.every == 0:
+                    await self._validate(done)
+                await self._keep_checkpoints()
+                if not left:
+                    return
+                await self._step(done + 1, later_steps=left - 1)
+        finally:
+            await self._collector.close()
+
+    async def _step(self, number: int, later_steps: int) -> None:
+        started = time.perf_counter()
+        batch = await self._collect(later_steps)
+        self._stop_on_outage(batch, later_steps)
+        collected = time.perf_counter()
+
+        update = Update(self._policy, trained_tokens=0, metrics={})
+        if groups := [group for each in batch for group in each.comparison.groups]:
+            await self._enter("training")
+            update = await self._backend.train(groups, self._config.train.learning_rate)
+
+        step = self._record_of(number, batch, update, started, collected)
+        consumed = [id_ for each in batch for id_ in each.comparison.totals]
+        await self._store.add_step(step, consumed)
+        self._steps.append(step)
+        self._policy, self._groups_done = update.policy, self._groups_done + len(batch)
+
+        self._progress.say(f"step {number}/{number + later_steps}  {describe_step(step)}")
+        for warning in step.warnings:
+            self._progress.warn(warning)
+
+    async def _collect(self, later_steps: int) -> list[Collected]:
+        train = self._config.train
+        await self._enter("collecting", train.groups_per_step * train.group_size)
+        batch = await self._collector.take(train.groups_per_step, later_steps)
+        # Each flat group is replaced by a new one, up to `refill` a step.
+        spare, newest = train.refill, batch
+        while wanted := min(spare, sum(each.comparison.outcome == "flat" for each in newest)):
+            newest = await self._collector.take(wanted, later_steps)
+            spare, batch = spare - wanted, batch + newest
+        return batch
+
+    def _stop_on_outage(self, batch: list[Collected], later_steps: int) -> None:
+        """Raises before the step is recorded, so that resuming tries its tasks again."""
+        if any(each.comparison.totals for each in batch):
+            self._failed_in_a_row = 0
+            return
+        self._failed_in_a_row += len(batch)
+        unscored = any(each.unscored for each in batch)
+        never_worked = not later_steps and all(s.reward_mean is None for s in self._steps)
+        if unscored or never_worked or self._failed_in_a_row >= self._outage_groups:
+            raise RunError(
+                "\n".join(
+                    [
+                        "No rollout of this step got a reward, so the run has stopped.",
+                        *self._warnings(batch),
+                        "Once that is mended, run the same command to go on.",
+                    ]
+                )
+            )
+
+    def _record_of(
+        self, number: int, batch: list[Collected], update: Update, started: float, collected: float
+    ) -> Step:
+        rewards = [reward for each in batch for reward in each.comparison.totals.values()]
+        late, self._late_calls = self._late_calls, self._services.runtime.late_calls
+        ended = time.perf_counter()
+        metrics = {
+            "collect_seconds": collected - started,
+            "train_seconds": ended - collected,
+            "late_calls": self._late_calls - late,
+        }
+        unscored = Counter("unscored" for each in batch if each.unscored for _ in each.trajectories)
+        return Step(
+            step=number,
+            policy_step=update.policy.step,
+            reward_mean=fmean(rewards) if rewards else None,
+            seconds=ended - started,
+            trained_tokens=update.trained_tokens,
+            groups={each.number: each.comparison.outcome for each in batch},
+            failures=count_by_cause(_failures(batch)) | unscored,
+            metrics=metrics | update.metrics,
+            warnings=self._warnings(batch),
+        )
+
+    def _warnings(self, batch: list[Collected]) -> list[str]:
+        judge = self._services.judge
+        return [
+            *explain(_failures(batch)),
+            *(judge.take_warnings() if judge else ()),
+            *alarms.no_signal(batch, self._config.eval.success_threshold),
+        ]
+
+    async def _validate(self, step: int) -> None:
+        tasks = len(self._validator.tasks)
+        if tasks and all(earlier.step != step for earlier in self._store.evals()):
+            await self._enter("validating", tasks * self._config.eval.samples)
+            evaluation = await self._validator.validate(step, self._policy)
+            await self._store.add_eval(evaluation)
+            self._progress.say(f"validation after step {step}: {describe_eval(evaluation)}")
+
+    async def _keep_checkpoints(self) -> None:
+        """The latest, the best, and any that an open rollout is still sampling from."""
+        latest = self._policy.step
+        best = evaluation.policy_step if (evaluation := best_of(self._store.evals())) else latest
+        checkpoints = Checkpoints(self._store.run_dir)
+        checkpoints.link("latest", latest)
+        checkpoints.link("best", best)
+        await self._backend.prune({latest, best, *self._services.executor.leases})
+
+    async def _enter(self, status: str, rollouts: int | None = None) -> None:
+        self._progress.phase(status, rollouts)
+        await self._store.set_run(status=status)
+
+
+def _failures(batch: list[Collected]) -> dict[str, Failure]:
+    return {id_: failure for each in batch for id_, failure in each.failures.items()}

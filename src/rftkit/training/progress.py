@@ -1,0 +1,57 @@
+"""What a person watching the run sees, on standard error."""
+
+import re
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+
+# Agents' errors may quote the model or a task, which must not be able to drive the terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._bars = Bars(
+            TextColumn("{task.description:<11}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._steps = self._bars.add_task("steps", visible=False)
+        self._rollouts = self._bars.add_task("", visible=False)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+    def steps(self, done: int, total: int) -> None:
+        self._bars.update(self._steps, completed=done, total=total, visible=True)
+
+    def phase(self, name: str, rollouts: int | None = None) -> None:
+        # Started late, so that it does not draw over the model's download bar.
+        self._bars.start()
+        self._bars.remove_task(self._rollouts)
+        self._rollouts = self._bars.add_task(name, total=rollouts, visible=True)
+
+    def rollout_done(self) -> None:
+        self._bars.advance(self._rollouts)
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self._console.print(f"warning: {printable(text)}", style="yellow", soft_wrap=True)

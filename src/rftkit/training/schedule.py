@@ -1,0 +1,31 @@
+"""Which task each group attempts, and how long the run is. Both follow from the config alone."""
+
+import math
+import random
+from collections.abc import Sequence
+from functools import lru_cache
+
+from rftkit.store import Task
+from rftkit.training.config import TrainSettings
+
+_DEFAULT_STEPS = 30
+
+
+class Schedule:
+    def __init__(self, tasks: Sequence[Task], settings: TrainSettings) -> None:
+        self._tasks, self._settings = tasks, settings
+        self.groups = settings.epochs * len(tasks) if settings.epochs else None
+        self._order = lru_cache(maxsize=2)(self._shuffled)
+
+    def task(self, group: int) -> Task:
+        epoch, position = divmod(group, len(self._tasks))
+        return self._order(epoch)[position]
+
+    def steps_left(self, steps_done: int, groups_done: int) -> int:
+        if self.groups is not None:
+            return max(0, math.ceil((self.groups - groups_done) / self._settings.groups_per_step))
+        steps = _DEFAULT_STEPS if self._settings.steps is None else self._settings.steps
+        return max(0, steps - steps_done)
+
+    def _shuffled(self, epoch: int) -> list[Task]:
+        return random.Random(f"{self._settings.seed}/{epoch}").sample(self._tasks, len(self._tasks))

@@ -1,0 +1,106 @@
+"""A run's results, as data and in words."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rftkit.store import Eval, Json, Step, Store
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`adapter` is the PEFT folder that validated best, or the latest if none was validated."""
+
+    run_dir: Path
+    status: str
+    steps: list[Step]
+    evals: list[Eval]
+    adapter: Path | None
+    record: Json
+
+    @classmethod
+    def of(cls, store: Store) -> "Summary":
+        record, best = store.run(), store.run_dir / "best"
+        status = record.pop("status", "serving")
+        adapter = best if best.is_dir() else None
+        return cls(store.run_dir, status, store.steps(), store.evals(), adapter, record)
+
+    def to_json(self) -> Json:
+        return {
+            "status": self.status,
+            **self.record,
+            "adapter": self.adapter and str(self.adapter),
+            "steps": [asdict(step) for step in self.steps],
+            "evals": [asdict(evaluation) for evaluation in self.evals],
+        }
+
+    def history(self) -> list[str]:
+        """The lines that training printed, in their order."""
+        lines = [
+            (e.step, f"validation after step {e.step}: {describe_eval(e)}") for e in self.evals
+        ]
+        for step in reversed(self.steps):
+            said = [f"step {step.step}  {describe_step(step)}"]
+            said += [f"warning: {warning}" for warning in step.warnings]
+            lines.insert(0, (step.step, "\n".join(said)))
+        return [line for _, line in sorted(lines, key=lambda entry: entry[0])]
+
+    def __str__(self) -> str:
+        updates = self.steps[-1].policy_step if self.steps else 0
+        lines = [f"Run {self.run_dir}: {self.status}, {len(self.steps)} steps, {updates} updates"]
+        if error := self.record.get("error"):
+            lines.append(f"Error:   {error}")
+        best = best_of(self.evals)
+        if best:
+            lines.append(f"Before:  {describe_eval(self.evals[0])}")
+            if len(self.evals) > 1:
+                lines.append(f"After:   {describe_eval(self.evals[-1])}")
+            if best is not self.evals[-1]:
+                lines.append(f"Best:    {describe_eval(best)}, at step {best.step}")
+        elif self.steps:
+            first, last = (_number(self.steps[at].reward_mean) for at in (0, -1))
+            lines.append(f"Training reward: {first} at first, {last} at last (no validation tasks)")
+        if self.steps and not updates:
+            lines.append("Nothing was learned: no group had rollouts with different rewards.")
+        if self.adapter:
+            lines.append(f"Adapter: {self.adapter}")
+        return "\n".join(lines)
+
+
+def best_of(evals: list[Eval]) -> Eval | None:
+    """The highest validation reward or win rate, and the later of two that are equal."""
+
+    def merit(evaluation: Eval) -> tuple[float, int]:
+        value = evaluation.metrics.get("win_rate", evaluation.reward_mean)
+        return -float("inf") if value is None else value, evaluation.step
+
+    return max(evals, key=merit, default=None)
+
+
+def describe_step(step: Step) -> str:
+    outcomes = list(step.groups.values())
+    groups = ", ".join(
+        f"{outcomes.count(o)} {o}" for o in ("trained", "flat", "failed") if o in outcomes
+    )
+    return (
+        f"reward {_number(step.reward_mean)}  groups: {groups}  "
+        f"{step.trained_tokens} tokens  {step.seconds:.1f} s{_failures(step.failures)}"
+    )
+
+
+def describe_eval(evaluation: Eval) -> str:
+    if (win_rate := evaluation.metrics.get("win_rate")) is not None:
+        result = f"wins {win_rate:.1%} against the base model"
+    elif evaluation.pass_at_1 is not None:
+        result = f"reward {_number(evaluation.reward_mean)}, success {evaluation.pass_at_1:.1%}"
+    else:
+        result = "no score"
+    return f"{result} on {evaluation.tasks} validation tasks{_failures(evaluation.failures)}"
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def _failures(counts: dict[str, int]) -> str:
+    listed = ", ".join(f"{count} {cause}" for cause, count in counts.items())
+    return f"  (failed: {listed})" if listed else ""
