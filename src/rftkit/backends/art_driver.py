@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import art
 
@@ -21,7 +21,7 @@ class ArtDriver:
         self, backend: art.Backend, model: str, learner: LearnerSettings, run_dir: Path
     ) -> None:
         self._backend = backend
-        self._model: art.TrainableModel = art.TrainableModel(
+        self._model: art.TrainableModel[Any, Any] = art.TrainableModel(
             name="policy",
             run_name=run_dir.resolve().name,
             project="rftkit",

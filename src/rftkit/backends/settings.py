@@ -11,11 +11,11 @@ class BackendSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     kind: Literal["embedded"] = "embedded"
-    device: str | None = Field(None, pattern=r"^(cpu|mps|cuda(:\d+)?)$")
+    device: str | None = Field(default=None, pattern=r"^(cpu|mps|cuda(:\d+)?)$")
     dtype: Literal["float32", "bfloat16"] | None = None
-    threads: int | None = Field(None, ge=1)
-    memory_gb: float | None = Field(None, gt=0)
-    max_context: int | None = Field(None, ge=16)
+    threads: int | None = Field(default=None, ge=1)
+    memory_gb: float | None = Field(default=None, gt=0)
+    max_context: int | None = Field(default=None, ge=16)
 
 
 class LearnerSettings(BaseModel):
@@ -23,7 +23,7 @@ class LearnerSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    seed: int = Field(0, ge=0, lt=2**63)
-    lora_rank: int = Field(8, ge=1, le=512)
-    lora_alpha: int = Field(16, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    lora_rank: int = Field(default=8, ge=1, le=512)
+    lora_alpha: int = Field(default=16, ge=1)
     init_adapter: str | None = None

@@ -3,7 +3,7 @@
 ART decides which turns form one sequence by comparing their messages, and runs the chat template
 over histories that the agent rewrote, which many templates refuse. Only token ids say what the
 model really saw. So each exchange gets a plain history that follows the ids: it continues an
-earlier turn's history exactly when its prompt continues that turn's tokens.
+earlier turn's history only when its prompt continues that turn's tokens.
 """
 
 from collections.abc import Sequence
@@ -32,14 +32,16 @@ def to_art(group: Group) -> art.TrajectoryGroup:
 
 def _exchanges(turns: Sequence[Turn]) -> list[ChatCompletionsExchange]:
     exchanges = []
-    earlier: list[tuple[list[int], list[Json]]] = []
+    # The ids and history of each sequence so far. One that two turns continue goes to the first.
+    sequences: list[tuple[list[int], list[Json]]] = []
     for index, turn in enumerate(turns):
         prompt = turn.prompt_token_ids
-        continued = (history for ids, history in reversed(earlier) if prompt[: len(ids)] == ids)
-        messages = [*next(continued, ()), {"role": "user", "content": f"prompt {index}"}]
+        continued = [n for n, (ids, _) in enumerate(sequences) if prompt[: len(ids)] == ids]
+        history = sequences.pop(continued[-1])[1] if continued else []
+        messages = [*history, {"role": "user", "content": f"prompt {index}"}]
         reply = {"role": "assistant", "content": f"reply {index}"}
         if _ended_itself(turn):
-            earlier.append((prompt + turn.token_ids, [*messages, reply]))
+            sequences.append((prompt + turn.token_ids, [*messages, reply]))
         request: Any = {**turn.request, "messages": messages}
         # ART orders turns by time, and the clock may have been set back between two of them.
         moment = datetime.fromtimestamp(turns[0].started_at + index, timezone.utc)

@@ -105,7 +105,7 @@ class _Bundle:
             attn_mask=self._mask(window, repeats, query.dtype),
             scale=scale,
         )
-        output = output.unflatten(2, (queries, repeats)).transpose(1, 2)
+        output = output.view(count, key_heads, queries, repeats, -1).transpose(1, 2)
         return output.reshape(count * queries, heads, -1)
 
     def _mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:

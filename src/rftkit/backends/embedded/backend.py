@@ -95,7 +95,7 @@ class EmbeddedBackend:
     def _train(self, groups: list[art.TrajectoryGroup], learning_rate: float) -> dict[str, float]:
         batch = Batch(groups, self._model.tokenizer, self._grammars)
         if not batch:
-            return batch.metrics()
+            return {"trained_tokens": 0}
         self._decoder.rest()
         return self._learner.update(batch, learning_rate)
 

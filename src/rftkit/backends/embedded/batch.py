@@ -1,6 +1,5 @@
 """ART's trajectory groups as one flat list of trained tokens, and ART's loss over them."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +21,8 @@ class Batch:
     ) -> None:
         self.examples: list[Example] = []
         self._distributions: list[Distribution] = []
-        tokens, values = [], []
+        tokens: list[int] = []
+        values = []
         for result in tokenize_trajectory_groups(
             tokenizer, list(groups), allow_training_without_logprobs=False, scale_rewards=True
         ):
@@ -43,7 +43,7 @@ class Batch:
         # The scaling that ART's packer applies, so that a learning rate means the same as there.
         self.weights = weights / weights.mean()
         self.advantages = advantages / (advantages.abs() * self.weights).mean()
-        self._sums: Counter[str] = Counter()
+        self._sums = dict.fromkeys(("loss", "entropy", "importance_ratio"), 0.0)
         self._largest_gap = 0.0
 
     def __len__(self) -> int:
@@ -68,11 +68,9 @@ class Batch:
         )
         loss: Tensor = loss_fn(inputs, current, None, None, {}, reduction="sum").policy_loss
         gap = current.detach() - sampled
-        self._sums.update(
-            loss=loss.item(),
-            entropy=logprobs.entropy().sum().item(),
-            importance_ratio=gap.exp().sum().item(),
-        )
+        self._sums["loss"] += loss.item()
+        self._sums["entropy"] += logprobs.entropy().sum().item()
+        self._sums["importance_ratio"] += gap.exp().sum().item()
         self._largest_gap = max(self._largest_gap, gap.abs().max().item())
         return loss / len(self)
 

@@ -33,10 +33,10 @@ class _ChatRequest(BaseModel):
     messages: list[Json] = Field(min_length=1)
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_p: float = Field(1.0, gt=0, le=1)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(default=1.0, ge=0, le=100)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     stop: str | list[str] | None = None
     seed: int | None = None
     n: Literal[1] = 1
@@ -140,7 +140,7 @@ class ChatServer:
             if calls:
                 message["tool_calls"] = calls
                 reason = "tool_calls" if reason == "stop" else reason
-        logprobs = [
+        logprobs: list[Json] = [
             {"token": f"token_id:{token}", "logprob": logprob, "bytes": None, "top_logprobs": []}
             for token, logprob in zip(tokens, generation.logprobs, strict=True)
         ]
