@@ -2,10 +2,21 @@
 
 from collections.abc import Sequence
 
+from rftkit.backends import Update
+from rftkit.store import Step
 from rftkit.training.collector import Collected
+from rftkit.training.config import Config
 
 
-def no_signal(batch: Sequence[Collected], success_threshold: float) -> list[str]:
+def review(
+    batch: Sequence[Collected], update: Update, earlier: Sequence[Step], config: Config
+) -> tuple[dict[str, float], list[str]]:
+    """Measures of this step's health, and a warning for each thing that is wrong."""
+    flat = sum(group.comparison.outcome == "flat" for group in batch)
+    return {"flat_groups": flat}, _no_signal(batch, config.eval.success_threshold)
+
+
+def _no_signal(batch: Sequence[Collected], success_threshold: float) -> list[str]:
     """GRPO learns only from differences within a group, so a batch of flat ones teaches nothing."""
     flat = [group.comparison for group in batch if group.comparison.outcome == "flat"]
     if not flat or any(group.comparison.groups for group in batch):

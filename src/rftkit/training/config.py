@@ -18,14 +18,14 @@ class _Table(BaseModel):
 
 
 class TrainSettings(LearnerSettings):
-    steps: int | None = Field(None, ge=0)
-    epochs: int | None = Field(None, ge=1)
-    groups_per_step: int = Field(8, ge=1, le=4096)
-    group_size: int = Field(8, ge=2, le=1024)
-    learning_rate: float = Field(1e-4, ge=0, le=1)
-    max_staleness: int = Field(0, ge=0, le=64)
+    steps: int | None = Field(default=None, ge=0)
+    epochs: int | None = Field(default=None, ge=1)
+    groups_per_step: int = Field(default=8, ge=1, le=4096)
+    group_size: int = Field(default=8, ge=2, le=1024)
+    learning_rate: float = Field(default=1e-4, ge=0, le=1)
+    max_staleness: int = Field(default=0, ge=0, le=64)
     advantage: Literal["rollout", "per_turn"] = "rollout"
-    refill: int = Field(0, ge=0)
+    refill: int = Field(default=0, ge=0)
 
     @model_validator(mode="after")
     def _one_length(self) -> "TrainSettings":
@@ -35,22 +35,22 @@ class TrainSettings(LearnerSettings):
 
 
 class EvalSettings(_Table):
-    temperature: float = Field(0.0, ge=0, le=2)
+    temperature: float = Field(default=0.0, ge=0, le=2)
     success_threshold: float = 1.0
-    every: int = Field(10, ge=1)
-    samples: int = Field(1, ge=1, le=1024)
+    every: int = Field(default=10, ge=1)
+    samples: int = Field(default=1, ge=1, le=1024)
 
 
 class SamplingSettings(_Table):
     # At zero, the rollouts of a group would all be the same.
-    temperature: float = Field(1.0, gt=0, le=2)
-    top_p: float = Field(1.0, gt=0, le=1)
-    max_tokens: int = Field(512, ge=1)
+    temperature: float = Field(default=1.0, gt=0, le=2)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    max_tokens: int = Field(default=512, ge=1)
 
 
 class RuntimeSettings(_Table):
     host: str = "127.0.0.1"
-    port: int = Field(0, ge=0, le=65535)
+    port: int = Field(default=0, ge=0, le=65535)
     public_url: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None

@@ -3,11 +3,11 @@
 import copy
 import difflib
 import os
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
+import tomllib
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 

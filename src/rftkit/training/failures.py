@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rftkit.store import Cause, Failure
 
 _ADVICE = {
-    Cause.AGENT_ERROR: "Mend the agent, or set agent.error_reward if the model's output is to blame.",
+    Cause.AGENT_ERROR: "Mend the agent, or set agent.error_reward if the model is to blame.",
     Cause.INVALID_REWARD: "A reward is a finite number, or a list of them.",
     Cause.NO_REWARD: 'Return {"reward": ...} from the handler, or add a [judge] table.',
     Cause.NO_MODEL_CALL: (

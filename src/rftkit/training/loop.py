@@ -118,6 +118,7 @@ class Loop:
             "late_calls": self._late_calls - late,
         }
         unscored = Counter("unscored" for each in batch if each.unscored for _ in each.trajectories)
+        health, alarming = alarms.review(batch, update, self._steps, self._config)
         return Step(
             step=number,
             policy_step=update.policy.step,
@@ -126,8 +127,8 @@ class Loop:
             trained_tokens=update.trained_tokens,
             groups={each.number: each.comparison.outcome for each in batch},
             failures=count_by_cause(_failures(batch)) | unscored,
-            metrics=metrics | update.metrics,
-            warnings=self._warnings(batch),
+            metrics=metrics | health | update.metrics,
+            warnings=self._warnings(batch) + alarming,
         )
 
     def _warnings(self, batch: list[Collected]) -> list[str]:
@@ -135,7 +136,6 @@ class Loop:
         return [
             *explain(_failures(batch)),
             *(judge.take_warnings() if judge else ()),
-            *alarms.no_signal(batch, self._config.eval.success_threshold),
         ]
 
     async def _validate(self, step: int) -> None:

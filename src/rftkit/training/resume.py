@@ -1,4 +1,4 @@
-"""Decides whether a folder's run can go on under this config, and winds it back to its last step."""
+"""Decides whether a run can go on under this config, and winds it back to its last step."""
 
 from rftkit.backends import Checkpoints
 from rftkit.errors import UsageError

@@ -50,7 +50,7 @@ def run_folder(config: Config, given: str | os.PathLike[str] | None) -> Path:
 def backend_for(config: Config, run_dir: Path, art_backend: Any = None) -> Backend:
     adapter = config.path(config.train.init_adapter)
     learner = config.train.model_dump(include=set(LearnerSettings.model_fields))
-    settings = LearnerSettings(**learner | {"init_adapter": adapter and str(adapter)})
+    settings = LearnerSettings.model_validate(learner | {"init_adapter": adapter and str(adapter)})
     return create_backend(config.model_source, config.backend, settings, run_dir, art_backend)
 
 

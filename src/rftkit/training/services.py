@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from rftkit.backends import Backend
+from rftkit.backends import Backend, Serving
 from rftkit.dispatch import create_dispatcher
 from rftkit.rewards.judge import Judge
 from rftkit.runtime import Runtime
@@ -49,7 +49,9 @@ async def start_services(
         stack.push_async_callback(dispatcher.close)
         # Together, so that a mistake in the agent does not wait for the model to load.
         starts: list[Any] = [backend.start(), dispatcher.start(runtime.url)]
-        serving, *_ = await all_of(starts + [judge.start()] if judge else starts)
+        if judge:
+            starts.append(judge.start())
+        serving: Serving = (await all_of(starts))[0]
         runtime.set_upstream(serving.base_url, serving.api_key)
         executor = Executor(runtime, store, dispatcher, config.agent, config.rules)
         yield Services(backend, runtime, executor, judge, serving.policy)
