@@ -22,8 +22,10 @@ with needs_extra("langchain"):
 
 __all__ = ["create_async_http_client", "create_http_client", "create_http_clients", "wrap_model"]
 
-_KEPT = ("max_tokens", "temperature", "top_p", "stop", "streaming", "disable_streaming")
-_KEPT += ("callbacks", "tags", "metadata", "name")
+_KEPT = (
+    *("temperature", "top_p", "max_tokens", "stop", "streaming", "disable_streaming"),
+    *("callbacks", "tags", "metadata", "name"),
+)
 
 
 def wrap_model(model: BaseChatModel) -> BaseChatModel:
@@ -41,7 +43,7 @@ def wrap_model(model: BaseChatModel) -> BaseChatModel:
 
 def _policy_like(model: BaseChatModel) -> ChatOpenAI:
     """Holds nothing of any rollout's: the relay looks that up for each request."""
-    settings = {name: getattr(model, name, None) for name in _KEPT}
+    settings: dict[str, Any] = {name: getattr(model, name, None) for name in _KEPT}
     settings["stop"] = settings["stop"] or getattr(model, "stop_sequences", None)
     # Even an explicit False would stop LangGraph from streaming this model.
     settings["streaming"] = settings["streaming"] or None

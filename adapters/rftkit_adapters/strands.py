@@ -17,8 +17,10 @@ with needs_extra("strands"):
 __all__ = ["wrap_model"]
 
 # What a model's `params` say about the reply, as opposed to the provider and its credentials.
-_KEPT_PARAMS = ("max_tokens", "max_completion_tokens", "stop", "parallel_tool_calls", "tool_choice")
-_KEPT_PARAMS += ("response_format", "stream", "temperature", "top_p")
+_KEPT_PARAMS = (
+    *("temperature", "top_p", "max_tokens", "max_completion_tokens", "stop", "stream"),
+    *("tool_choice", "parallel_tool_calls", "response_format"),
+)
 
 # For each agent, the last rollout that used it and a message of that rollout's.
 _histories: weakref.WeakKeyDictionary[Any, tuple[str, object]] = weakref.WeakKeyDictionary()

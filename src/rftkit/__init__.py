@@ -17,8 +17,8 @@ from rftkit.sdk.context import (
 from rftkit.sdk.feedback import RolloutFeedbackClient
 from rftkit.sdk.handler import rft_handler
 from rftkit.sdk.payload import make_inference_headers
+from rftkit.sdk.refusals import FeedbackError
 from rftkit.sdk.rollout import Rollout
-from rftkit.sdk.transport import FeedbackError
 
 sagemaker_rft_handler = rft_handler
 

@@ -1,4 +1,4 @@
-"""The OpenAI adapter's tests again, at both ends of the supported range."""
+"""The OpenAI adapter's tests again, at both ends of the supported openai and Python ranges."""
 
 import subprocess
 import sys
@@ -6,15 +6,21 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_wheel import python_310
+
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("openai", ["openai==2.14.0", "openai>=3,<4"])
-def test_the_adapter_works_with(openai, tmp_path):
+@pytest.mark.parametrize(
+    ("openai", "interpreter"),
+    [("openai==2.14.0", python_310), ("openai>=3,<4", lambda: sys.executable)],
+    ids=["oldest", "newest"],
+)
+def test_the_adapter_works_with(openai, interpreter, tmp_path):
     uv, python = [sys.executable, "-m", "uv"], tmp_path / "bin" / "python"
-    subprocess.run([*uv, "venv", "-q", "--python", sys.executable, tmp_path], check=True)
+    subprocess.run([*uv, "venv", "-q", "--python", interpreter(), tmp_path], check=True)
     packages = [ROOT, openai, "botocore", "pytest", "pytest-asyncio", "pytest-timeout"]
     subprocess.run([*uv, "pip", "install", "-q", "--python", python, *packages], check=True)
 

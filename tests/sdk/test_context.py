@@ -104,7 +104,36 @@ def test_a_rollout_managed_by_hand(service):
         assert get_inference_headers() == {}
 
 
-async def test_carry_rollout_serves_many_threads_and_leaves_them_clean(service):
+def test_setting_the_context_again_inside_a_handler_loses_nothing(service):
+    @rft_handler
+    def handler(payload):
+        emit_reward(1)
+        set_rollout_context(payload["metadata"], {"temperature": 0.5})
+        emit_reward(current_rollout().task["bonus"] + current_rollout().sampling["temperature"])
+
+    handler(service.payload(instance={"bonus": 2}))
+
+    assert service.rewards == {"r1": [[3.5]]}
+
+
+def test_a_lost_task_that_is_collected_leaves_other_rollouts_alone(service):
+    @rft_handler
+    async def abandoned(payload):
+        await asyncio.sleep(0)
+
+    coroutine = abandoned(service.payload("r1"))
+    contextvars.Context().run(coroutine.send, None)
+
+    @rft_handler
+    def handler(payload):
+        coroutine.close()
+        return current_rollout().id
+
+    assert handler(service.payload("r2")) == "r2"
+    assert service.status == {"r1": "failed", "r2": "ready"}
+
+
+def test_carry_rollout_serves_many_threads_and_leaves_them_clean(service):
     async def name_async():
         return current_rollout().id
 

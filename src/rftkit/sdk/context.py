@@ -48,9 +48,16 @@ class Ambience:
         self._values: list[Any] = [scope, is_untrained, turn]
 
     def __enter__(self) -> None:
+        self._entered = _scope.set(_scope.get())
         self._swap()
 
     def __exit__(self, *_: object) -> None:
+        inside = _scope.get()
+        try:
+            _scope.reset(self._entered)
+        except ValueError:
+            return  # The garbage collector is closing a lost task, in another rollout's context.
+        _scope.set(inside)
         self._swap()
 
     def _swap(self) -> None:
@@ -156,8 +163,14 @@ def set_rollout_context(
 ) -> None:
     """Enter a rollout by hand, in a server that does not use `rft_handler`."""
     scope = scope_of(metadata, inference_params)
-    if scope.rollout is not None:
-        open_rollouts.add(scope.rollout)
+    new, current = scope.rollout, current_rollout()
+    if new and current and current in open_rollouts and new._address == current._address:
+        # Already entered, as by `rft_handler`. Starting over would drop its task and rewards.
+        current._sampling = new._sampling or current._sampling
+        _scope.set(Scope(scope.metadata, scope.params or get_inference_params(), current))
+        return
+    if new is not None:
+        open_rollouts.add(new)
     _scope.set(scope)
     last_turn.set(LastTurn())
 

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextvars
+import functools
 import logging
+import math
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from rftkit.errors import UsageError
-from rftkit.sdk import transport
 from rftkit.sdk.context import current_rollout
 from rftkit.sdk.ledger import Ledger
 from rftkit.sdk.payload import Address, address_of, as_dict
-from rftkit.sdk.refusals import says_closed
+from rftkit.sdk.refusals import FeedbackError, says_closed
 from rftkit.sdk.results import InvalidReward, as_rewards
 
 if TYPE_CHECKING:
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("rftkit")
 
 MAX_ERROR_CHARACTERS = 4000
+_THREADS = 128
 
 
 class Reporter:
@@ -28,7 +33,7 @@ class Reporter:
     def __init__(self, address: Address, ledger: Ledger) -> None:
         self._address = address
         self._ledger = ledger
-        self._seconds = transport.default_deadline()
+        self._seconds = _deadline()
         self._failed = False
 
     def complete(self) -> None:
@@ -66,9 +71,12 @@ class Reporter:
         return {"Rewards": rewards, "TurnRewards": by_turn} if by_turn else {"Rewards": rewards}
 
     def _post(self, path: str, fields: dict[str, Any], seconds: float) -> None:
+        # Imported at the first report, so that a cold start in production does not pay for it.
+        from rftkit.sdk import transport
+
         try:
             transport.post(self._address, path, fields, seconds)
-        except transport.FeedbackError as error:
+        except FeedbackError as error:
             text = str(error)
             unknown = error.status == 404 and "trajectory" in text.lower()
             if not unknown and not says_closed(error.status, text):
@@ -78,9 +86,28 @@ class Reporter:
             logger.warning("Rollout %s is no longer open: %s", self._address.id, text)
 
 
+def _deadline() -> float:
+    """For how many seconds one call is retried."""
+    text = os.environ.get("RFT_FEEDBACK_DEADLINE") or "120"
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise UsageError(f"RFT_FEEDBACK_DEADLINE must be a positive number of seconds, not {text!r}.")
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Where async callers' reports run: bound to no event loop, and never behind agents' work."""
+    return ThreadPoolExecutor(_THREADS, thread_name_prefix="rftkit-feedback")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_threads.cache_clear)
+
+
 def in_thread(report: Callable[..., None], *args: Any) -> "asyncio.Future[None]":
     """Start a report off the event loop. It goes on even if the caller is then cancelled."""
-    work = transport.threads().submit(contextvars.copy_context().run, report, *args)
+    work = _threads().submit(contextvars.copy_context().run, report, *args)
     return asyncio.shield(asyncio.wrap_future(work))
 
 

@@ -1,10 +1,19 @@
-"""Recognises the service's reply that a rollout is closed, also inside an agent's exception."""
+"""The service's refusals, and how to recognise one inside an agent's exception."""
 
 from collections.abc import Iterator
 
+from rftkit.errors import RunError
 from rftkit.sdk.payload import Address
 
 _PHRASES = ("not in valid status", "Cannot transition trajectory")
+
+
+class FeedbackError(RunError):
+    """A report did not arrive. `status` is the last HTTP status, or None if nothing answered."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def says_closed(status: object, body: str) -> bool:

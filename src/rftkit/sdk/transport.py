@@ -2,46 +2,28 @@
 
 import functools
 import json
-import math
 import os
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 import tenacity
 import urllib3
 
-from rftkit.errors import RftError, RunError, UsageError
+from rftkit.errors import RftError
 from rftkit.sdk import trust
 from rftkit.sdk.credentials import tokens
 from rftkit.sdk.payload import Address
+from rftkit.sdk.refusals import FeedbackError
 
-_CONCURRENT_CALLS = 128
+_KEPT_CONNECTIONS = 128
 _ATTEMPT_SECONDS = 20.0
 _backoff = tenacity.wait_random_exponential(multiplier=0.05, max=5)
 
 
-class FeedbackError(RunError):
-    """A report did not arrive. `status` is the last HTTP status, or None if nothing answered."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class _TryAgain(FeedbackError):
     retry_after = 0.0
-
-
-def default_deadline() -> float:
-    """For how many seconds one call is retried."""
-    text = os.environ.get("RFT_FEEDBACK_DEADLINE") or "120"
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise UsageError(f"RFT_FEEDBACK_DEADLINE must be a positive number of seconds, not {text!r}.")
 
 
 def post(address: Address, path: str, fields: dict[str, Any], seconds: float) -> None:
@@ -144,13 +126,13 @@ def _connections(endpoint: str) -> urllib3.PoolManager:
     ca_certs = os.environ.get("AWS_CA_BUNDLE") or os.environ.get("REQUESTS_CA_BUNDLE") or None
     proxy = _proxy_for(endpoint)
     if proxy is None:
-        return urllib3.PoolManager(maxsize=_CONCURRENT_CALLS, ca_certs=ca_certs)
+        return urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, ca_certs=ca_certs)
     from urllib.parse import unquote
 
     user = urllib3.util.parse_url(proxy).auth
     login = urllib3.make_headers(proxy_basic_auth=unquote(user)) if user else None
     return urllib3.ProxyManager(
-        proxy, proxy_headers=login, maxsize=_CONCURRENT_CALLS, ca_certs=ca_certs
+        proxy, proxy_headers=login, maxsize=_KEPT_CONNECTIONS, ca_certs=ca_certs
     )
 
 
@@ -164,12 +146,5 @@ def _proxy_for(endpoint: str) -> str | None:
     return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
 
 
-@functools.cache
-def threads() -> ThreadPoolExecutor:
-    """Where async callers' reports run: bound to no event loop, and never behind agents' work."""
-    return ThreadPoolExecutor(_CONCURRENT_CALLS, thread_name_prefix="rftkit-feedback")
-
-
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_connections.cache_clear)
-    os.register_at_fork(after_in_child=threads.cache_clear)
