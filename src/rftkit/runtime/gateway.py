@@ -14,8 +14,9 @@ from rftkit.runtime.metrics import Metrics
 from rftkit.runtime.refusals import Refusal
 from rftkit.runtime.shapes import Question
 from rftkit.runtime.upstream import Overflow, Sample, Upstream, UpstreamFailure
-from rftkit.store import Cause, Failure, Json, Turn
+from rftkit.store import Cause, Failure, Json
 from rftkit.store.rollouts import Recorder
+from rftkit.store.turns import NewTurn
 
 # Sent outright, because vLLM fills what is missing from the model's own generation config.
 _NEUTRAL = {
@@ -34,7 +35,12 @@ class Gateway:
         self._server: tuple[Upstream, tools.ToolSupport] | None = None
 
     def set_upstream(self, upstream: Upstream, mode: tools.ToolMode) -> None:
+        self.close()
         self._server = upstream, tools.ToolSupport(upstream, mode)
+
+    def close(self) -> None:
+        if self._server:
+            self._server[0].close()
 
     async def call(
         self,
@@ -71,7 +77,7 @@ class Gateway:
                 self._disown(live, call)
         live.turns += 1
         live.trouble = _out_of_tokens(turn) if sample.finish_reason == "length" else None
-        self._metrics.count_turn(turn)
+        self._metrics.count_turn(sample.prompt_tokens, len(turn.token_ids), turn.ended_at - started)
 
     async def _supersede(self, live: LiveRollout, earlier: Call) -> None:
         earlier.abandon()
@@ -124,13 +130,13 @@ class Gateway:
         return sample, tools.assistant_message(sample, parse_calls)
 
 
-def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started: float) -> Turn:
+def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started: float) -> NewTurn:
     called = "tool_calls" in message and sample.finish_reason != "length"
     finish_reason = "tool_calls" if called else sample.finish_reason
     choice = {"index": 0, "message": message, "finish_reason": finish_reason}
     if isinstance(sample.stop_reason, str):
         choice["stop_reason"] = sample.stop_reason
-    read, written = len(sample.prompt_token_ids), len(sample.token_ids)
+    read, written = sample.prompt_tokens, len(sample.token_ids)
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     response = {
         "id": live.response_id(call.number),
@@ -140,7 +146,7 @@ def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started:
         "choices": [choice],
         "usage": usage,
     }
-    return Turn(
+    return NewTurn(
         request=sample.request,
         response=response,
         prompt_token_ids=sample.prompt_token_ids,
@@ -152,7 +158,7 @@ def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started:
     )
 
 
-def _with_logprobs(turn: Turn, sample: Sample) -> Json:
+def _with_logprobs(turn: NewTurn, sample: Sample) -> Json:
     logprobs = msgspec.json.decode(sample.body)["choices"][0]["logprobs"]
     return {**turn.response, "choices": [{**turn.response["choices"][0], "logprobs": logprobs}]}
 
@@ -177,6 +183,6 @@ def _hung_up(seconds: float) -> Failure:
     )
 
 
-def _out_of_tokens(turn: Turn) -> Failure:
+def _out_of_tokens(turn: NewTurn) -> Failure:
     count = len(turn.token_ids)
     return Failure(Cause.OUT_OF_TOKENS, f"The model's reply was cut off after {count} tokens.")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from rftkit.store import Rollout, Turn
+from rftkit.store import Rollout
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -36,10 +36,10 @@ class Metrics:
         live = Gauge("rftkit_live_rollouts", "Rollouts held in memory", registry=registry)
         live.set_function(rollouts_in_memory)
 
-    def count_turn(self, turn: Turn) -> None:
-        self._prompt_tokens.inc(len(turn.prompt_token_ids))
-        self._sampled_tokens.inc(len(turn.token_ids))
-        self._turn_seconds.observe(turn.ended_at - turn.started_at)
+    def count_turn(self, prompt_tokens: int, sampled_tokens: int, seconds: float) -> None:
+        self._prompt_tokens.inc(prompt_tokens)
+        self._sampled_tokens.inc(sampled_tokens)
+        self._turn_seconds.observe(seconds)
 
     def count_rollout(self, rollout: Rollout) -> None:
         cause = rollout.failure.cause.value if rollout.failure else ""

@@ -123,6 +123,7 @@ class Routes:
         for_anthropic = {
             "type": "model",
             "display_name": "default",
+            "lifecycle": "active",
             "created_at": "1970-01-01T00:00:00Z",
         }
         return json_response({"object": "list", "data": [model | for_anthropic], "has_more": False})

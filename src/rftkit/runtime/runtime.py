@@ -3,10 +3,8 @@
 import os
 import re
 from contextlib import AsyncExitStack
-from functools import cached_property
 from typing import TYPE_CHECKING, get_args
 
-import aiohttp
 from aiohttp import web
 
 from rftkit.errors import UsageError
@@ -73,7 +71,7 @@ class Runtime:
 
     async def __aenter__(self) -> "Runtime":
         async with AsyncExitStack() as resources:
-            resources.push_async_callback(self._session.close)
+            resources.callback(self._gateway.close)
             listening.allow_many_connections()
             listener = resources.enter_context(listening.bind(self._host, self._port))
             self.url = self._public_url or listening.url_of(listener, self._host, bool(self._tls))
@@ -102,7 +100,7 @@ class Runtime:
     def set_upstream(self, base_url: str, api_key: str | None = None) -> None:
         """Sample from the server at `base_url`, which ends in /v1."""
         base_url = listening.checked_url(base_url, "The model server's URL")
-        self._gateway.set_upstream(Upstream(self._session, base_url, api_key), self._tools)
+        self._gateway.set_upstream(Upstream(base_url, api_key), self._tools)
 
     async def open_rollout(self, slot: Slot, policy: Policy, sampling: Sampling) -> LiveRollout:
         return await self._rollouts.open(slot, policy, sampling)
@@ -116,16 +114,6 @@ class Runtime:
         rollout whose last call the model server could not answer ends as failed.
         """
         return await self._rollouts.settle(live, rewards, failure)
-
-    @cached_property
-    def _session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            # vLLM closes idle connections after five seconds.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-            # How long a reply may take is up to the rollout's deadline and the agent's patience.
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
 
     def _runner(self) -> web.AppRunner:
         routes = Routes(

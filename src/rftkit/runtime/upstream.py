@@ -2,16 +2,19 @@
 
 import re
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
-import aiohttp
 import msgspec
 
+from rftkit.errors import UsageError
+from rftkit.runtime.connections import Connections, Reply
 from rftkit.runtime.refusals import Refusal
 from rftkit.store import Json
 
 _OVERFLOW = re.compile(r"maximum context length|maximum model length|context window", re.I)
 _WINDOW = re.compile(r"maximum context length is (\d+)")
 _PROMPT_SIZE = re.compile(r"(at least )?(\d+) (?:input tokens|in the messages)")
+_NULL = msgspec.Raw(b"null")
 
 
 class UpstreamFailure(Refusal):
@@ -62,7 +65,7 @@ class _Choice(msgspec.Struct):
     stop_reason: str | int | None = None
     logprobs: _Logprobs | None = None
     token_ids: list[int] | None = None
-    prompt_token_ids: list[int] | None = None
+    prompt_token_ids: msgspec.Raw = _NULL
 
 
 class _Usage(msgspec.Struct):
@@ -70,13 +73,13 @@ class _Usage(msgspec.Struct):
     completion_tokens: int | None = None
 
 
-class _Reply(msgspec.Struct):
+class _Completion(msgspec.Struct):
     choices: tuple[_Choice]
     usage: _Usage | None = None
-    prompt_token_ids: list[int] | None = None
+    prompt_token_ids: msgspec.Raw = _NULL
 
 
-_decode_reply = msgspec.json.Decoder(_Reply).decode
+_decode_reply = msgspec.json.Decoder(_Completion).decode
 
 
 @dataclass(slots=True)
@@ -89,20 +92,23 @@ class Sample:
     tool_calls: list[Json]
     finish_reason: str
     stop_reason: str | int | None
-    prompt_token_ids: list[int]
+    prompt_token_ids: msgspec.Raw
+    prompt_tokens: int
     token_ids: list[int]
     logprobs: list[float]
     body: bytes
 
 
 class Upstream:
-    def __init__(self, session: aiohttp.ClientSession, base_url: str, api_key: str | None) -> None:
-        self._session = session
-        self._base_url = base_url.rstrip("/")
-        self._api_key = api_key
-        self._headers = {"Content-Type": "application/json"}
+    def __init__(self, base_url: str, api_key: str | None) -> None:
+        headers = {"Content-Type": "application/json", "User-Agent": "rftkit"}
+        self._api_key = api_key = (api_key or "").strip()
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise UsageError("The model server's API key must be one line of ASCII text.")
         if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+            headers["Authorization"] = f"Bearer {api_key}"
+        self._connections = Connections(base_url, headers)
+        self._path = urlsplit(base_url).path
         self._first_model: str | None = None
 
     async def sample(self, request: Json, key: str | None = None) -> Sample:
@@ -118,8 +124,8 @@ class Upstream:
 
     async def tokenize(self, request: Json) -> list[int] | None:
         """The ids of a chat request's prompt, if the server can tell without sampling."""
-        url = f"{self._base_url.removesuffix('/v1')}/tokenize"
-        status, body = await self._send("POST", url, msgspec.json.encode(request), self._headers)
+        path = f"{self._path.removesuffix('/v1')}/tokenize"
+        status, body = await self._send("POST", path, msgspec.json.encode(request))
         try:
             return list(msgspec.json.decode(body)["tokens"]) if status == 200 else None
         except (ValueError, LookupError, TypeError):
@@ -128,7 +134,7 @@ class Upstream:
     async def first_model(self) -> str:
         """The first model that the server lists, or nothing if it lists none."""
         if self._first_model is None:
-            status, body = await self._send("GET", f"{self._base_url}/models", None, self._headers)
+            status, body = await self._send("GET", f"{self._path}/models")
             if status not in (200, 404, 405, 501):
                 raise self._failure(status, body)
             try:
@@ -137,28 +143,24 @@ class Upstream:
                 self._first_model = ""
         return self._first_model
 
+    def close(self) -> None:
+        self._connections.close()
+
     async def _sample(self, request: Json, key: str | None) -> Sample:
         data = msgspec.json.encode({**request, "logprobs": True, "return_token_ids": True})
-        headers = {**self._headers, "X-Rftkit-Sample-Key": key} if key else self._headers
-        status, body = await self._send("POST", f"{self._base_url}/chat/completions", data, headers)
+        headers = {"X-Rftkit-Sample-Key": key} if key else None
+        status, body = await self._send("POST", f"{self._path}/chat/completions", data, headers)
         if status != 200:
             raise self._failure(status, body)
         return _checked(request, body)
 
     async def _send(
-        self, method: str, url: str, data: bytes | None, headers: dict[str, str], again: bool = True
-    ) -> tuple[int, bytes]:
+        self, method: str, path: str, data: bytes = b"", headers: dict[str, str] | None = None
+    ) -> Reply:
         try:
-            async with self._session.request(
-                method, url, data=data, headers=headers, allow_redirects=False
-            ) as response:
-                return response.status, await response.read()
-        except (aiohttp.ClientError, OSError) as error:
-            # A server may close an idle connection just as we reuse it.
-            dropped = isinstance(error, (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError))
-            if again and dropped and not isinstance(error, aiohttp.ClientConnectorError):
-                return await self._send(method, url, data, headers, again=False)
-            reason = self._hide_key(str(error) or type(error).__name__)
+            return await self._connections.request(method, path, data, headers)
+        except OSError as error:
+            reason = str(error) or "connecting timed out"
             raise UpstreamFailure(
                 f"The model server did not answer: {reason}. Check that it is running.",
                 502,
@@ -184,20 +186,23 @@ def _checked(request: Json, body: bytes) -> Sample:
     except (ValueError, RecursionError) as error:
         raise _unusable(f"is not one chat completion ({error})") from None
     [choice], usage = reply.choices, reply.usage or _Usage()
-    prompt_ids = reply.prompt_token_ids or choice.prompt_token_ids or []
+    prompt_ids = (
+        choice.prompt_token_ids if reply.prompt_token_ids == _NULL else reply.prompt_token_ids
+    )
+    prompt_tokens = _count_ids(bytes(prompt_ids))
     token_ids = choice.token_ids or []
     entries = (choice.logprobs and choice.logprobs.content) or []
-    if not (prompt_ids and token_ids and entries):
-        fields = {"prompt_token_ids": prompt_ids, "token_ids": token_ids, "logprobs": entries}
+    if not (prompt_tokens and token_ids and entries):
+        fields = {"prompt_token_ids": prompt_tokens, "token_ids": token_ids, "logprobs": entries}
         missing = " and no ".join(f"`{name}`" for name, value in fields.items() if not value)
         raise _unusable(f"has no {missing}")
-    for name, ids, other, count in (
-        ("token_ids", token_ids, "logprobs", len(entries)),
-        ("token_ids", token_ids, "usage.completion_tokens", usage.completion_tokens),
-        ("prompt_token_ids", prompt_ids, "usage.prompt_tokens", usage.prompt_tokens),
+    for name, size, other, count in (
+        ("token_ids", len(token_ids), "logprobs", len(entries)),
+        ("token_ids", len(token_ids), "usage.completion_tokens", usage.completion_tokens),
+        ("prompt_token_ids", prompt_tokens, "usage.prompt_tokens", usage.prompt_tokens),
     ):
-        if count is not None and count != len(ids):
-            raise _unusable(f"has {len(ids)} `{name}`, but `{other}` counts {count}")
+        if count is not None and count != size:
+            raise _unusable(f"has {size} `{name}`, but `{other}` counts {count}")
     message = choice.message
     return Sample(
         request=request,
@@ -207,10 +212,18 @@ def _checked(request: Json, body: bytes) -> Sample:
         finish_reason=_finish_reason(choice),
         stop_reason=choice.stop_reason,
         prompt_token_ids=prompt_ids,
+        prompt_tokens=prompt_tokens,
         token_ids=token_ids,
         logprobs=[entry.logprob for entry in entries],
         body=body,
     )
+
+
+def _count_ids(json: bytes) -> int:
+    """How many ids valid JSON lists, which is none unless it is a list of whole numbers."""
+    marks = json.translate(None, b"0123456789 \t\r\n")
+    is_list = marks == b"[%b]" % (b"," * (len(marks) - 2))
+    return len(marks) - 1 if is_list and json.strip(b"[] \t\r\n") else 0
 
 
 def _finish_reason(choice: _Choice) -> str:

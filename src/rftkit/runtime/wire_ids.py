@@ -10,8 +10,8 @@ _SECRET = rf"{_PREFIX}[0-9a-f]{{32}}"
 _WIRE_ID = re.compile(rf"([0-9a-f]{{16}})\.({_SECRET})")
 _SECRET_BYTES = re.compile(_SECRET.encode())
 _CREDENTIAL = re.compile(
-    rf"{_PREFIX}[0-9a-f]{{4,32}}|sagemaker-api-key-[\w+/=%]+|\b(?:sk-|hf_)[\w*-]{{8,}}"
-    r"|(?<=[Bb]earer )[\w.~+/=-]{8,}"
+    rf"{_PREFIX}[0-9a-f]{{4,32}}|sagemaker-api-key-[\w+/=%]+|\bsk-[\w*-]{{8,}}"
+    r"|\bhf_[A-Za-z0-9]{30,}|(?<=[Bb]earer )[\w.~+/=-]{16,}"
 )
 _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]{0,255}")
 _LONGEST_KEY_AS_ID = 64
@@ -43,7 +43,7 @@ def is_plain(rollout_id: str) -> bool:
 
 def key_may_be_id(api_key: str) -> bool:
     """Whether an API key could be a plain id, rather than a real key that must not be stored."""
-    return len(api_key) <= _LONGEST_KEY_AS_ID and is_plain(api_key)
+    return len(api_key) <= _LONGEST_KEY_AS_ID and is_plain(api_key) and api_key[:3] != "sk-"
 
 
 def scrub(text: str) -> str:

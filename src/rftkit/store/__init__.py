@@ -22,6 +22,16 @@ from rftkit.store.records import (
 
 if TYPE_CHECKING:
     from rftkit.store.store import Store
+else:
+
+    def __getattr__(name: str) -> object:
+        # A worker uses the records without having the store's dependencies installed.
+        if name != "Store":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from rftkit.store.store import Store
+
+        return Store
+
 
 __all__ = [
     "Cause",
@@ -41,12 +51,3 @@ __all__ = [
     "Trajectory",
     "Turn",
 ]
-
-
-def __getattr__(name: str) -> "type[Store]":
-    # A worker uses the records without having the store's dependencies installed.
-    if name != "Store":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from rftkit.store.store import Store
-
-    return Store

@@ -11,7 +11,7 @@ import msgspec
 
 from rftkit.store.database import Reader
 from rftkit.store.records import Cause, Failure, Json, Rollout, Slot, Status, Turn
-from rftkit.store.turns import Base, Bases, compress
+from rftkit.store.turns import Base, Bases, NewTurn, compress
 from rftkit.store.writer import Writer
 
 COLUMNS = (
@@ -102,7 +102,7 @@ class Recorder:
         return self._writer.submit(write)
 
     async def add_turn(
-        self, rollout_id: str, number: int, turn: Turn, request_digest: bytes
+        self, rollout_id: str, number: int, turn: Turn | NewTurn, request_digest: bytes
     ) -> None:
         """Record a rollout's call `number`, counted from 1, as received by its agent."""
         text = msgspec.json.encode(turn)

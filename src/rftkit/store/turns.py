@@ -14,13 +14,26 @@ import zstandard
 
 from rftkit.errors import RunError
 from rftkit.store.database import Reader
-from rftkit.store.records import Turn
+from rftkit.store.records import Json, Turn
 
 _CACHE_BYTES = 12 << 20
 _BYTES_PER_ENTRY = 500
 _CONVERSATIONS_PER_ROLLOUT = 8
 
 _decode_turn = msgspec.json.Decoder(Turn).decode
+
+
+class NewTurn(msgspec.Struct):
+    """A `Turn` on its way in. Its many prompt ids stay JSON, since parsing them is slow."""
+
+    request: Json
+    response: Json
+    prompt_token_ids: msgspec.Raw
+    token_ids: list[int]
+    logprobs: list[float]
+    policy_step: int
+    started_at: float
+    ended_at: float
 
 
 class Base(NamedTuple):
@@ -129,10 +142,9 @@ def _dictionary(earlier: bytes) -> zstandard.ZstdCompressionDict | None:
 def _parameters(size_log: int) -> zstandard.ZstdCompressionParameters:
     # The window and the hash table must span the earlier turn, or its start would not be found.
     return zstandard.ZstdCompressionParameters(
-        strategy=zstandard.STRATEGY_DFAST,
+        strategy=zstandard.STRATEGY_FAST,
         window_log=max(size_log, 10),
         hash_log=max(size_log - 2, 10),
-        chain_log=max(size_log - 3, 10),
-        min_match=6,
+        min_match=7,
         write_checksum=True,
     )

@@ -96,10 +96,8 @@ def question(body: Json) -> q.Question:
     for field, count in (("n", request.n), ("best_of", request.best_of)):
         if count and count > 1:
             raise unsupported(field, "a turn has one reply. Make a call for each.")
-    tools = [
-        q.tool(tool.function.name, tool.function.description, tool.function.parameters)
-        for tool in request.tools or ()
-    ]
+    # As they came, so that the prompt is the one that the model will see in production.
+    tools = body.get("tools") or []
     choice = request.tool_choice
     chosen = q.named_choice(choice.function.name) if isinstance(choice, _Tool) else choice
     options = q.tool_options(tools, chosen, request.parallel_tool_calls) | q.given(

@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+
+from rftkit.cli.export import Format, export
+from rftkit.errors import UsageError
+from rftkit.store import Step, Task
+from tests.fake_vllm import Error
+from tests.runtime.harness import running
+
+ROW = {"prompt": "Hi\n\ud83d", "answer": 2}
+COMMAND = [sys.executable, "-m", "rftkit", "export"]
+
+
+@pytest.fixture
+async def run(tmp_path):
+    """A live run of four two-turn rollouts: per-turn, whole, voided and no rewards."""
+    async with running(tmp_path / "run") as h:
+        await h.store.add_tasks([Task("task", ROW)])
+        lives = [await h.open() for _ in range(4)]
+        for live in lives * 2:
+            await h.chat(live)
+        h.vllm.script(Error())
+        await h.chat(lives[2])
+        for live, rewards in zip(lives, ([0.25, 0.5], [1.0], [0.0]), strict=False):
+            await h.runtime.settle(live, rewards)
+        await h.store.add_step(Step(4, 4, 1.0, 1.0, 7, {}), [lives[0].id])
+        yield h
+
+
+def exported(run, *flags):
+    output = subprocess.run([*COMMAND, run.store.run_dir, *flags], capture_output=True, check=True)
+    return [json.loads(line) for line in output.stdout.splitlines()]
+
+
+async def test_jsonl_has_a_line_per_rollout(run):
+    lines = exported(run, "--format", "jsonl")
+    assert [(line["status"], line["rewards"], line["trained"]) for line in lines] == [
+        ("reward_received", [0.25, 0.5], True),
+        ("reward_received", [1.0], False),
+        ("failed", [0.0], False),
+        ("pending", None, False),
+    ]
+    first = lines[0]
+    assert (first["task"], first["step"], first["split"]) == (ROW, 4, "train")
+    assert lines[2]["cause"] == "upstream_error"
+    for line, turn in zip(first["turns"], run.store.trajectory(first["id"]).turns, strict=True):
+        for field in ("request", "response", "prompt_token_ids", "token_ids", "logprobs"):
+            assert line[field] == getattr(turn, field)
+        assert line["policy_step"] == 3
+
+
+async def test_transitions_have_a_line_per_turn_and_no_reward_for_a_failure(run):
+    lines = exported(run, "--format", "transitions")
+    assert [line["reward"] for line in lines] == [0.25, 0.5, 0.0, 1.0, None, None, None, None]
+    assert [line["done"] for line in lines] == [False, True] * 3 + [False, False]
+    turn = run.store.trajectory(lines[0]["rollout_id"]).turns[0]
+    for field in ("prompt_token_ids", "token_ids", "logprobs"):
+        assert lines[0][field] == getattr(turn, field)
+
+
+async def test_a_reader_that_stops_early_causes_no_error(run):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, run.store.run_dir], **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+async def test_bad_places_are_refused(run, tmp_path):
+    folder = run.store.run_dir
+    with pytest.raises(UsageError, match="is not a run"):
+        export(tmp_path)
+    with pytest.raises(UsageError, match="Could not write"):
+        export(folder, output=tmp_path / "missing" / "out.jsonl")
+    with pytest.raises(UsageError, match="overwrite the run's store"):
+        export(folder, output=folder / "store.db")
+
+
+@pytest.mark.parametrize("format_", [Format.JSONL, Format.TRANSITIONS])
+async def test_memory_does_not_grow_with_the_run(tmp_path, format_):
+    async with running(tmp_path / "run") as h:
+        for _ in range(100):
+            await h.chat(await h.open(), [{"role": "user", "content": "x" * 20_000}])
+    tracemalloc.start()
+    try:
+        export(tmp_path / "run", format_, tmp_path / "out.jsonl")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < (tmp_path / "out.jsonl").stat().st_size / 4
