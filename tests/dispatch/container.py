@@ -7,6 +7,7 @@ import os
 import runpy
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import uvicorn
@@ -25,4 +26,6 @@ if not isinstance(app, BedrockAgentCoreApp):
 listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
 print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
 os.dup2(2, 1)
+# Its input closes when the test ends, however that happens.
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
 uvicorn.Server(uvicorn.Config(app, log_level="warning")).run(sockets=[listener])

@@ -20,7 +20,7 @@ TARGET = "aws_real.py:handler"
 
 @pytest.fixture(scope="module")
 def python():
-    return python_with("sagemaker", "sagemaker-train==1.27.0")
+    return python_with("sagemaker-alone", "sagemaker-train==1.27.0")
 
 
 @pytest.fixture(scope="module")

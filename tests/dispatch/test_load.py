@@ -20,7 +20,7 @@ async def wave(rig, size):
     """`size` rollouts, of which a tenth never finish and are given up once the rest have."""
     started = len(rig.traces("started"))
     stuck = [asyncio.create_task(rig.run(hang=True, notes=TRANSCRIPT)) for _ in range(size // 10)]
-    row = {"prompt": TRANSCRIPT, "result": {"reward": 1, "transcript": TRANSCRIPT}}
+    row = {"notes": TRANSCRIPT, "result": {"reward": 1, "transcript": TRANSCRIPT}}
     everyone = await asyncio.gather(*(rig.run(**row) for _ in range(size - len(stuck))))
     assert {repr(ended.outcome) for ended in everyone} == {repr(Replied([1.0]))}
     await until(lambda: len(rig.traces("started")) == started + size)

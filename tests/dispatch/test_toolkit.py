@@ -33,7 +33,7 @@ def s3():
 def deploy(request, tmp_path):
     python = sys.executable
     if request.param == "real":
-        python = python_with("agentcore-rl-toolkit", "agentcore-rl-toolkit==0.2.0")
+        python = python_with("agentcore-rl-toolkit", "agentcore-rl-toolkit[core]==0.2.0")
 
     @contextmanager
     def deployed(name):

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rftkit.dispatch.files import raise_file_limit
 from rftkit.dispatch.host.loading import load_handler, require_decorated
 from rftkit.dispatch.in_process import InProcessDispatcher
 from rftkit.dispatch.local import LocalProcess, find_python
@@ -21,7 +20,6 @@ def create_dispatcher(
     settings: AgentSettings, *, root: Path, agent: Callable[..., Any] | None = None
 ) -> Dispatcher:
     """The dispatcher for `agent` if given, else for `settings.target`, relative to `root`."""
-    raise_file_limit()
     if agent is not None:
         return _for_function(agent, settings)
     if not settings.targets:

@@ -16,7 +16,7 @@ from rftkit.dispatch.settings import AgentSettings
 from rftkit.errors import UsageError
 from rftkit.store import Cause, Json
 
-STOP_GRACE = 1.0
+STOP_GRACE = 2.0
 
 
 class Process(Protocol):

@@ -13,7 +13,6 @@ from pathlib import Path
 from aiohttp import web
 from yarl import URL
 
-from rftkit.dispatch.files import raise_file_limit
 from rftkit.dispatch.host.calling import Agent
 from rftkit.dispatch.host.loading import Handler, LoadError, load_handler
 from rftkit.dispatch.host.results import to_json
@@ -107,9 +106,19 @@ def serve(target: str, root: Path, host: str, port: int, ready: Callable[[str], 
         handler = load_handler(target, root)
     except LoadError as error:
         raise UsageError(str(error)) from None
-    raise_file_limit()
+    _raise_file_limit()
     with contextlib.suppress(KeyboardInterrupt):
         asyncio.run(_serve(Worker(handler), host, port, ready))
+
+
+def _raise_file_limit() -> None:
+    """A rollout holds three sockets. 10,240 is the most that macOS grants, whatever it claims."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        from resource import RLIMIT_NOFILE, getrlimit, setrlimit
+
+        soft, hard = getrlimit(RLIMIT_NOFILE)
+        if soft >= 0:
+            setrlimit(RLIMIT_NOFILE, (max(soft, hard if 0 <= hard < 10_240 else 10_240), hard))
 
 
 async def _serve(worker: Worker, host: str, port: int, ready: Callable[[str], None]) -> None:
