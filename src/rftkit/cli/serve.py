@@ -99,9 +99,7 @@ async def _serve_until_stopped(runtime: "Runtime", store: "Store", upstream: str
     runtime.set_upstream(upstream, os.environ.get("RFT_UPSTREAM_API_KEY"))
     async with runtime:
         await store.set_run(status="serving")
-        # Calls leave few cycles behind, and at its usual pace the collector slows them down.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        gc.freeze()  # Spares the collector from walking every imported module, again and again.
         print(f"Recording in {store.run_dir}. Ready at {runtime.url}", file=sys.stderr, flush=True)
         await stop.wait()
     await store.set_run(status="stopped")

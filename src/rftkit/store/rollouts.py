@@ -107,7 +107,7 @@ class Recorder:
         """Record a rollout's call `number`, counted from 1, as received by its agent."""
         text = msgspec.json.encode(turn)
         conversation = hash(msgspec.json.encode(turn.request.get("messages", [])[:1]))
-        base = self._bases.closest(rollout_id, conversation) if number > 1 else None
+        base = self._bases.closest(rollout_id, conversation, len(text)) if number > 1 else None
         values = (rollout_id, number, request_digest, base and base.number, compress(text, base))
 
         def write(db: sqlite3.Connection) -> None:

@@ -16,7 +16,9 @@ from rftkit.errors import RunError
 from rftkit.store.database import Reader
 from rftkit.store.records import Json, Turn
 
-_CACHE_BYTES = 12 << 20
+_CACHE_BYTES = 6 << 20
+# A smaller turn wastes too little, stored whole, to be worth reading its forerunners back.
+_WORTH_READING_BACK = 16 << 10
 _BYTES_PER_ENTRY = 500
 _CONVERSATIONS_PER_ROLLOUT = 8
 
@@ -83,10 +85,11 @@ class Bases:
         self._rollouts: OrderedDict[str, dict[int, Base]] = OrderedDict()
         self._size = 0
 
-    def closest(self, rollout_id: str, conversation: int) -> Base | None:
+    def closest(self, rollout_id: str, conversation: int, size: int) -> Base | None:
+        """The turn to build a new one of `size` bytes on."""
         if known := self._rollouts.get(rollout_id):
             return known.get(conversation) or next(reversed(known.values()))
-        return self._latest_stored(rollout_id)
+        return self._latest_stored(rollout_id) if size > _WORTH_READING_BACK else None
 
     def remember(self, rollout_id: str, conversation: int, base: Base) -> None:
         known = self.forget(rollout_id)
