@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import random
 
 from openai import AsyncOpenAI
 
-from rftkit.backends import Serving, Update
+from rftkit import rft_handler
+from rftkit.backends import Checkpoints, Serving, Update
 from rftkit.store import Policy, Store
+from rftkit.training import Summary
 from rftkit.training.config_file import load_config
 from rftkit.training.run import run
 from rftkit_adapters.openai import wrap_client
@@ -17,7 +20,7 @@ client = wrap_client(AsyncOpenAI(api_key="unused", base_url="http://127.0.0.1:9"
 class ScriptedBackend:
     """Serves a `FakeVllm` and keeps each batch that it is given."""
 
-    shows_tools = True
+    shows_tools = serves_while_training = restores_optimizer = True
 
     def __init__(self, vllm, step=0, train_seconds=0):
         self.vllm, self.step, self.train_seconds = vllm, step, train_seconds
@@ -44,6 +47,37 @@ class ScriptedBackend:
 
     async def close(self):
         pass
+
+
+class CheckpointingBackend(ScriptedBackend):
+    """Keeps real checkpoint folders, whose weights are the prompts trained on so far."""
+
+    def __init__(self, vllm, run_dir, **options):
+        super().__init__(vllm, **options)
+        self.checkpoints = Checkpoints(run_dir)
+        self.weights = []
+
+    async def start(self):
+        if steps := self.checkpoints.steps():
+            self.step = steps[-1]
+            self.weights = json.loads((self.checkpoints.open(self.step) / "weights").read_text())
+        else:
+            self._save()
+        return await super().start()
+
+    async def train(self, groups, learning_rate):
+        update = await super().train(groups, learning_rate)
+        self.weights += prompts_of(groups)
+        self._save()
+        return update
+
+    async def prune(self, keep):
+        await super().prune(keep)
+        self.checkpoints.keep_only({*keep, self.step})
+
+    def _save(self):
+        with self.checkpoints.writing(self.step) as folder:
+            (folder / "weights").write_text(json.dumps(self.weights))
 
 
 def write_tasks(path, prompts):
@@ -74,6 +108,30 @@ async def ask(text, **options):
 def trajectories(folder, **filters):
     with Store.read(folder / "run") as store:
         return [store.trajectory(rollout.id) for rollout in store.rollouts(**filters)]
+
+
+def prompts_of(batch):
+    return [group[0].turns[0].request["messages"][0]["content"] for group in batch]
+
+
+def varied(before=None):
+    """An agent whose groups are never flat. It awaits `before(prompt)` between its two calls."""
+
+    @rft_handler
+    async def agent(payload):
+        await ask(payload["prompt"])
+        if before:
+            await before(payload["prompt"])
+            await ask(payload["prompt"])
+        return {"reward": random.random()}
+
+    return agent
+
+
+def recorded(folder):
+    """The run's summary, as `rftkit show` reads it."""
+    with Store.read(folder / "run") as store:
+        return Summary.of(store)
 
 
 def rewards_of(batch):

@@ -15,7 +15,7 @@ from rftkit.store.groups import Group
 
 
 class ArtDriver:
-    shows_tools = False
+    shows_tools = restores_optimizer = False
 
     def __init__(
         self, backend: art.Backend, model: str, learner: LearnerSettings, run_dir: Path
@@ -30,6 +30,8 @@ class ArtDriver:
             lora_config={"rank": learner.lora_rank, "alpha": learner.lora_alpha},
             report_metrics=[],
         )
+        asked = getattr(backend, "_supports_concurrent_training_and_inference", None)
+        self.serves_while_training = bool(asked and asked(self._model))
 
     async def start(self) -> Serving:
         model = self._model

@@ -28,8 +28,8 @@ class Checkpoints:
         """The folder of a checkpoint that this release can read."""
         path = self.path(step)
         try:
-            version = json.loads((path / _MANIFEST).read_bytes())["format_version"]
-        except (OSError, ValueError, KeyError):
+            version = int(json.loads((path / _MANIFEST).read_bytes())["format_version"])
+        except (OSError, ValueError, KeyError, TypeError):
             raise UsageError(f"The checkpoint {path} is missing or damaged.") from None
         if version > FORMAT_VERSION:
             raise UsageError(
@@ -43,7 +43,8 @@ class Checkpoints:
         """A folder to fill, which becomes the checkpoint only once all of it is on disk."""
         scratch = self._folder / f".{step:04d}.partial"
         try:
-            scratch.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(parents=True)
             yield scratch
             manifest = {"format_version": FORMAT_VERSION, "policy_step": step}
             (scratch / _MANIFEST).write_text(json.dumps(manifest))
@@ -60,11 +61,11 @@ class Checkpoints:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def keep_only(self, steps: Collection[int]) -> None:
+        self._sweep()
         for step in set(self.steps()) - set(steps):
             # Renamed first, so that an interrupted deletion does not look like a checkpoint.
             self.path(step).rename(self._folder / f".{step:04d}.deleted")
-        for leftover in self._folder.glob(".*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        self._sweep()
 
     def link(self, name: str, step: int) -> None:
         """Point `name` in the run folder at a checkpoint, if the backend keeps it here."""
@@ -72,7 +73,14 @@ class Checkpoints:
             scratch = self._run_dir / f".{name}"
             scratch.unlink(missing_ok=True)
             scratch.symlink_to(self.path(step).relative_to(self._run_dir), target_is_directory=True)
-            scratch.replace(self._run_dir / name)
+            link = self._run_dir / name
+            if not link.is_symlink() and (link / _MANIFEST).is_file():
+                shutil.rmtree(link)  # the run was copied by a tool that follows links
+            scratch.replace(link)
+
+    def _sweep(self) -> None:
+        for leftover in self._folder.glob(".*"):
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

@@ -13,24 +13,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rftkit.backends.environment import TUNING
 from rftkit.backends.protocol import Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.errors import RunError
 from rftkit.store import Policy
 from rftkit.store.groups import Group
-
-_TUNING = {
-    # Idle OpenMP threads spin for a long time by default, which starves agents on the same cores.
-    "GOMP_SPINCOUNT": "10000",
-    "KMP_BLOCKTIME": "0",
-    # Otherwise glibc maps each large tensor afresh, and page faults cost more than the arithmetic.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "MALLOC_ARENA_MAX": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-}
 
 
 async def send(writer: asyncio.StreamWriter, value: object) -> None:
@@ -45,7 +33,7 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 
 
 class BackendProcess:
-    shows_tools = True
+    shows_tools = serves_while_training = restores_optimizer = True
 
     def __init__(
         self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
@@ -62,7 +50,7 @@ class BackendProcess:
             # Ctrl-C away, so that the trainer decides how the engine stops.
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "rftkit.backends.embedded", str(theirs.fileno())),
-                env={**_TUNING, **os.environ},
+                env={**TUNING, **os.environ},
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=2,

@@ -30,6 +30,12 @@ class Backend(Protocol):
     shows_tools: bool
     """Whether its server is known to put tools in the prompt, whatever the model's template."""
 
+    serves_while_training: bool
+    """Whether a model call made during an update is answered, if only once the update is over."""
+
+    restores_optimizer: bool
+    """Whether it is known to go on from a checkpoint with the optimiser's state."""
+
     async def start(self) -> Serving: ...
 
     async def policy(self, step: int) -> Policy:

@@ -11,6 +11,8 @@ import typer
 
 T = TypeVar("T")
 
+_STOPPING = (signal.SIGINT, signal.SIGTERM)
+
 ConfigArgument = Annotated[Path, typer.Argument(help="An rft.toml, or the folder that holds it.")]
 Overrides = Annotated[
     list[str] | None,
@@ -27,11 +29,12 @@ def run_until_stopped(work: Coroutine[Any, Any, T]) -> T:
 
         def stop(number: int) -> None:
             received.append(number)
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
+            for each in _STOPPING:
+                loop.remove_signal_handler(each)
+                signal.signal(each, signal.SIG_DFL)
             task.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _STOPPING:
             loop.add_signal_handler(number, stop, number)
         return await task
 

@@ -30,7 +30,7 @@ class Collected:
     unscored: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Running:
     number: int
     due: int
@@ -59,6 +59,9 @@ class Collector:
         numbers = itertools.count() if schedule.groups is None else range(schedule.groups)
         self._numbers = itertools.filterfalse(set(consumed).__contains__, numbers)
         self._running: list[_Running] = []
+        self._finished: set[_Running] = set()
+        self._changed = asyncio.Event()
+        self._broken: _Running | None = None
 
     async def take(self, count: int, later_steps: int) -> list[Collected]:
         """`count` groups for this step, or fewer once the tasks have run out."""
@@ -67,9 +70,10 @@ class Collector:
             self._launch(number)
         self._running.sort(key=lambda group: (group.due, group.number))
         while (batch := self._ready(min(count, len(self._running)))) is None:
-            unfinished = [group.work for group in self._running if not group.work.done()]
-            await asyncio.wait(unfinished, return_when=asyncio.FIRST_COMPLETED)
-        self._running = [group for group in self._running if group not in batch]
+            self._changed.clear()
+            await self._changed.wait()
+        self._finished.difference_update(batch)
+        self._running = self._without(batch)
         return [group.work.result() for group in batch]
 
     async def close(self) -> None:
@@ -78,15 +82,16 @@ class Collector:
         await asyncio.gather(*(group.work for group in self._running), return_exceptions=True)
 
     def _ready(self, count: int) -> list[_Running] | None:
-        finished = [group for group in self._running if group.work.done()]
-        for group in finished:
-            group.work.result()  # a full disk or a refused key need not wait for the batch
-        batch = finished[:count]
-        rest = (group for group in self._running if group not in batch)
-        in_time = all(self._turn_of(n) + 1 <= group.due for n, group in enumerate(rest))
-        return (
-            batch if len(batch) == count and (in_time or batch == self._running[:count]) else None
-        )
+        if self._broken:
+            self._broken.work.result()  # a full disk or a refused key need not wait for the batch
+        if len(self._finished) < count:
+            return None
+        batch = [group for group in self._running if group in self._finished][:count]
+        in_time = all(self._turn_of(n) < group.due for n, group in enumerate(self._without(batch)))
+        return batch if in_time or batch == self._running[:count] else None
+
+    def _without(self, batch: list[_Running]) -> list[_Running]:
+        return list(itertools.filterfalse(set(batch).__contains__, self._running))
 
     def _turn_of(self, position: int) -> int:
         """The step that will take a group with `position` others before it."""
@@ -99,16 +104,25 @@ class Collector:
             (t.rollout.slot.step for t in kept.values() if t.rollout.slot), default=self.step
         )
         work = asyncio.create_task(self._collect(number, kept))
-        self._running.append(_Running(number, oldest + staleness, work))
+        group = _Running(number, oldest + staleness, work)
+        self._running.append(group)
+        work.add_done_callback(lambda _: self._ended(group))
+
+    def _ended(self, group: _Running) -> None:
+        if group.work.cancelled() or group.work.exception():
+            self._broken = self._broken or group
+        self._finished.add(group)
+        self._changed.set()
 
     def _survivors(self, number: int, oldest_step: int) -> dict[int, Trajectory]:
         """Rollouts of this group that an earlier process finished, if they are still fresh."""
         kept = {}
         for rollout in self._store.rollouts(split="train", group=number):
-            if rollout.slot and rollout.slot.step >= oldest_step:
+            slot = rollout.slot
+            if slot and slot.step >= oldest_step and slot.task_id == self._schedule.task(number).id:
                 trajectory = self._store.trajectory(rollout.id)
                 if self._executor.rules.counts(trajectory):
-                    kept[rollout.slot.index] = trajectory
+                    kept[slot.index] = trajectory
         return kept
 
     async def _collect(self, number: int, kept: dict[int, Trajectory]) -> Collected:

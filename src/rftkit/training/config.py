@@ -1,9 +1,10 @@
 """The tables of `rft.toml`. Those that belong to one layer are defined there."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.dispatch import AgentSettings
@@ -56,6 +57,17 @@ class RuntimeSettings(_Table):
     tls_key: str | None = None
 
 
+class RunSettings(_Table):
+    mirror: str | None = None
+
+    @field_validator("mirror")
+    @classmethod
+    def _check_mirror(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"s3://[\w.-]{3,255}(/.{0,800})?", url):
+            raise ValueError("it must look like s3://bucket/prefix, with a prefix for each run")
+        return url
+
+
 class Config(_Table):
     model: str = Field(min_length=1)
     agent: AgentSettings = AgentSettings()
@@ -65,6 +77,7 @@ class Config(_Table):
     sampling: SamplingSettings = SamplingSettings()
     backend: BackendSettings = BackendSettings()
     runtime: RuntimeSettings = RuntimeSettings()
+    run: RunSettings = RunSettings()
     judge: JudgeSettings | None = None
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)

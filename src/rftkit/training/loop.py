@@ -12,6 +12,7 @@ from rftkit.training import alarms
 from rftkit.training.collector import Collected, Collector
 from rftkit.training.config import Config
 from rftkit.training.failures import count_by_cause, explain
+from rftkit.training.mirror import Mirror
 from rftkit.training.progress import Progress
 from rftkit.training.schedule import Schedule
 from rftkit.training.services import Services
@@ -24,14 +25,20 @@ _OUTAGE_GROUPS = 4
 
 class Loop:
     def __init__(
-        self, config: Config, tasks: TaskSet, store: Store, services: Services, progress: Progress
+        self,
+        config: Config,
+        tasks: TaskSet,
+        store: Store,
+        services: Services,
+        progress: Progress,
+        mirror: Mirror | None,
     ) -> None:
-        self._config, self._store, self._progress = config, store, progress
+        self._config, self._store, self._progress, self._mirror = config, store, progress, mirror
         self._services, self._backend, self._policy = services, services.backend, services.policy
         self._steps = store.steps()
         self._schedule = Schedule(tasks.train, config.train)
         consumed = [group for step in self._steps for group in step.groups]
-        self._groups_done = len(consumed)
+        self._groups_done = sum(map(self._schedule.includes, consumed))
         self._failed_in_a_row = self._late_calls = 0
         self._outage_groups = min(_OUTAGE_GROUPS, len(tasks.train))
         executor, judge, tick = services.executor, services.judge, progress.rollout_done
@@ -48,7 +55,7 @@ class Loop:
                 self._collector.step, self._collector.policy = done + 1, self._policy
                 if not left or done % self._config.eval.every == 0:
                     await self._validate(done)
-                await self._keep_checkpoints()
+                await self._keep_checkpoints(last=not left)
                 if not left:
                     return
                 await self._step(done + 1, later_steps=left - 1)
@@ -146,14 +153,19 @@ class Loop:
             await self._store.add_eval(evaluation)
             self._progress.say(f"validation after step {step}: {describe_eval(evaluation)}")
 
-    async def _keep_checkpoints(self) -> None:
-        """The latest, the best, and any that an open rollout is still sampling from."""
+    async def _keep_checkpoints(self, last: bool) -> None:
+        """The latest, the best, and any that an open rollout or the mirror is still reading."""
+        if self._mirror and last:
+            await self._mirror.idle()
         latest = self._policy.step
         best = evaluation.policy_step if (evaluation := best_of(self._store.evals())) else latest
         checkpoints = Checkpoints(self._store.run_dir)
         checkpoints.link("latest", latest)
         checkpoints.link("best", best)
-        await self._backend.prune({latest, best, *self._services.executor.leases})
+        copying = self._mirror.leases if self._mirror else ()
+        await self._backend.prune({latest, best, *self._services.executor.leases, *copying})
+        if self._mirror and not last:
+            self._mirror.update()
 
     async def _enter(self, status: str, rollouts: int | None = None) -> None:
         self._progress.phase(status, rollouts)

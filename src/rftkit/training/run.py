@@ -4,18 +4,19 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from rftkit.backends import Backend, LearnerSettings, create_backend
 from rftkit.errors import RunError, UsageError
 from rftkit.store import Store
-from rftkit.tasks import load_tasks
+from rftkit.tasks import TaskSet, load_tasks
 from rftkit.training.concurrency import first_of
 from rftkit.training.config import Config
 from rftkit.training.config_file import ConfigSource, load_config
 from rftkit.training.loop import Loop
+from rftkit.training.mirror import mirrored, restore
 from rftkit.training.progress import Progress
 from rftkit.training.resume import identity, rewind
 from rftkit.training.services import Agent, start_services
@@ -55,22 +56,26 @@ def backend_for(config: Config, run_dir: Path, art_backend: Any = None) -> Backe
 
 
 async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | None) -> Summary:
-    with Store.open(run_dir) as store, Progress() as progress:
-        if config.tasks.description and "status" not in store.run():
-            await store.set_run(status="generating")
-        tasks = await load_tasks(
-            config.tasks, root=config.root, run_dir=run_dir, seed=config.train.seed
+    if config.train.max_staleness and not backend.serves_while_training:
+        raise UsageError(
+            f"train.max_staleness is {config.train.max_staleness}, but this backend does not say "
+            "that it can serve while it trains. Set it to 0."
         )
+    url = config.run.mirror
+    restored = url and await restore(url, run_dir)
+    with Store.open(run_dir) as store, Progress() as progress:
+        if restored:
+            progress.say(f"Restored {run_dir} from {url}.")
+        tasks = await _tasks(config, store)
         for warning in tasks.warnings:
             progress.warn(warning)
-        policy_step = rewind(store, identity(config, tasks))
-        if steps := len(store.steps()):
-            progress.say(f"Going on with {run_dir} after step {steps}.")
-        progress.say(
-            f"Loading {config.model} for {len(tasks.train)} training and "
-            f"{len(tasks.validation)} validation tasks."
-        )
-        async with _status_kept(store), start_services(config, store, backend, agent) as services:
+        policy_step = rewind(store, config, tasks)
+        _announce(config, tasks, store, backend, progress)
+        async with (
+            mirrored(url, store, progress.warn) if url else nullcontext() as mirror,
+            _status_kept(store),
+            start_services(config, store, backend, agent) as services,
+        ):
             if services.policy.step != policy_step:
                 raise UsageError(
                     f"{run_dir} has recorded {policy_step} updates, but the backend's weights "
@@ -80,14 +85,49 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
             await store.set_run(
                 identity=identity(config, tasks), config=config.model_dump(mode="json")
             )
-            await first_of(Loop(config, tasks, store, services, progress).run(), backend.watch())
+            loop = Loop(config, tasks, store, services, progress, mirror)
+            await first_of(loop.run(), backend.watch())
         return Summary.of(store)
+
+
+async def _tasks(config: Config, store: Store) -> TaskSet:
+    # A mistake in the config must not change the status of a run that has begun.
+    generating = config.tasks.description and "started_at" not in store.run()
+    async with _failure_kept(store) if generating else nullcontext():
+        if generating:
+            await store.set_run(status="generating", error=None)
+        return await load_tasks(
+            config.tasks, root=config.root, run_dir=store.run_dir, seed=config.train.seed
+        )
+
+
+def _announce(
+    config: Config, tasks: TaskSet, store: Store, backend: Backend, progress: Progress
+) -> None:
+    if steps := len(store.steps()):
+        progress.say(f"Going on with {store.run_dir} after step {steps}.")
+        if not backend.restores_optimizer:
+            progress.warn(
+                "This backend keeps its own checkpoints. Unless they hold the optimiser's state, "
+                "the optimiser starts afresh."
+            )
+    progress.say(
+        f"Loading {config.model} for {len(tasks.train)} training and "
+        f"{len(tasks.validation)} validation tasks."
+    )
 
 
 @asynccontextmanager
 async def _status_kept(store: Store) -> AsyncIterator[None]:
     started = store.run().get("started_at") or time.time()
-    await store.set_run(status="starting", error=None, started_at=started, ended_at=None)
+    async with _failure_kept(store):
+        await store.set_run(status="starting", error=None, started_at=started, ended_at=None)
+        yield
+    await store.set_run(status="completed", ended_at=time.time())
+
+
+@asynccontextmanager
+async def _failure_kept(store: Store) -> AsyncIterator[None]:
     try:
         yield
     except (Exception, asyncio.CancelledError) as error:
@@ -99,4 +139,3 @@ async def _status_kept(store: Store) -> AsyncIterator[None]:
                 ended_at=time.time(),
             )
         raise
-    await store.set_run(status="completed", ended_at=time.time())

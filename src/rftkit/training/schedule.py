@@ -21,6 +21,9 @@ class Schedule:
         epoch, position = divmod(group, len(self._tasks))
         return self._order(epoch)[position]
 
+    def includes(self, group: int) -> bool:
+        return self.groups is None or group < self.groups
+
     def steps_left(self, steps_done: int, groups_done: int) -> int:
         if self.groups is not None:
             return max(0, math.ceil((self.groups - groups_done) / self._settings.groups_per_step))

@@ -1,9 +1,12 @@
 """A run's results, as data and in words."""
 
+import fcntl
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rftkit.store import Eval, Json, Step, Store
+
+_ENDED = ("completed", "failed", "stopped")
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,12 @@ class Summary:
 
     @classmethod
     def of(cls, store: Store) -> "Summary":
+        # Asked before and after, because a run may begin or end while its record is being read.
+        was_live = _has_writer(store.run_dir)
         record, best = store.run(), store.run_dir / "best"
         status = record.pop("status", "serving")
+        if status not in _ENDED and not (was_live or _has_writer(store.run_dir)):
+            status = "killed"
         adapter = best if best.is_dir() else None
         return cls(store.run_dir, status, store.steps(), store.evals(), adapter, record)
 
@@ -49,6 +56,8 @@ class Summary:
         lines = [f"Run {self.run_dir}: {self.status}, {len(self.steps)} steps, {updates} updates"]
         if error := self.record.get("error"):
             lines.append(f"Error:   {error}")
+        if self.status == "killed":
+            lines.append("Its process ended without warning. Run the same command to go on.")
         best = best_of(self.evals)
         if best:
             lines.append(f"Before:  {describe_eval(self.evals[0])}")
@@ -64,6 +73,16 @@ class Summary:
         if self.adapter:
             lines.append(f"Adapter: {self.adapter}")
         return "\n".join(lines)
+
+
+def _has_writer(run_dir: Path) -> bool:
+    """Whether a process holds the store's lock, which the system frees however that one ends."""
+    try:
+        with (run_dir / "store.lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
 
 
 def best_of(evals: list[Eval]) -> Eval | None:
@@ -84,6 +103,7 @@ def describe_step(step: Step) -> str:
     return (
         f"reward {_number(step.reward_mean)}  groups: {groups}  "
         f"{step.trained_tokens} tokens  {step.seconds:.1f} s{_failures(step.failures)}"
+        + (f"  ({late:g} late calls refused)" if (late := step.metrics.get("late_calls")) else "")
     )
 
 

@@ -1,0 +1,198 @@
+"""The run's copy in S3, through boto3 on moto."""
+
+import hashlib
+import json
+import threading
+
+import boto3
+import moto
+import pytest
+from botocore.client import BaseClient
+from botocore.exceptions import EndpointConnectionError
+
+from rftkit.errors import RunError, UsageError
+from tests.runtime.harness import until
+from tests.training.support import (
+    CheckpointingBackend,
+    recorded,
+    run_with,
+    trajectories,
+    varied,
+)
+
+MANIFEST = "team/one/rftkit-mirror.json"
+PROMPTS = list("abcdef")
+
+
+@pytest.fixture(autouse=True)
+def s3():
+    with moto.mock_aws():
+        client = boto3.client("s3", region_name="us-east-1")
+        client.create_bucket(Bucket="runs")
+        yield client
+
+
+@pytest.fixture
+def go(tmp_path, vllm):
+    """Runs on a machine, which is a folder. The latest backend is `go.backend`."""
+
+    async def go(machine, steps, handler=None, mirror="s3://runs/team/one"):
+        (folder := tmp_path / machine).mkdir(exist_ok=True)
+        go.backend = CheckpointingBackend(vllm, folder / "run")
+        tables = {"train": {"steps": steps, "groups_per_step": 1}, "run": {"mirror": mirror}}
+        return await run_with(folder, go.backend, handler or varied(), *PROMPTS, **tables)
+
+    return go
+
+
+@pytest.fixture
+def intercept(monkeypatch):
+    """Has `hook(key)` called before each object is put."""
+
+    def intercept(hook):
+        def call(client, operation, arguments):
+            if operation == "PutObject":
+                hook(arguments["Key"])
+            return original(client, operation, arguments)
+
+        monkeypatch.setattr(BaseClient, "_make_api_call", call)
+
+    original = BaseClient._make_api_call
+    return intercept
+
+
+def manifest(s3):
+    return json.load(s3.get_object(Bucket="runs", Key=MANIFEST)["Body"])
+
+
+def keys(s3):
+    return {entry["Key"] for entry in s3.list_objects_v2(Bucket="runs")["Contents"]}
+
+
+def unreachable():
+    raise EndpointConnectionError(endpoint_url="s3")
+
+
+async def test_another_machine_goes_on_and_pruned_checkpoints_leave(go, s3, tmp_path, vllm):
+    s3.put_object(Bucket="runs", Key="team/one/rftkit-files/notes.txt", Body=b"mine")
+    (tmp_path / "a/run/tasks").mkdir(parents=True)
+    (tmp_path / "a/run/tasks/train.jsonl").write_text("generated")
+    first = await go("a", 3)
+    second = await go("b", 6)
+
+    assert second.steps[:3] == first.steps
+    assert sorted(go.backend.weights) == PROMPTS
+    assert len(vllm.requests) == len(trajectories(tmp_path / "b")) == 24
+    assert (tmp_path / "b/run/tasks/train.jsonl").read_text() == "generated"
+    assert (tmp_path / "b/run/best").resolve().name == "0006"
+    assert go.backend.checkpoints.steps() == [6]
+    files = manifest(s3)["files"]
+    assert {name for name in files if "checkpoints" in name} == {
+        "checkpoints/0006/weights",
+        "checkpoints/0006/rftkit.json",
+    }
+    wanted = [*files.values(), "notes.txt"]
+    assert keys(s3) == {MANIFEST, *(f"team/one/rftkit-files/{name}" for name in wanted)}
+
+
+async def test_each_step_is_mirrored_while_the_run_goes_on(go, s3):
+    async def after_the_last_step_is_mirrored(prompt):
+        await until(lambda: manifest(s3)["steps"] == go.backend.step and manifest(s3)["files"])
+
+    summary = await go("a", 3, varied(after_the_last_step_is_mirrored))
+    assert [step.failures for step in summary.steps] == [{}] * 3
+
+
+async def test_a_slow_mirror_holds_up_no_step_and_keeps_its_checkpoint(
+    go, s3, intercept, tmp_path, capsys
+):
+    done = threading.Event()
+    intercept(lambda key: key == MANIFEST or done.wait(60))
+
+    async def release_at_the_last_step(prompt):
+        if go.backend.step == 3 and not done.is_set():
+            assert 0 in go.backend.checkpoints.steps()
+            assert manifest(s3)["files"] == {}
+            done.set()
+
+    summary = await go("a", 4, varied(release_at_the_last_step))
+    assert [step.failures for step in summary.steps] == [{}] * 4
+    assert (manifest(s3)["steps"], go.backend.checkpoints.steps()) == (4, [4])
+    assert "behind" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("breaks_at", ["rftkit-files", MANIFEST])
+async def test_a_copy_cut_short_leaves_the_last_whole_one(go, intercept, capsys, breaks_at):
+    await go("a", 2)
+    intercept(lambda key: go.backend.step > 2 and breaks_at in key and unreachable())
+    with pytest.raises(RunError, match=r"Training is complete.*mirror is behind"):
+        await go("a", 4)
+    assert "warning: The mirror is behind" in capsys.readouterr().err
+
+    intercept(lambda key: None)
+    await go("b", 6)
+    assert "after step 2" in capsys.readouterr().err
+    assert sorted(go.backend.weights) == PROMPTS
+
+
+async def test_the_same_command_brings_a_mirror_that_is_behind_up_to_date(go, s3):
+    await go("a", 2, mirror=None)
+    await go("a", 2)
+    assert manifest(s3)["steps"] == 2
+
+
+async def test_a_folder_that_is_behind_or_another_run_cannot_overwrite_the_mirror(go, s3):
+    await go("a", 1)
+    await go("b", 2)
+    await go("c", 3, mirror=None)
+    before = manifest(s3)
+    for machine in "ac":
+        with pytest.raises(UsageError, match=r"holds steps that .* does not.*empty folder"):
+            await go(machine, 4)
+    assert manifest(s3) == before
+
+
+async def test_a_trainer_whose_mirror_was_taken_over_stops(go, s3, tmp_path):
+    theirs = {"writer": "another", "steps": 0, "files": {}}
+
+    async def take_over(prompt):
+        await until(lambda: manifest(s3)["files"] or manifest(s3) == theirs)
+        s3.put_object(Bucket="runs", Key=MANIFEST, Body=json.dumps(theirs))
+
+    with pytest.raises(RunError, match="Another trainer has taken over"):
+        await go("a", 500, varied(take_over))
+    assert (manifest(s3), recorded(tmp_path / "a").status) == (theirs, "failed")
+
+
+async def test_a_damaged_copy_is_not_restored(go, s3, tmp_path):
+    await go("a", 1)
+    key = f"team/one/rftkit-files/{manifest(s3)['files']['checkpoints/0001/weights']}"
+    s3.put_object(Bucket="runs", Key=key, Body=b"[]")
+    with pytest.raises(UsageError, match=r"copy of weights .* is damaged"):
+        await go("b", 2)
+    assert not list((tmp_path / "b/run").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"format_version": 2, "files": []}, "newer rftkit"),
+        ({"files": {"tasks/../../outside": hashlib.sha256().hexdigest()}}, "damaged"),
+        ([], "damaged"),
+    ],
+)
+async def test_a_manifest_that_cannot_be_read_is_left_alone(go, s3, content, message):
+    s3.put_object(Bucket="runs", Key=MANIFEST, Body=json.dumps(content))
+    with pytest.raises(UsageError, match=message):
+        await go("a", 1)
+    assert manifest(s3) == content
+
+
+@pytest.mark.parametrize(
+    ("mirror", "message"),
+    [("s3://nowhere/run", "NoSuchBucket.*Check run.mirror"), ("runs/one", "s3://bucket/prefix")],
+)
+async def test_a_wrong_mirror_is_refused_before_any_rollout(go, vllm, mirror, message):
+    with pytest.raises(UsageError, match=message):
+        await go("a", 1, mirror=mirror)
+    assert not vllm.requests
