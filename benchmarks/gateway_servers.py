@@ -65,10 +65,12 @@ async def lightning(folder: Path, upstream_url: str, rollouts: list[str]) -> Asy
     command += ["default_proxy.model_name=m", f"hydra.run.dir={folder / 'hydra'}"]
     async with _process(command, folder, f"{url}/healthz") as process:
         async with aiohttp.ClientSession(url, raise_for_status=True) as session:
-            await session.post("/api/models", json=[{"model": "m", "endpoint": upstream_url}])
-            await session.post(
-                "/api/rollouts", json=[{"input": {}, "rollout_id": id_} for id_ in rollouts]
-            )
+            for route, records in (
+                ("/api/models", [{"model": "m", "endpoint": upstream_url}]),
+                ("/api/rollouts", [{"input": {}, "rollout_id": id_} for id_ in rollouts]),
+            ):
+                async with session.post(route, json=records) as response:
+                    await response.read()
         path = "attempt/0/mode/train/openai/v1/chat/completions"
         yield Server("Agent Lightning", process, lambda id_: f"{url}/proxy/rollout/{id_}/{path}")
 

@@ -144,10 +144,11 @@ def _dictionary(earlier: bytes) -> zstandard.ZstdCompressionDict | None:
 @cache
 def _parameters(size_log: int) -> zstandard.ZstdCompressionParameters:
     # The window and the hash table must span the earlier turn, or its start would not be found.
+    # For short turns the least table that does so is twice as fast, and about as good.
     return zstandard.ZstdCompressionParameters(
         strategy=zstandard.STRATEGY_FAST,
         window_log=max(size_log, 10),
-        hash_log=max(size_log - 2, 10),
+        hash_log=max(size_log - (4 if size_log <= 16 else 2), 10),
         min_match=7,
         write_checksum=True,
     )
