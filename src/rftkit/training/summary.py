@@ -25,7 +25,7 @@ class Summary:
         # Asked before and after, because a run may begin or end while its record is being read.
         was_live = _has_writer(store.run_dir)
         record, best = store.run(), store.run_dir / "best"
-        status = record.pop("status", "serving")
+        status = record.pop("status", "starting" if was_live else "stopped")
         if status not in _ENDED and not (was_live or _has_writer(store.run_dir)):
             status = "killed"
         adapter = best if best.is_dir() else None
