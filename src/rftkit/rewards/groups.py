@@ -1,8 +1,9 @@
 """Pure functions from finished rollouts to rewards, and from rewards to groups."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from rftkit.store import Cause, Failure, GroupOutcome, Trajectory
 from rftkit.store.groups import Group, Member
@@ -50,11 +51,22 @@ class Rules:
     def rewards(self, trajectories: Sequence[Trajectory]) -> list[list[float] | None]:
         """A reward for each turn of each rollout; None for a rollout that is left out."""
         own = [self._own_rewards(trajectory) for trajectory in trajectories]
-        lowest = min((sum(rewards) for rewards in own if rewards), default=None)
+        earned = [rewards for rewards in own if rewards]
         for index, trajectory in enumerate(trajectories):
-            if lowest is not None and self.failure(trajectory) and self.counts(trajectory):
-                own[index] = own[index] or _at_the_end(lowest, trajectory)
+            if earned and self.failure(trajectory) and self.counts(trajectory):
+                own[index] = own[index] or self._lowest(earned, trajectory)
         return own
+
+    def _lowest(self, earned: list[list[float]], trajectory: Trajectory) -> list[float]:
+        if not self.per_turn:
+            return _at_the_end(min(map(sum, earned)), trajectory)
+        # The lowest total, paid at the end, could be the best return of a later turn.
+        returns = list(map(_returns_to_go, earned))
+        lowest = [
+            min((each[turn] for each in returns if turn < len(each)), default=0.0)
+            for turn in range(len(trajectory.turns))
+        ]
+        return [now - later for now, later in pairwise([*lowest, 0.0])]
 
     def _penalised(self, failure: Failure) -> bool:
         return self.error_reward is not None and failure.cause is Cause.AGENT_ERROR
@@ -79,6 +91,10 @@ def _at_the_end(reward: float, trajectory: Trajectory) -> list[float]:
     return [0.0] * (len(trajectory.turns) - 1) + [reward]
 
 
+def _returns_to_go(rewards: list[float]) -> list[float]:
+    return list(accumulate(reversed(rewards)))[::-1]
+
+
 @dataclass(frozen=True, slots=True)
 class Comparison:
     """One task's rollouts. `totals` has the reward of each that counts, by rollout id."""
@@ -101,7 +117,7 @@ def compare(trajectories: Sequence[Trajectory], rules: Rules) -> Comparison:
     if rules.per_turn:
         groups = [[] for _ in range(max((len(t.turns) for t, _ in scored), default=0))]
         for trajectory, rewards in scored:
-            returns = reversed(list(accumulate(reversed(rewards))))
+            returns = _returns_to_go(rewards)
             for group, turn, to_go in zip(groups, trajectory.turns, returns, strict=False):
                 group.append(Member([turn], to_go))
     totals = {trajectory.rollout.id: sum(rewards) for trajectory, rewards in scored}
@@ -109,4 +125,8 @@ def compare(trajectories: Sequence[Trajectory], rules: Rules) -> Comparison:
 
 
 def _has_signal(group: Group) -> bool:
-    return any(abs(member.reward - group[0].reward) > _SMALLEST_GAP for member in group)
+    """A difference that is only rounding would be scaled up to a whole advantage."""
+    return not all(
+        math.isclose(member.reward, group[0].reward, rel_tol=_SMALLEST_GAP, abs_tol=_SMALLEST_GAP)
+        for member in group
+    )

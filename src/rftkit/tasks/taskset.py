@@ -1,7 +1,10 @@
 """A run's tasks: their ids, their two splits and their fingerprint."""
 
 import asyncio
+import gc
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +34,19 @@ async def load_tasks(settings: TaskSettings, *, root: Path, run_dir: Path, seed:
     return await asyncio.to_thread(_load, settings, generated, root, seed)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Rows hold no cycles, and each collection would walk all of those read so far."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def _load(settings: TaskSettings, generated: Generated | None, root: Path, seed: int) -> TaskSet:
     column = settings.prompt_column
     if generated:

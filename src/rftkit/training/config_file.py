@@ -19,6 +19,7 @@ from rftkit.training.config import Config
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 _MAX_BYTES = 1 << 20
+_MODEL_KEYS = ("model", "api_base", "api_key_env")
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
 
 
@@ -77,15 +78,23 @@ def _apply(data: Json, override: str) -> None:
 
 
 def _fill_in_for_description(data: Json) -> None:
-    """A run from a description alone uses the built-in agent, judged by the tasks' writer."""
+    """A run from a description alone uses the built-in agent, and one model to write and judge."""
     tasks, agent = data.get("tasks"), data.setdefault("agent", {})
     if not (isinstance(tasks, dict) and isinstance(agent, dict) and tasks.get("description")):
         return
     if agent.setdefault("target", BUILT_IN_AGENT) == BUILT_IN_AGENT:
-        judge = data.setdefault("judge", {})
-        if isinstance(judge, dict) and "model" not in judge:
-            shared = {k: tasks[k] for k in ("model", "api_base", "api_key_env") if k in tasks}
-            data["judge"] = shared | judge
+        data.setdefault("judge", {})
+    if isinstance(judge := data.get("judge"), dict):
+        _lend_model(tasks, judge)
+        _lend_model(judge, tasks)
+
+
+def _lend_model(lender: Json, borrower: Json) -> None:
+    """A table that names another model or URL must not be sent the lender's key."""
+    if all(borrower.get(key, lender.get(key)) == lender.get(key) for key in ("model", "api_base")):
+        borrower.update({key: lender[key] for key in _MODEL_KEYS if key in lender} | borrower)
+    elif "model" in lender:
+        borrower.setdefault("model", lender["model"])
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -1,0 +1,26 @@
+"""`rftkit check`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from rftkit.cli.options import ConfigArgument, Overrides, run_until_stopped
+
+
+def check(
+    config: ConfigArgument,
+    groups: Annotated[int, typer.Option(min=1, max=4096, help="How many tasks to try.")] = 4,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Try a few real rollouts, and say what would stop learning."""
+    from rftkit.training import checkup
+    from rftkit.training.config_file import load_config
+    from rftkit.training.progress import printable
+
+    found = run_until_stopped(checkup.check(load_config(config, overrides or ()), groups))
+    print(json.dumps(asdict(found), indent=2) if as_json else printable(str(found)))
+    if found.problems:
+        raise typer.Exit(1)

@@ -1,0 +1,64 @@
+"""`rftkit eval`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rftkit.cli.options import ConfigArgument, Overrides, run_until_stopped
+from rftkit.errors import UsageError
+
+
+def eval(
+    config: ConfigArgument,
+    run_dir: Annotated[
+        Path | None,
+        typer.Option(help="The run to read.", show_default="runs/default beside the config"),
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(help="best, latest or a checkpoint's number.", show_default="best")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A LiteLLM model to measure too, as a yardstick.")
+    ] = None,
+    api_base: Annotated[str | None, typer.Option(help="The yardstick's URL.")] = None,
+    api_key_env: Annotated[
+        str | None, typer.Option(help="The variable with its key, if not the provider's usual.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Rollouts for each task.", show_default="eval.samples")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="For every model.", show_default="eval.temperature")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only this many tasks.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Compare the base model with a checkpoint, or with any other model."""
+    from rftkit.training.config_file import load_config
+    from rftkit.training.evaluation import evaluate
+    from rftkit.training.progress import printable
+    from rftkit.training.run import run_folder
+
+    if (api_base or api_key_env) and not model:
+        raise UsageError(
+            "--api-base and --api-key-env belong to a yardstick. Name it with --model."
+        )
+    given = {"samples": samples, "temperature": temperature}
+    flags = [f"eval.{key}={value}" for key, value in given.items() if value is not None]
+    loaded = load_config(config, [*(overrides or ()), *flags])
+    folder, yardstick = run_folder(loaded, run_dir), None
+    if model:
+        # Without this, importing LiteLLM downloads a price list.
+        os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+        from rftkit.training.yardstick import Yardstick
+
+        yardstick = Yardstick(model, api_base, api_key_env)
+    # A yardstick is of use before there is any run.
+    run = folder if run_dir or checkpoint or not model or folder.exists() else None
+    work = evaluate(loaded, run, checkpoint or "best", yardstick=yardstick, limit=limit)
+    card = run_until_stopped(work)
+    print(json.dumps(card.to_json(), indent=2) if as_json else printable(str(card)))

@@ -1,0 +1,190 @@
+"""Compares the base model with a checkpoint or a yardstick, in a scratch folder."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rftkit.backends import Backend, Checkpoints
+from rftkit.errors import RunError, UsageError
+from rftkit.rewards.judge import Judge
+from rftkit.store import Failure, Json, Policy, Store, Task
+from rftkit.tasks import load_tasks
+from rftkit.training.concurrency import first_of
+from rftkit.training.config import Config
+from rftkit.training.estimates import rate_of
+from rftkit.training.failures import count_by_cause, explain
+from rftkit.training.progress import Progress
+from rftkit.training.run import backend_for
+from rftkit.training.scorecard import Score, Scorecard, by_reward, task_means
+from rftkit.training.services import Agent, Services, start_services
+from rftkit.training.validation import Samples, Validator, floor_of, has_rewards, marks, wins
+
+if TYPE_CHECKING:
+    from rftkit.training.yardstick import Yardstick
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    name: str
+    source: str
+    samples: Samples
+    failures: dict[str, Failure]
+
+
+async def evaluate(
+    config: Config,
+    run_dir: Path | None,
+    checkpoint: str = "best",
+    *,
+    yardstick: "Yardstick | None" = None,
+    limit: int | None = None,
+    agent: Agent | None = None,
+    backends: Callable[[Config, Path], Backend] = backend_for,
+) -> Scorecard:
+    """Measure the base model, a checkpoint of the run if one is named, and the yardstick if any."""
+    with tempfile.TemporaryDirectory(prefix="rftkit-eval-") as name, Progress() as progress:
+        scratch, recorded = Path(name), _identity_of(run_dir, config)
+        source = run_dir and _find_checkpoint(run_dir, checkpoint)
+        tuned = source and _with_adapter(config, source, scratch / "adapter")
+        tasks = await _validation_tasks(config, run_dir, scratch, recorded, progress)
+        trial = _Trial(tasks[:limit], scratch, progress, agent, backends)
+        plain = _with_train(config, init_adapter=None)
+        entrants = await trial.run(plain, "base", config.model, yardstick)
+        if tuned:
+            entrants[1:1] = await trial.run(tuned, "tuned", str(source), None)
+        scores = await _scores(entrants, config)
+        return Scorecard(len(trial.tasks), config.eval.samples, config.eval.temperature, scores)
+
+
+def _identity_of(run_dir: Path | None, config: Config) -> Json:
+    if run_dir is None:
+        return {}
+    with Store.read(run_dir) as store:
+        recorded: Json = store.run().get("identity", {})
+    if recorded.get("model", config.model) != config.model:
+        raise UsageError(
+            f"{run_dir} trained {recorded['model']}, but the config's model is {config.model}. "
+            "Use the config that the run was trained with."
+        )
+    return recorded
+
+
+def _find_checkpoint(run_dir: Path, name: str) -> Path:
+    checkpoints = Checkpoints(run_dir)
+    step = (run_dir / name).resolve().name if name in ("best", "latest") else name
+    if step.isdecimal() and int(step) in checkpoints.steps():
+        return checkpoints.open(int(step))
+    if not (kept := checkpoints.steps()):
+        raise UsageError(f"{run_dir} has no checkpoint yet. Run `rftkit train` first.")
+    raise UsageError(
+        f"{run_dir} has no checkpoint {name!r}. "
+        f"Choose best, latest or one of these: {', '.join(map(str, kept))}."
+    )
+
+
+def _with_adapter(config: Config, source: Path, copy: Path) -> Config:
+    """The adapter is copied, since a run that is still training may delete it."""
+    try:
+        shutil.copytree(source, copy, ignore=shutil.ignore_patterns("optimizer*"))
+        shape = json.loads((copy / "adapter_config.json").read_bytes())
+        rank, alpha = shape["r"], shape["lora_alpha"]
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"Cannot read the checkpoint {source}: {error}") from None
+    return _with_train(config, init_adapter=str(copy), lora_rank=rank, lora_alpha=alpha)
+
+
+def _with_train(config: Config, **changes: object) -> Config:
+    return config.model_copy(update={"train": config.train.model_copy(update=changes)})
+
+
+async def _validation_tasks(
+    config: Config, run_dir: Path | None, scratch: Path, recorded: Json, progress: Progress
+) -> list[Task]:
+    if config.tasks.description and run_dir and (run_dir / "tasks").is_dir():
+        shutil.copytree(run_dir / "tasks", scratch / "tasks")
+    # The run's seed chose which tasks were held out.
+    seed = recorded.get("train.seed", config.train.seed)
+    tasks = await load_tasks(config.tasks, root=config.root, run_dir=scratch, seed=seed)
+    if not tasks.validation:
+        raise UsageError(
+            "There are no validation tasks to measure on. Set tasks.validation to a file of tasks "
+            "that the model was not trained on."
+        )
+    for warning in tasks.warnings:
+        progress.warn(warning)
+    if recorded.get("tasks", tasks.fingerprint) != tasks.fingerprint:
+        progress.warn("These are not the run's tasks. Check that it was not trained on them.")
+    if config.eval.samples > 1 and config.eval.temperature == 0:
+        progress.warn("At temperature 0 a task's samples are all alike. Pass --temperature 1.")
+    return tasks.validation
+
+
+@dataclass(frozen=True)
+class _Trial:
+    tasks: list[Task]
+    scratch: Path
+    progress: Progress
+    agent: Agent | None
+    backends: Callable[[Config, Path], Backend]
+
+    async def run(
+        self, config: Config, name: str, source: str, yardstick: "Yardstick | None"
+    ) -> list[_Entrant]:
+        """Each model has a store of its own, so equal slots draw equal random numbers."""
+        self.progress.say(f"Loading {source}.")
+        backend = self.backends(config, self.scratch / name)
+        with Store.open(self.scratch / name) as store:
+            async with start_services(config, store, backend, self.agent) as services:
+                work = self._enter(config, store, services, name, source, 0, services.policy)
+                entrants = [await first_of(work, backend.watch())]
+                if yardstick:
+                    services.runtime.set_yardstick(yardstick)
+                    model = yardstick.model
+                    work = self._enter(
+                        config, store, services, "yardstick", model, 1, Policy(model, 0)
+                    )
+                    entrants.append(await work)
+        return entrants
+
+    async def _enter(
+        self,
+        config: Config,
+        store: Store,
+        services: Services,
+        name: str,
+        source: str,
+        step: int,
+        policy: Policy,
+    ) -> _Entrant:
+        self.progress.phase(name, len(self.tasks) * config.eval.samples)
+        tick = self.progress.rollout_done
+        validator = Validator(config, self.tasks, services.executor, store, None, tick)
+        samples, failures = await validator.sample(step, policy)
+        if not samples:
+            raise RunError("\n".join([f"No rollout of {source} finished.", *explain(failures)]))
+        for line in explain(failures):
+            self.progress.warn(f"{name}: {line}")
+        return _Entrant(name, source, samples, failures)
+
+
+async def _scores(entrants: list[_Entrant], config: Config) -> list[Score]:
+    base, scores = entrants[0], []
+    rewarded = any(has_rewards(each.samples) for each in entrants)
+    judge = Judge(config.judge, config.train.seed) if config.judge and not rewarded else None
+    floor = floor_of([each.samples for each in entrants], config)
+    for each in entrants:
+        failures, found, counted = count_by_cause(each.failures), {}, len(each.samples)
+        if judge is None:
+            marked = marks(each.samples, floor, config)
+            theirs = None if each is base else marks(base.samples, floor, config)
+            found, counted = by_reward(marked, theirs, config.eval.samples), len(marked)
+        elif each is not base:
+            won, unscored = await wins(each.samples, base.samples, judge, config.rules)
+            found, counted = {"win_rate": rate_of(list(task_means(won).values()))}, len(won)
+            failures |= {"unscored": unscored} if unscored else {}
+        scores.append(Score(each.name, each.source, counted, failures, **found))
+    return scores

@@ -1,0 +1,147 @@
+"""Each fault that `check` names, from an agent or a server that is broken on purpose."""
+
+import asyncio
+import itertools
+import math
+import tempfile
+
+import pytest
+
+from rftkit import rft_handler
+from rftkit.training.checkup import check
+from tests.fake_llm import Error, FakeLLM
+from tests.fake_vllm import Reply, call
+from tests.training.agents import TOOLS, graded, in_this_process, in_turn, unrewarded
+from tests.training.support import ask, client, config_for
+
+
+async def check_with(folder, backend, handler, /, **tables):
+    config = config_for(folder, "abcd", validation="v", **tables)
+    return await check(config, agent=handler, backends=lambda *_: backend)
+
+
+async def test_a_healthy_agent_is_ready_and_leaves_nothing(tmp_path, backend, vllm, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    vllm.respond, backend.train_seconds = in_turn(Reply(tool_calls=[call("add")])), 0.2
+    rewards = itertools.count()
+    agent = graded(lambda text: next(rewards), tools=TOOLS)
+    found = await check_with(tmp_path, backend, agent, train={"steps": 50, "groups_per_step": 40})
+
+    assert (found.problems, found.warnings) == ([], [])
+    assert (found.groups_with_signal, found.rollouts, found.steps) == (4, 16, 50)
+    assert found.step_seconds >= 2  # ten times the groups that were tried
+    assert str(found).endswith("Ready to train.")
+    left = {path.name for path in tmp_path.rglob("*")}
+    assert left == {"scratch", "train.jsonl", "validation.jsonl"}
+
+
+@rft_handler
+async def bypasses(payload):
+    return {"reward": 1}
+
+
+@rft_handler
+async def waits_on_another_server(payload):
+    await asyncio.Event().wait()
+
+
+@rft_handler
+async def forgets_its_tools(payload):
+    messages = [
+        {"role": "user", "content": payload["prompt"]},
+        {"role": "assistant", "content": "", "tool_calls": [call("add", a=1)]},
+        {"role": "tool", "tool_call_id": "1", "content": "2"},
+    ]
+    reply = await client.chat.completions.create(model="prod", messages=messages)
+    return {"reward": hash(reply.id)}
+
+
+@pytest.mark.parametrize(
+    ("agent", "tables", "cause", "fix"),
+    [
+        (bypasses, {}, "no_model_call", "rftkit adapter"),
+        (waits_on_another_server, {"agent": {"first_call_timeout": 0.1}}, "No model call", "Wrap"),
+        (unrewarded, {}, "no_reward", 'Return {"reward"'),
+        (graded(lambda text: math.nan), {}, "invalid_reward", "finite number"),
+        (graded(lambda text: 0), {}, "Never solved: 4 of 4", "partial credit"),
+        (graded(lambda text: 1), {}, "Always solved: 4 of 4", "harder"),
+        (forgets_its_tools, {}, "never sees the tools", "Pass `tools`"),
+    ],
+)
+async def test_a_broken_agent(tmp_path, backend, agent, tables, cause, fix):
+    found = await check_with(tmp_path, backend, agent, **tables)
+    (problem,) = found.problems
+    assert cause in problem and fix in problem
+    assert str(found).endswith("Not ready to train.")
+
+
+@pytest.fixture
+def varied():
+    rewards = itertools.count()
+    return lambda **options: graded(lambda text: next(rewards), **options)
+
+
+async def test_an_agent_that_allows_too_few_tokens(tmp_path, backend, varied):
+    (problem,) = (await check_with(tmp_path, backend, varied(max_tokens=3))).problems
+    assert "cut off: 16 of 16" in problem and "sampling.max_tokens" in problem
+
+
+async def test_malformed_calls_are_shown(tmp_path, backend, vllm, varied):
+    vllm.respond = in_turn(Reply(tool_calls=[call("add", '{"a": "unfinis')]))
+    (problem,) = (await check_with(tmp_path, backend, varied(tools=TOOLS))).problems
+    assert "malformed: 16 of 16" in problem and "unfinis" in problem
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+async def test_a_server_that_drops_tools(tmp_path, backend, vllm, varied, trusted):
+    """Unless the backend vouches for its server, the gateway notices and mends it."""
+    vllm.native_tools, backend.shows_tools = False, trusted
+    found = await check_with(tmp_path, backend, varied(tools=TOOLS))
+    assert ["same prompt with them as without" in text for text in found.problems] == [
+        True
+    ] * trusted
+    assert "No reply calls a tool" in found.warnings[0]
+
+
+async def test_a_rare_failure_is_only_a_warning(tmp_path, backend):
+    calls = itertools.count()
+    found = await check_with(tmp_path, backend, graded(lambda text: 1 / next(calls)))
+    assert not found.problems
+    assert "ZeroDivisionError" in found.warnings[0]
+
+
+async def test_a_judge_that_is_down(tmp_path, backend, vllm):
+    vllm.respond = in_turn("a", "bb", "ccc")
+    with FakeLLM() as llm:
+        llm.always = Error(500)
+        judge = {"model": llm.model, "api_base": llm.url, "retries": 0}
+        found = await check_with(tmp_path, backend, unrewarded, judge=judge)
+    assert "left 4 groups unscored" in found.problems[0]
+
+
+@pytest.mark.parametrize("broken", [False, True])
+async def test_a_sampler_that_disagrees_with_the_learner(tmp_path, monkeypatch, broken):
+    from rftkit.backends.embedded.server import ChatServer
+    from tests.tiny_models import save_model
+
+    honest = ChatServer._completion
+
+    def misreporting(*arguments):
+        completion = honest(*arguments)
+        completion["choices"][0]["logprobs"]["content"][0]["logprob"] -= 2 * broken
+        return completion
+
+    @rft_handler
+    async def agent(payload):
+        await ask(payload["prompt"])
+        return {"reward": 0}  # the learner is tried even without signal
+
+    monkeypatch.setattr(ChatServer, "_completion", misreporting)
+    model = save_model(tmp_path / "model")
+    config = config_for(
+        tmp_path, model=model, sampling={"max_tokens": 4}, backend={"device": "cpu"}
+    )
+    found = await check(config, 1, agent=agent, backends=in_this_process)
+    assert found.metrics["logprob_gap_max"] == pytest.approx(2 * broken, abs=1e-3)
+    assert any("sampler and the learner disagree" in text for text in found.problems) == broken
