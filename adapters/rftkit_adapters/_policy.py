@@ -8,7 +8,8 @@ import asyncio
 import functools
 import os
 import ssl
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import openai
@@ -41,25 +42,27 @@ def route_of(method: str, path: str) -> str | None:
 
 def send(rollout: Rollout, cast_to: Any, options: FinalRequestOptions, **kwargs: Any) -> Any:
     key = rollout.api_key
-    try:
-        return _client().request(cast_to, _redirect(options, rollout, key), **kwargs)
-    except openai.PermissionDeniedError:
-        if not rollout.expire_api_key(key):
-            raise
-    return _client().request(cast_to, _redirect(options, rollout, rollout.api_key), **kwargs)
+    with _clients().borrowed() as client:
+        try:
+            return client.request(cast_to, _redirect(options, rollout, key), **kwargs)
+        except openai.PermissionDeniedError:
+            if not rollout.expire_api_key(key):
+                raise
+        return client.request(cast_to, _redirect(options, rollout, rollout.api_key), **kwargs)
 
 
 async def send_async(
     rollout: Rollout, cast_to: Any, options: FinalRequestOptions, **kwargs: Any
 ) -> Any:
-    client, key = await _async_client(), await rollout.api_key_async()
-    try:
-        return await client.request(cast_to, _redirect(options, rollout, key), **kwargs)
-    except openai.PermissionDeniedError:
-        if not rollout.expire_api_key(key):
-            raise
     key = await rollout.api_key_async()
-    return await client.request(cast_to, _redirect(options, rollout, key), **kwargs)
+    with (await _async_clients()).borrowed() as client:
+        try:
+            return await client.request(cast_to, _redirect(options, rollout, key), **kwargs)
+        except openai.PermissionDeniedError:
+            if not rollout.expire_api_key(key):
+                raise
+        key = await rollout.api_key_async()
+        return await client.request(cast_to, _redirect(options, rollout, key), **kwargs)
 
 
 def _redirect(options: FinalRequestOptions, rollout: Rollout, key: str) -> FinalRequestOptions:
@@ -171,38 +174,62 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context(cafile=bundle)
 
 
+class _Clients:
+    """A client for each call in flight.
+
+    httpx looks over all of a client's connections for each of its waiting requests, so a few
+    hundred calls at once on one client take longer to queue than to answer, and then time out.
+    """
+
+    def __init__(self, client_type: Any, http_type: Any) -> None:
+        self._types = client_type, http_type
+        self.idle: list[Any] = []
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Any]:
+        try:
+            client = self.idle.pop()
+        except IndexError:
+            client = _build(*self._types)
+        try:
+            yield client
+        finally:
+            self.idle.append(client)
+
+
 @functools.cache
-def _client() -> Any:
-    return _build(_Client, openai.DefaultHttpxClient)
+def _clients() -> _Clients:
+    return _Clients(_Client, openai.DefaultHttpxClient)
 
 
 # Connections belong to their event loop, and Strands starts a new loop for each sync call.
-_async_clients: dict[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[None, None]]] = {}
+_by_loop: dict[asyncio.AbstractEventLoop, tuple[_Clients, AsyncGenerator[None, None]]] = {}
 
 
-async def _async_client() -> Any:
+async def _async_clients() -> _Clients:
     loop = asyncio.get_running_loop()
-    if loop not in _async_clients:
-        for other in list(_async_clients):
+    if loop not in _by_loop:
+        for other in list(_by_loop):
             if other.is_closed():
-                _async_clients.pop(other, None)
-        client = _build(_AsyncClient, openai.DefaultAsyncHttpxClient)
-        closer = _close_with_loop(loop, client)
-        _async_clients[loop] = client, closer
+                _by_loop.pop(other, None)
+        clients = _Clients(_AsyncClient, openai.DefaultAsyncHttpxClient)
+        closer = _close_with_loop(loop, clients)
+        _by_loop[loop] = clients, closer
         await anext(closer)
-    return _async_clients[loop][0]
+    return _by_loop[loop][0]
 
 
 async def _close_with_loop(
-    loop: asyncio.AbstractEventLoop, client: Any
+    loop: asyncio.AbstractEventLoop, clients: _Clients
 ) -> AsyncGenerator[None, None]:
     """A loop has no shutdown hook, but it does close its suspended async generators."""
     try:
         yield
     finally:
-        _async_clients.pop(loop, None)
-        await client.close()
+        _by_loop.pop(loop, None)
+        while clients.idle:
+            await clients.idle.pop().close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_client.cache_clear)
+    os.register_at_fork(after_in_child=_clients.cache_clear)
