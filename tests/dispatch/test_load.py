@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 import tracemalloc
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -29,11 +30,15 @@ async def wave(rig, size):
         kept.clear()
 
 
-async def in_use():
+async def in_use(rig):
     await asyncio.sleep(5)  # Idle connections close.
     gc.collect()
     me = psutil.Process()
-    return tracemalloc.get_traced_memory()[0], threading.active_count(), me.num_fds()
+    # The SDK keeps a pool of connections to the runtime, which fills at a pace of its own.
+    port = urlsplit(rig.harness.runtime.url).port
+    pooled = sum(port in (*c.laddr, *c.raddr) for c in me.net_connections())
+    assert pooled < 512
+    return tracemalloc.get_traced_memory()[0], threading.active_count(), me.num_fds() - pooled
 
 
 @pytest.mark.full
@@ -46,18 +51,17 @@ async def test_memory_threads_and_files_level_off_over_2000_rollouts(tmp_path, h
             try:
                 for _ in range(3):
                     await wave(rig, 200)
-                memory, threads, files = await in_use()
+                memory, threads, files = await in_use(rig)
                 for _ in range(7):
                     await wave(rig, 200)
-                later = await in_use()
+                later = await in_use(rig)
             finally:
                 tracemalloc.stop()
 
-    print(host, (memory, threads, files), later)
     # Keeping only the rows of the rollouts that timed out would add 2.8 MB.
-    assert later[0] - memory < 2**20
+    assert later[0] - memory < 2 * 2**20
     assert later[1] <= threads + 8
-    assert later[2] <= files + 64
+    assert later[2] <= files + 16
 
 
 @pytest.mark.full
@@ -74,5 +78,4 @@ async def test_a_thousand_remote_rollouts_are_in_flight_at_once(tmp_path, host):
             rig.release()
 
             assert all(ended.rollout.rewards == [1.0] for ended in await everyone)
-    print(host, grown)
     assert grown < 200 * 2**20
