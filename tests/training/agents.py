@@ -3,7 +3,6 @@
 import itertools
 
 from rftkit import rft_handler
-from rftkit.training.run import backend_for
 from tests.training.support import ask
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
@@ -33,6 +32,8 @@ async def unrewarded(payload):
 
 def in_this_process(config, folder):
     """The real embedded backend, without the seconds that a process of its own takes to start."""
+    from rftkit.backends.art_driver import ArtDriver
     from rftkit.backends.embedded.backend import EmbeddedBackend
 
-    return backend_for(config, folder, EmbeddedBackend(folder, config.backend, config.train))
+    backend = EmbeddedBackend(folder, config.backend, config.train)
+    return ArtDriver(backend, config.model_source, config.train, folder)

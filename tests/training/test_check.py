@@ -83,8 +83,10 @@ def varied():
 
 
 async def test_an_agent_that_allows_too_few_tokens(tmp_path, backend, varied):
-    (problem,) = (await check_with(tmp_path, backend, varied(max_tokens=3))).problems
-    assert "cut off: 16 of 16" in problem and "sampling.max_tokens" in problem
+    (warning,) = (await check_with(tmp_path, backend, varied(max_tokens=3))).warnings
+    assert "cut off: 16 of 16" in warning and "sampling.max_tokens" in warning
+    without_signal = graded(lambda text: 0, max_tokens=3)
+    assert warning in (await check_with(tmp_path, backend, without_signal)).problems
 
 
 async def test_malformed_calls_are_shown(tmp_path, backend, vllm, varied):

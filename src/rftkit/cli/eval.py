@@ -58,7 +58,7 @@ def eval(
 
         yardstick = Yardstick(model, api_base, api_key_env)
     # A yardstick is of use before there is any run.
-    run = folder if run_dir or checkpoint or not model or folder.exists() else None
+    run = folder if run_dir or checkpoint or not model or (folder / "best").exists() else None
     work = evaluate(loaded, run, checkpoint or "best", yardstick=yardstick, limit=limit)
     card = run_until_stopped(work)
     print(json.dumps(card.to_json(), indent=2) if as_json else printable(str(card)))

@@ -57,7 +57,7 @@ def diagnose(
             metrics[name] = share.rate
     return metrics, [
         *_flat_groups(batch, config),
-        *_truncation(cut, earlier, config),
+        *_truncation(cut, batch, earlier, config),
         *_malformed_calls(broken, earlier),
         *_unused_tools(turns, broken.total, earlier),
         *_mismatch(turns, update),
@@ -112,14 +112,17 @@ def _replies_alike(group: Collected) -> bool:
     return len({tuple(t.turns[0].token_ids) for t in group.trajectories if t.turns}) == 1
 
 
-def _truncation(cut: health.Share, earlier: Sequence[Step], config: Config) -> Iterator[Alarm]:
+def _truncation(
+    cut: health.Share, batch: Sequence[Collected], earlier: Sequence[Step], config: Config
+) -> Iterator[Alarm]:
     if extent := _extent(cut, "truncated_rate", earlier):
         yield Alarm(
             "Replies are cut off",
             f"{extent} ran out of tokens. Raise sampling.max_tokens, now "
             f"{config.sampling.max_tokens}, and any lower limit in the agent, or ask for shorter "
             "replies.",
-            grave=cut.rate > _MOSTLY,
+            # While the rewards still differ, the model can learn to be brief.
+            grave=not any(group.comparison.groups for group in batch),
             rate="truncated_rate",
         )
 

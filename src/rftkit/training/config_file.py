@@ -3,6 +3,7 @@
 import copy
 import difflib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -50,7 +51,7 @@ def _read(path: Path) -> Json:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
             raise UsageError(f"{path} is larger than 1 MiB, so it cannot be a config.")
-        return tomllib.loads(decode_text(content, str(path)))
+        return tomllib.loads(re.sub(r"\r\n?", "\n", decode_text(content, str(path))))
     except OSError as error:
         raise UsageError(
             f"Cannot read the config {path}: {error.strerror}. "
