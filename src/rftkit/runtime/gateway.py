@@ -13,7 +13,7 @@ from rftkit.runtime.live import Call, LiveRollout
 from rftkit.runtime.metrics import Metrics
 from rftkit.runtime.refusals import Refusal
 from rftkit.runtime.shapes import Question
-from rftkit.runtime.upstream import Overflow, Sample, Upstream, UpstreamFailure
+from rftkit.runtime.upstream import Measured, Overflow, Sample, Upstream, UpstreamFailure
 from rftkit.store import Cause, Failure, Json
 from rftkit.store.rollouts import Recorder
 from rftkit.store.turns import NewTurn
@@ -33,6 +33,7 @@ class Gateway:
         self._recorder = recorder
         self._metrics = metrics
         self._server: tuple[Upstream, tools.ToolSupport] | None = None
+        self.yardstick: Measured | None = None
 
     def set_upstream(self, upstream: Upstream, mode: tools.ToolMode) -> None:
         self.close()
@@ -121,6 +122,9 @@ class Gateway:
             "max_tokens": min(sampling.max_tokens, question.max_tokens or sampling.max_tokens),
             **_NEUTRAL,
         }
+        if self.yardstick:
+            sample = await self.yardstick.sample(request)
+            return sample, tools.assistant_message(sample, parse_calls=False)
         in_prompt = await tool_support.needs_prompt(request)
         parse_calls = in_prompt and "tools" in request and request.get("tool_choice") != "none"
         if in_prompt:
@@ -136,7 +140,7 @@ def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started:
     choice = {"index": 0, "message": message, "finish_reason": finish_reason}
     if isinstance(sample.stop_reason, str):
         choice["stop_reason"] = sample.stop_reason
-    read, written = sample.prompt_tokens, len(sample.token_ids)
+    read, written = sample.prompt_tokens, sample.completion_tokens
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     response = {
         "id": live.response_id(call.number),
@@ -184,5 +188,5 @@ def _hung_up(seconds: float) -> Failure:
 
 
 def _out_of_tokens(turn: NewTurn) -> Failure:
-    count = len(turn.token_ids)
+    count = turn.response["usage"]["completion_tokens"]
     return Failure(Cause.OUT_OF_TOKENS, f"The model's reply was cut off after {count} tokens.")

@@ -16,7 +16,7 @@ from rftkit.runtime.metrics import Metrics
 from rftkit.runtime.rollouts import ACCOUNT, Rollouts, Standalone
 from rftkit.runtime.routes import Routes
 from rftkit.runtime.tools import ToolMode
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.upstream import Measured, Upstream
 from rftkit.store import Failure, Policy, Rollout, Sampling, Slot, Store
 
 if TYPE_CHECKING:
@@ -101,6 +101,10 @@ class Runtime:
         """Sample from the server at `base_url`, which ends in /v1."""
         base_url = listening.checked_url(base_url, "The model server's URL")
         self._gateway.set_upstream(Upstream(base_url, api_key), self._tools)
+
+    def set_yardstick(self, model: Measured) -> None:
+        """Answer from `model` from now on. Its turns hold no tokens, so none can be trained."""
+        self._gateway.yardstick = model
 
     async def open_rollout(self, slot: Slot, policy: Policy, sampling: Sampling) -> LiveRollout:
         return await self._rollouts.open(slot, policy, sampling)

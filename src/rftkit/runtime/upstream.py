@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Protocol
 from urllib.parse import urlsplit
 
 import msgspec
@@ -94,9 +95,16 @@ class Sample:
     stop_reason: str | int | None
     prompt_token_ids: msgspec.Raw
     prompt_tokens: int
+    completion_tokens: int
     token_ids: list[int]
     logprobs: list[float]
     body: bytes
+
+
+class Measured(Protocol):
+    """A model that is never trained, so that its samples need no token data."""
+
+    async def sample(self, request: Json) -> Sample: ...
 
 
 class Upstream:
@@ -213,6 +221,7 @@ def _checked(request: Json, body: bytes) -> Sample:
         stop_reason=choice.stop_reason,
         prompt_token_ids=prompt_ids,
         prompt_tokens=prompt_tokens,
+        completion_tokens=len(token_ids),
         token_ids=token_ids,
         logprobs=[entry.logprob for entry in entries],
         body=body,
