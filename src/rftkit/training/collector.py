@@ -7,7 +7,7 @@ no group is ever dropped for being slow, and long rollouts are trained on as oft
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 
 from rftkit.rewards.groups import Comparison, compare
@@ -62,15 +62,24 @@ class Collector:
         self._finished: set[_Running] = set()
         self._changed = asyncio.Event()
         self._broken: _Running | None = None
+        self._with_judge = 0
 
-    async def take(self, count: int, later_steps: int) -> list[Collected]:
-        """`count` groups for this step, or fewer once the tasks have run out."""
+    async def take(
+        self, count: int, later_steps: int, on_scoring: Callable[[], Awaitable[None]] | None = None
+    ) -> list[Collected]:
+        """`count` groups for this step, or fewer once the tasks have run out.
+
+        `on_scoring` is called once there is only the judge left to wait for.
+        """
         ahead = min(later_steps, self._settings.max_staleness) * self._settings.groups_per_step
         for number in itertools.islice(self._numbers, max(0, count + ahead - len(self._running))):
             self._launch(number)
         self._running.sort(key=lambda group: (group.due, group.number))
         while (batch := self._ready(min(count, len(self._running)))) is None:
             self._changed.clear()
+            if on_scoring and 0 < self._with_judge == len(self._running) - len(self._finished):
+                await on_scoring()
+                on_scoring = None
             await self._changed.wait()
         self._finished.difference_update(batch)
         self._running = self._without(batch)
@@ -153,7 +162,12 @@ class Collector:
         # Scores are relative, so a group is judged whole or not at all.
         if self._judge is None or all(t.rollout.score is not None for t in finished):
             return trajectories
-        verdicts = await self._judge.score(finished)
+        self._with_judge += 1
+        self._changed.set()
+        try:
+            verdicts = await self._judge.score(finished)
+        finally:
+            self._with_judge -= 1
         if verdicts is None:
             return None
         await all_of(

@@ -40,6 +40,7 @@ class Executor:
         self._runtime, self._store, self._dispatcher = runtime, store, dispatcher
         self._settings, self.rules = settings, rules
         self._room = asyncio.Semaphore(min(settings.concurrency, dispatcher.capacity or 2**31))
+        self.attempts = 0
         self.leases: Counter[int] = Counter()
         """How many open rollouts sample from each policy step."""
 
@@ -66,6 +67,7 @@ class Executor:
     async def _attempt(
         self, task: Task, sampling: Sampling, slot: Slot, policy: Policy
     ) -> Trajectory:
+        self.attempts += 1
         self.leases[policy.step] += 1
         try:
             live = await self._runtime.open_rollout(slot, policy, sampling)

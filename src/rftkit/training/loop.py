@@ -2,6 +2,8 @@
 
 import time
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from statistics import fmean
 
 from rftkit.backends import Checkpoints, Update
@@ -16,6 +18,7 @@ from rftkit.training.mirror import Mirror
 from rftkit.training.progress import Progress
 from rftkit.training.schedule import Schedule
 from rftkit.training.services import Services
+from rftkit.training.status import Totals, set_status
 from rftkit.training.summary import best_of, describe_eval, describe_step
 from rftkit.training.validation import Validator
 
@@ -35,7 +38,7 @@ class Loop:
     ) -> None:
         self._config, self._store, self._progress, self._mirror = config, store, progress, mirror
         self._services, self._backend, self._policy = services, services.backend, services.policy
-        self._steps = store.steps()
+        self._steps, self._totals = store.steps(), Totals(store, services)
         self._schedule = Schedule(tasks.train, config.train)
         consumed = [group for step in self._steps for group in step.groups]
         self._groups_done = sum(map(self._schedule.includes, consumed))
@@ -61,6 +64,8 @@ class Loop:
                 await self._step(done + 1, later_steps=left - 1)
         finally:
             await self._collector.close()
+            with suppress(RunError):  # a full disk must not hide the first error
+                await self._store.set_run(totals=self._totals.now())
 
     async def _step(self, number: int, later_steps: int) -> None:
         started = time.perf_counter()
@@ -85,14 +90,17 @@ class Loop:
 
     async def _collect(self, later_steps: int) -> list[Collected]:
         train = self._config.train
-        await self._enter("collecting", train.groups_per_step * train.group_size)
-        batch = await self._collector.take(train.groups_per_step, later_steps)
+        batch = await self._take(train.groups_per_step, later_steps)
         # Each flat group is replaced by a new one, up to `refill` a step.
         spare, newest = train.refill, batch
         while wanted := min(spare, sum(each.comparison.outcome == "flat" for each in newest)):
-            newest = await self._collector.take(wanted, later_steps)
+            newest = await self._take(wanted, later_steps)
             spare, batch = spare - wanted, batch + newest
         return batch
+
+    async def _take(self, groups: int, later_steps: int) -> list[Collected]:
+        await self._enter("collecting", groups * self._config.train.group_size)
+        return await self._collector.take(groups, later_steps, partial(self._enter, "scoring"))
 
     def _stop_on_outage(self, batch: list[Collected], later_steps: int) -> None:
         """Raises before the step is recorded, so that resuming tries its tasks again."""
@@ -169,7 +177,7 @@ class Loop:
 
     async def _enter(self, status: str, rollouts: int | None = None) -> None:
         self._progress.phase(status, rollouts)
-        await self._store.set_run(status=status)
+        await set_status(self._store, status, totals=self._totals.now())
 
 
 def _failures(batch: list[Collected]) -> dict[str, Failure]:

@@ -20,6 +20,7 @@ from rftkit.training.mirror import mirrored, restore
 from rftkit.training.progress import Progress
 from rftkit.training.resume import identity, rewind
 from rftkit.training.services import Agent, start_services
+from rftkit.training.status import set_status
 from rftkit.training.summary import Summary
 
 
@@ -95,7 +96,7 @@ async def _tasks(config: Config, store: Store) -> TaskSet:
     generating = config.tasks.description and "started_at" not in store.run()
     async with _failure_kept(store) if generating else nullcontext():
         if generating:
-            await store.set_run(status="generating", error=None)
+            await set_status(store, "generating", error=None)
         return await load_tasks(
             config.tasks, root=config.root, run_dir=store.run_dir, seed=config.train.seed
         )
@@ -119,11 +120,13 @@ def _announce(
 
 @asynccontextmanager
 async def _status_kept(store: Store) -> AsyncIterator[None]:
-    started = store.run().get("started_at") or time.time()
+    record = store.run()
+    generated = record.get("entered_at", {}).get("generating")
+    started = record.get("started_at") or generated or time.time()
     async with _failure_kept(store):
-        await store.set_run(status="starting", error=None, started_at=started, ended_at=None)
+        await set_status(store, "starting", error=None, started_at=started, ended_at=None)
         yield
-    await store.set_run(status="completed", ended_at=time.time())
+    await set_status(store, "completed", ended_at=time.time())
 
 
 @asynccontextmanager
@@ -133,8 +136,9 @@ async def _failure_kept(store: Store) -> AsyncIterator[None]:
     except (Exception, asyncio.CancelledError) as error:
         stopped = isinstance(error, asyncio.CancelledError)
         with suppress(RunError):  # a full disk must not hide the first error
-            await store.set_run(
-                status="stopped" if stopped else "failed",
+            await set_status(
+                store,
+                "stopped" if stopped else "failed",
                 error=None if stopped else str(error) or repr(error),
                 ended_at=time.time(),
             )

@@ -70,6 +70,9 @@ class Summary:
             lines.append(f"Training reward: {first} at first, {last} at last (no validation tasks)")
         if self.steps and not updates:
             lines.append("Nothing was learned: no group had rollouts with different rewards.")
+        if tokens := (totals := self.record.get("totals", {})).get("judge_prompt_tokens"):
+            tokens += totals["judge_completion_tokens"]
+            lines.append(f"Judge:   {tokens:,} tokens, ${totals['judge_cost']:.4f}")
         if self.adapter:
             lines.append(f"Adapter: {self.adapter}")
         return "\n".join(lines)

@@ -1,0 +1,28 @@
+"""The run's record of where it stands, and of what it has used so far."""
+
+import time
+from dataclasses import asdict
+
+from rftkit.store import Store
+from rftkit.training.services import Services
+
+
+async def set_status(store: Store, status: str, **fields: object) -> None:
+    """`entered_at` keeps the time at which the run first reached each status."""
+    entered = store.run().get("entered_at", {})
+    entered.setdefault(status, time.time())
+    await store.set_run(status=status, entered_at=entered, **fields)
+
+
+class Totals:
+    """Adds what this process has used to what the run had used before."""
+
+    def __init__(self, store: Store, services: Services) -> None:
+        self._before: dict[str, float] = store.run().get("totals", {})
+        self._services = services
+
+    def now(self) -> dict[str, float]:
+        used: dict[str, float] = {"rollouts": self._services.executor.attempts}
+        if judge := self._services.judge:
+            used |= {f"judge_{name}": amount for name, amount in asdict(judge.spend).items()}
+        return self._before | {name: self._before.get(name, 0) + used[name] for name in used}
