@@ -117,8 +117,12 @@ def report_floor(results: dict[str, Result]) -> None:
     for work, result in results.items():
         with Store.read(result.folder) as store:
             steps = store.steps()
-            needed = fmean(trainer_floor.gigaflops_needed(store, s.step, shared.MODEL) for s in steps)
-        collect, train = (fmean(s.metrics[f"{p}_seconds"] for s in steps) for p in ("collect", "train"))
+            needed = fmean(
+                trainer_floor.gigaflops_needed(store, s.step, shared.MODEL) for s in steps
+            )
+        collect, train = (
+            fmean(s.metrics[f"{p}_seconds"] for s in steps) for p in ("collect", "train")
+        )
         print(
             f"{work}: {needed:.0f} GFLOP a step, a floor of {needed / rate:.2f} s, "
             f"{needed / rate / fmean(result.seconds):.0%} reached; "

@@ -107,6 +107,16 @@ async def test_the_learner_scores_under_the_distribution_that_was_sampled(
     assert metrics["importance_ratio"] == pytest.approx(1, abs=1e-4)
 
 
+async def test_many_tasks_after_one_long_preamble(llama, tmp_path):
+    preamble = "A long instruction. " * 15
+    async with served(llama, tmp_path) as server:
+        calls = (server.turn(f"{preamble}Task {n}", max_tokens=20) for n in range(48))
+        turns = await asyncio.gather(*calls)
+    reference = plain_peft(llama, tmp_path / "checkpoints/0000")
+    for turn in turns:
+        assert turn.logprobs == pytest.approx(plain_logprobs(reference, turn).tolist(), abs=1e-3)
+
+
 async def test_a_full_cache_changes_no_reply(llama, tmp_path):
     async def replies(server):
         prompts = [f"{n % 5} is the number to think about" for n in range(40)]

@@ -7,6 +7,7 @@ the square of the batch, so neighbouring branches are gathered into small blocks
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +20,7 @@ from transformers import AttentionInterface
 IMPLEMENTATION = "rftkit_tree"
 
 Slots = NDArray[np.int64]
+_Kernel = Callable[..., Tensor]
 
 # Costs are counted in query-key pairs. Fetching a key costs about as much as this many queries
 # using it, and one more call into torch about as much as this many pairs.
@@ -91,19 +93,18 @@ class _Bundle:
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self, query: Tensor, key: Tensor, value: Tensor, kernel: _Kernel, window: int | None
     ) -> Tensor:
         count, queries, keys = self.shape
         heads, key_heads = query.shape[1], key.shape[1]
         repeats = heads // key_heads
         # Query heads that share a key head become extra rows, so the keys are read only once.
         query = query.index_select(0, self._query_rows).view(count, queries, key_heads, repeats, -1)
-        output = scaled_dot_product_attention(
+        output = kernel(
             query.transpose(1, 2).flatten(2, 3),
             key.index_select(0, self._key_slots).view(count, keys, key_heads, -1).transpose(1, 2),
             value.index_select(0, self._key_slots).view(count, keys, key_heads, -1).transpose(1, 2),
             attn_mask=self._mask(window, repeats, query.dtype),
-            scale=scale,
         )
         output = output.view(count, key_heads, queries, repeats, -1).transpose(1, 2)
         return output.reshape(count * queries, heads, -1)
@@ -116,6 +117,29 @@ class _Bundle:
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
             self._masks[window, repeats] = mask.repeat_interleave(repeats, 1).unsqueeze(1)
         return self._masks[window, repeats]
+
+
+class _Plan:
+    """Attention of the branches' new tokens over their paths."""
+
+    def __init__(self, blocks: list[_Block], device: torch.device) -> None:
+        self._bundles: list[_Bundle] = []
+        output_rows = np.empty(sum(block.queries for block in blocks), np.int64)
+        row = 0
+        for similar in _bundled(blocks):
+            self._bundles.append(_Bundle(similar, device))
+            for block in similar:
+                span = np.arange(block.queries)
+                output_rows[block.first_query + span] = row + span
+                row += self._bundles[-1].shape[1]
+        self._output_rows = torch.from_numpy(output_rows).to(device)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, kernel: _Kernel, window: int | None
+    ) -> Tensor:
+        outputs = [bundle.attend(query, key, value, kernel, window) for bundle in self._bundles]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return output.index_select(0, self._output_rows)
 
 
 class TreePass:
@@ -131,8 +155,7 @@ class TreePass:
         window_of: Callable[[int], int | None],
         device: torch.device,
     ) -> None:
-        self._memory = memory
-        self._window_of = window_of
+        self._branches, self._memory, self._window_of = branches, memory, window_of
         self._layer = 0
         self.tokens = torch.tensor([t for b in branches for t in b.tokens], device=device)
         self.positions = torch.tensor(
@@ -141,26 +164,47 @@ class TreePass:
         )
         slots = np.concatenate([path[-len(new) :] for path, new in branches])
         self.slots = torch.from_numpy(slots).to(device)
-
-        self._bundles: list[_Bundle] = []
-        output_rows = np.empty(len(slots), np.int64)
-        row = 0
-        for blocks in _bundled(_blocks(branches)):
-            self._bundles.append(_Bundle(blocks, device))
-            for block in blocks:
-                span = np.arange(block.queries)
-                output_rows[block.first_query + span] = row + span
-                row += self._bundles[-1].shape[1]
-        self._output_rows = torch.from_numpy(output_rows).to(device)
+        # Splitting off the stem needs a kernel that exists for the CPU, and has no gradient.
+        splits = device.type == "cpu" and not torch.is_grad_enabled()
+        self._stem = torch.from_numpy(_stem(branches)) if splits else self.slots[:0]
+        self._plans: dict[int, _Plan] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """The next layer's attention. Every tensor is `[token, head, size]`."""
         layer, self._layer = self._layer, self._layer + 1
         key, value = self._memory.extend(layer, self.slots, key, value)
         window = self._window_of(layer)
-        outputs = [bundle.attend(query, key, value, scale, window) for bundle in self._bundles]
-        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return output.index_select(0, self._output_rows)
+        if window or not len(self._stem) or value.shape != key.shape:
+            kernel = partial(scaled_dot_product_attention, scale=scale)
+            return self._plan(0).attend(query, key, value, kernel, window)
+        kernel = partial(_attention_with_mass, scale=scale)
+        own = self._plan(len(self._stem)).attend(query, key, value, kernel, None)
+        common = kernel(
+            query.transpose(0, 1)[None],
+            *(states.index_select(0, self._stem).transpose(0, 1)[None] for states in (key, value)),
+        )[0].transpose(0, 1)
+        share = (own[..., -1:] - common[..., -1:]).sigmoid_()
+        return common[..., :-1].lerp(own[..., :-1], share).to(query.dtype)
+
+    def _plan(self, skipped: int) -> _Plan:
+        if skipped not in self._plans:
+            branches = [Branch(path[skipped:], new) for path, new in self._branches]
+            self._plans[skipped] = _Plan(_blocks(branches), self.slots.device)
+        return self._plans[skipped]
+
+
+def _stem(branches: Sequence[Branch]) -> Slots:
+    """The slots that every branch begins with, if it pays to attend to them in one go."""
+    stem = branches[0].path
+    for path, new in branches:
+        stem = stem[: shared_length(stem, path[: -len(new)])]
+    return stem if len(stem) * (len(branches) - 1) > _CALL_COST else stem[:0]
+
+
+def _attention_with_mass(*tensors: Tensor, **options: Any) -> Tensor:
+    """Appends the log of each softmax's denominator, by which two parts can be weighed."""
+    output, mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, **options)
+    return torch.cat([output, mass[..., None]], -1)
 
 
 def shared_length(first: Slots, second: Slots) -> int:

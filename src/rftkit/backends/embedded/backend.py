@@ -59,6 +59,9 @@ class EmbeddedBackend:
         step = self._learner.step
         return art.LocalTrainResult(step, metrics, str(self._checkpoints.path(step)))
 
+    def _supports_concurrent_training_and_inference(self, model: Any) -> bool:
+        return True
+
     def _train_sft(self, *arguments: object, **options: object) -> AsyncIterator[dict[str, float]]:
         raise NotImplementedError("The embedded backend does reinforcement learning only.")
 
@@ -89,14 +92,13 @@ class EmbeddedBackend:
         self._model = model = load_model(name, self._settings, self._learner_settings)
         self._grammars = Grammars(model.tokenizer, model.vocabulary, model.end_tokens)
         self._learner = Learner(model, self._checkpoints, self._learner_settings.init_adapter)
-        self._decoder = model.network.decoder()
-        self._engine.serve(self._decoder, self._learner.select)
+        self._engine.serve(model.network.decoder(), self._learner.select)
 
     def _train(self, groups: list[art.TrajectoryGroup], learning_rate: float) -> dict[str, float]:
         batch = Batch(groups, self._model.tokenizer, self._grammars)
         if not batch:
             return {"trained_tokens": 0}
-        self._decoder.rest()
+        self._engine.forget_if_idle()
         return self._learner.update(batch, learning_rate)
 
     def _step_of(self, name: str) -> int | None:

@@ -1,12 +1,13 @@
 """The distribution that a token is drawn from. The sampler and the learner both use this one."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_STRIDE = 256
 
 
 class Distribution(NamedTuple):
@@ -57,35 +58,27 @@ class LogProbs:
 
     def draw(self, uniforms: Sequence[float | None]) -> list[int]:
         """A token for each pair, by its own random number in [0, 1); the likeliest for None."""
-        by_row = defaultdict(list)
-        for pair, row in enumerate(self.index.tolist()):
-            by_row[row].append(pair)
-        probabilities = self.values.exp().cpu().numpy()
-        tokens = [0] * len(uniforms)
-        for row, pairs in by_row.items():
-            for pair in pairs:
-                uniform = uniforms[pair]
-                row_of = probabilities[row]
-                tokens[pair] = int(row_of.argmax()) if uniform is None else _invert(row_of, uniform)
+        probabilities = self.values.exp()
+        # A running sum over a whole vocabulary is slow, so find the stride and then the token.
+        if spare := -probabilities.shape[1] % _STRIDE:
+            probabilities = torch.nn.functional.pad(probabilities, (0, spare))
+        strides = probabilities.unflatten(1, (-1, _STRIDE))
+        masses, sums = strides.cpu().numpy(), strides.sum(2).cpu().numpy()
+        tokens = []
+        for row, uniform in zip(self.index.tolist(), uniforms, strict=True):
+            if not sums[row].sum() > 0:
+                raise FloatingPointError("the model's output is not a number")
+            if uniform is None:
+                tokens.append(int(masses[row].argmax()))
+            else:
+                stride, remainder = _locate(sums[row], uniform)
+                tokens.append(stride * _STRIDE + _locate(masses[row, stride], remainder)[0])
         return tokens
-
-
-_STRIDE = 256
-
-
-def _invert(probabilities: np.ndarray, uniform: float) -> int:
-    """Find the stride and then the token: a running sum over a whole vocabulary is slow."""
-    sums = np.add.reduceat(probabilities, np.arange(0, len(probabilities), _STRIDE))
-    stride, remainder = _locate(sums, uniform)
-    token, _ = _locate(probabilities[stride * _STRIDE : (stride + 1) * _STRIDE], remainder)
-    return stride * _STRIDE + token
 
 
 def _locate(masses: np.ndarray, fraction: float) -> tuple[int, float]:
     """The entry at `fraction` of the total mass, and how far into that entry it falls."""
     ends = masses.cumsum(dtype=np.float64)
-    if not ends[-1] > 0:
-        raise FloatingPointError("the model's output is not a number")
     point = min(fraction * ends[-1], np.nextafter(ends[-1], 0))
     index = int(ends.searchsorted(point, side="right"))
     start = ends[index - 1] if index else 0.0

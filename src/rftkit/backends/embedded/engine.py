@@ -69,6 +69,11 @@ class Engine:
     def serve(self, decoder: Decoder, select_policy: Callable[[int], None]) -> None:
         self._decoder, self._select_policy = decoder, select_policy
 
+    def forget_if_idle(self) -> None:
+        """For a job that makes the cache obsolete: reusing its slots keeps memory from growing."""
+        if not self._open:
+            self._decoder.forget()
+
     def generate(self, generation: Generation) -> None:
         self._inbox.put(generation)
 
@@ -112,13 +117,11 @@ class Engine:
                 for step, generations in by_policy.items():
                     self._select_policy(step)
                     self._sample(generations)
-        except Exception as error:  # the cache may be half written, so all who use it must go
+        except Exception as error:  # the callers' to handle
+            self._decoder.forget()  # it may be half written
             for generation in running:
                 generation.fail(error)
-            self._retire()
-            self._decoder.rest()
-        else:
-            self._retire()
+        self._retire()
 
     def _sample(self, generations: list[Generation]) -> None:
         logits, rows = self._decoder.next_logits([g.context for g in generations])

@@ -1,5 +1,6 @@
 """The adapter being trained: its optimiser, its checkpoints and its earlier steps."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ _BETAS, _WEIGHT_DECAY, _MAX_GRADIENT_NORM = (0.9, 0.99), 0.1, 0.1
 class Learner:
     def __init__(self, model: LoadedModel, checkpoints: Checkpoints, init: str | None) -> None:
         self._network, self._lora, self._checkpoints = model.network, model.lora, checkpoints
-        self._parameters = list(self._lora.weights.values())
+        self._parameters = [weight for _, weight in sorted(self._lora.weights.items())]
         self._optimizer = torch.optim.AdamW(
             self._parameters, betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True
         )
@@ -48,13 +49,15 @@ class Learner:
 
     def update(self, batch: Batch, learning_rate: float) -> dict[str, float]:
         self._selected = None
-        self._optimizer.zero_grad()
+        # Zeros and not None, so that a weight which a batch never reached has optimiser state too.
+        for weight in self._parameters:
+            weight.grad = torch.zeros_like(weight)
         try:
             with self._lora.learning():
                 self._network.backpropagate(batch.examples, batch.loss)
         except torch.OutOfMemoryError:
             raise RunError("The update ran out of memory. Lower backend.memory_gb.") from None
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM, foreach=None)
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise RunError(
                 "The gradient is not a number, so no update was made. Start a new run from "
@@ -71,11 +74,9 @@ class Learner:
         self._served = {s: weights for s, weights in self._served.items() if s in self.steps}
 
     def _save(self, step: int) -> None:
-        state = {
-            f"{key}/{name}": value.cpu()
-            for key, weight in self._lora.weights.items()
-            for name, value in self._optimizer.state.get(weight, {}).items()
-        }
+        # One tensor for each kind of state: writing a thousand small ones takes far longer.
+        states = [self._optimizer.state[weight] for weight in self._parameters]
+        state = {name: torch.cat([s[name].flatten() for s in states]).cpu() for name in states[0]}
         with self._checkpoints.writing(step) as folder:
             try:
                 self._lora.save(folder)
@@ -87,7 +88,8 @@ class Learner:
 
     def _restore(self, folder: Path) -> None:
         self._lora.restore(self._lora.read(folder))
-        for entry, value in load_file(folder / _OPTIMIZER_FILE).items():
-            key, name = entry.split("/")
-            weight = self._lora.weights[key]
-            self._optimizer.state[weight][name] = value.to(weight.device, copy=True)
+        for name, joined in load_file(folder / _OPTIMIZER_FILE).items():
+            shapes = [() if name == "step" else weight.shape for weight in self._parameters]
+            parts = joined.split([math.prod(shape) for shape in shapes])
+            for weight, part, shape in zip(self._parameters, parts, shapes, strict=True):
+                self._optimizer.state[weight][name] = part.view(shape).to(weight.device, copy=True)

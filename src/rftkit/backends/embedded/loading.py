@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rftkit.backends.embedded.attention import Branch
+from rftkit.backends.embedded.fused import fuse_layers
 from rftkit.backends.embedded.lora import Lora
 from rftkit.backends.embedded.matmul import fastest_kernel
 from rftkit.backends.embedded.network import Example, Network, Objective
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 32768
 # A CPU gains nothing from longer passes, and its caches hold less of them.
-_MAX_CHUNK_TOKENS = {"cpu": 512}
+_MAX_CHUNK_TOKENS = {"cpu": 256}
 # Two sequences with a common prefix, longer than the window that the probe imposes.
 _PROBE = ([1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 9, 8, 7, 6, 5])
 
@@ -62,7 +63,8 @@ def load_model(name: str, backend: BackendSettings, learner: LearnerSettings) ->
     model, lora = _load_weights(name, backend, learner, device)
     config = model.config.get_text_config()
     window = _window(config, backend.max_context)
-    budget = _memory_budget(backend.memory_gb, device)
+    # Half for the cache and half for the learner.
+    budget = _memory_budget(backend.memory_gb, device) // 2
     chunk_tokens = min(
         max(16, budget // _activation_bytes(config, model.dtype)),
         _MAX_CHUNK_TOKENS.get(device.type, 8192),
@@ -115,7 +117,8 @@ def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
         expected = torch.cat([logits[0], logits[1, 3:]])
         kernel = fastest_kernel(model.device, model.dtype)
         tree, memory = TreeModel(model, kernel), SlotMemory(13)
-        for layer in lora.layers.values():
+        fuse_layers(model, lora)
+        for layer in lora.layers:
             layer.use_kernel(kernel)
         # Two passes, so that a layer with a state outside the cache is caught too.
         first, _ = tree.states([Branch(np.arange(2), _PROBE[0][:2])], memory)
@@ -163,8 +166,7 @@ def _window(config: Any, limit: int | None) -> int:
 def _memory_budget(gigabytes: float | None, device: torch.device) -> int:
     if gigabytes:
         return int(gigabytes * 2**30)
-    # The cache and the learner's activations can each take the budget when steps overlap.
-    return torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else 2**30
+    return torch.cuda.mem_get_info(device)[0] * 2 // 3 if device.type == "cuda" else 2 * 2**30
 
 
 def _activation_bytes(config: Any, dtype: torch.dtype) -> int:

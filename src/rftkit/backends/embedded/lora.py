@@ -56,26 +56,36 @@ class LoraLinear(nn.Module):
     model, and nothing is repacked after an update.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, names: list[str], order: Tensor | None = None
+    ) -> None:
+        """It stands for the model's layers `names`, side by side, with their outputs in `order`."""
         super().__init__()
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias, self.names, self._order = weight, bias, names, order
         self.frozen: Matmul = DenseMatmul(weight, bias)
-        self.adapter: tuple[Tensor, Tensor] | None = None
+        self.adapter: tuple[Tensor, ...] = ()
 
     def use_kernel(self, kernel: Kernel) -> None:
         self.frozen = kernel(self.weight, self.bias)
-        # Frees the original. Models may still ask for its type; any that uses its values gets NaN.
-        self.weight = self.weight.new_full((), torch.nan).expand_as(self.weight)
+
+    def select(self, weights: Weights, scale: float) -> None:
+        downs, ups = zip(
+            *((weights[a], weights[b]) for a, b in map(_keys, self.names)), strict=True
+        )
+        up = torch.block_diag(*ups) * scale
+        up = up if self._order is None else up[self._order]
+        self.adapter = torch.cat(downs).to(self.weight.dtype).T, up.to(self.weight.dtype).T
+
+    def project(self, rows: Tensor) -> Tensor:
+        if not self.adapter:
+            return self.frozen.forward(rows)
+        if torch.is_grad_enabled():
+            output: Tensor = _Projection.apply(rows, self.frozen, *self.adapter)
+            return output
+        return _project(rows, self.frozen, *self.adapter)[0]
 
     def forward(self, states: Tensor) -> Tensor:
-        rows = states.reshape(-1, states.shape[-1])
-        if self.adapter is None:
-            output = self.frozen.forward(rows)
-        elif torch.is_grad_enabled():
-            output = _Projection.apply(rows, self.frozen, *self.adapter)
-        else:
-            output, _ = _project(rows, self.frozen, *self.adapter)
-        return output.view(*states.shape[:-1], -1)
+        return self.project(states.reshape(-1, states.shape[-1])).view(*states.shape[:-1], -1)
 
 
 class Lora:
@@ -99,41 +109,52 @@ class Lora:
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
         )
         self._scale = alpha / rank
-        self._dtype = model.dtype
         self.weights: Weights = {}
-        self.layers: dict[str, LoraLinear] = {}
+        self.layers: list[LoraLinear] = []
         inject_adapter_in_model(self._config, model)
         for name, layer in list(model.named_modules()):
             if isinstance(layer, PeftLinear):
-                self._take_over(name, layer)
-                model.set_submodule(name, self.layers[name])
+                model.set_submodule(name, self._take_over(name, layer))
 
-    def _take_over(self, name: str, layer: Any) -> None:
-        base = layer.get_base_layer()
-        weight = base.weight.data.T if isinstance(base, Conv1D) else base.weight.data
-        self.layers[name] = LoraLinear(weight, None if base.bias is None else base.bias.data)
+    def _take_over(self, name: str, layer: Any) -> LoraLinear:
         for key, part in zip(_keys(name), (layer.lora_A, layer.lora_B), strict=True):
             self.weights[key] = part["default"].weight.data.float().requires_grad_()
+        base = layer.get_base_layer()
+        weight = base.weight.data.T if isinstance(base, Conv1D) else base.weight.data
+        self.layers.append(
+            LoraLinear(weight, None if base.bias is None else base.bias.data, [name])
+        )
+        return self.layers[-1]
+
+    def join(self, layers: list[LoraLinear], order: Tensor | None = None) -> LoraLinear:
+        """One layer in place of several that read the same input."""
+        rows = slice(None) if order is None else order
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        joined = LoraLinear(
+            torch.cat([layer.weight for layer in layers])[rows],
+            torch.cat(biases)[rows] if biases else None,
+            [name for layer in layers for name in layer.names],
+            order,
+        )
+        self.layers = [*(layer for layer in self.layers if layer not in layers), joined]
+        return joined
 
     def select(self, weights: Weights) -> None:
-        """Make the model compute with these weights. Gradients reach them if they want any."""
-        for name, layer in self.layers.items():
-            a, b = (weights[key] for key in _keys(name))
-            layer.adapter = a.to(self._dtype).T, (b.T * self._scale).to(self._dtype)
+        """Make the model compute with these weights."""
+        for layer in self.layers:
+            layer.select(weights, self._scale)
 
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Compute with `weights`, and let any number of backward passes add to their gradients."""
         self.select(self.weights)
-        derived = [part for layer in self.layers.values() for part in layer.adapter or ()]
-        leaves = [part.detach().requires_grad_() for part in derived]
-        for layer, a, b in zip(self.layers.values(), leaves[::2], leaves[1::2], strict=True):
-            layer.adapter = a, b
+        derived = [part for layer in self.layers for part in layer.adapter]
+        for layer in self.layers:
+            layer.adapter = tuple(part.detach().requires_grad_() for part in layer.adapter)
         yield
-        used = [
-            (d, leaf.grad) for d, leaf in zip(derived, leaves, strict=True) if leaf.grad is not None
-        ]
-        torch.autograd.backward([d for d, _ in used], [gradient for _, gradient in used])
+        gradients = [part.grad for layer in self.layers for part in layer.adapter]
+        used = [pair for pair in zip(derived, gradients, strict=True) if pair[1] is not None]
+        torch.autograd.backward(*zip(*used, strict=True))
 
     def snapshot(self) -> Weights:
         return {key: weight.detach().clone() for key, weight in self.weights.items()}

@@ -31,13 +31,14 @@ class DenseMatmul:
 
 
 class PackedMatmul:
-    """Keeps the weight in oneDNN's own layout, once for each direction."""
+    """Uses oneDNN, with a second copy of the weight in the layout that it reads fastest."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         pack = torch.ops.mkldnn._reorder_linear_weight
         self._multiply: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default
         self._weight, self._bias = pack(weight.contiguous(), 64), bias
-        self._transposed = pack(weight.T.contiguous(), 64)
+        # Transposed, the original is already in a good order, and packing it gains nothing.
+        self._transposed = weight.T
 
     def forward(self, rows: Tensor) -> Tensor:
         return self._multiply(rows, self._weight, self._bias, "none", [], "")

@@ -27,8 +27,8 @@ class Decoder(Protocol):
     def release(self, context: Context) -> None:
         """The generation is over."""
 
-    def rest(self) -> None:
-        """Give back memory if nothing is being generated."""
+    def forget(self) -> None:
+        """Drop all that was computed. A context that goes on is computed afresh."""
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,8 @@ class PlainDecoder:
     def release(self, context: Context) -> None:
         self._cohorts.pop(context, None)
 
-    def rest(self) -> None:
-        """A cohort's cache goes with its last context, so nothing is left to give back."""
+    def forget(self) -> None:
+        self._cohorts.clear()
 
 
 @dataclass(frozen=True)

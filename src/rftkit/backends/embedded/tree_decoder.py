@@ -21,14 +21,14 @@ class TreeDecoder:
     def __init__(self, model: TreeModel, capacity: int, pass_tokens: int) -> None:
         self._model, self._capacity, self._pass_tokens = model, capacity, pass_tokens
         self._paths: dict[Context, Slots] = {}
-        self.rest()
+        self._cache = PrefixCache(capacity)
+        self._memory = SlotMemory(capacity)
+        # A context that is cached to its very end still needs logits.
+        self._states: Tensor | None = None
 
-    def rest(self) -> None:
-        if not self._paths:
-            self._cache = PrefixCache(self._capacity)
-            self._memory = SlotMemory(self._capacity)
-            # A context that is cached to its very end still needs logits.
-            self._states: Tensor | None = None
+    def forget(self) -> None:
+        self._cache = PrefixCache(self._capacity)
+        self._paths.clear()
 
     def release(self, context: Context) -> None:
         self._cache.touch(self._paths.pop(context, _NO_SLOTS))

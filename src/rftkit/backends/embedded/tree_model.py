@@ -1,6 +1,7 @@
 """A transformers model run over a tree of tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,8 +45,8 @@ class TreeModel:
 
     def __init__(self, model: Any, kernel: Kernel) -> None:
         self._config = model.config.get_text_config()
-        kinds = set(getattr(self._config, "layer_types", None) or ())
-        if others := kinds - {"full_attention", "sliding_attention"}:
+        self._kinds: list[str] = getattr(self._config, "layer_types", None) or []
+        if others := set(self._kinds) - {"full_attention", "sliding_attention"}:
             raise NotImplementedError(f"it has {', '.join(sorted(others))} layers")
         model.set_attn_implementation(IMPLEMENTATION)
         self._body = model.base_model
@@ -55,14 +56,15 @@ class TreeModel:
 
     def states(self, branches: Sequence[Branch], memory: Memory) -> tuple[Tensor, Tensor]:
         """The last hidden state and the slot of each new token, in the order of the branches."""
-        tree_pass = TreePass(branches, memory, self._window_of, self.device)
+        window_of = partial(self._window_of, getattr(self._config, "sliding_window", None))
+        tree_pass = TreePass(branches, memory, window_of, self.device)
         output = self._body(
             input_ids=tree_pass.tokens[None],
             position_ids=tree_pass.positions[None],
             use_cache=False,
             tree_pass=tree_pass,
         )
-        return output.last_hidden_state[0], tree_pass.slots
+        return output.last_hidden_state.flatten(0, -2), tree_pass.slots
 
     def logits(self, states: Tensor) -> Tensor:
         logits: Tensor = _Head.apply(states, self._head)
@@ -74,8 +76,5 @@ class TreeModel:
             logits = (logits / cap).tanh() * cap
         return logits
 
-    def _window_of(self, layer: int) -> int | None:
-        kinds = getattr(self._config, "layer_types", None)
-        if kinds and kinds[layer] == "full_attention":
-            return None
-        return getattr(self._config, "sliding_window", None)
+    def _window_of(self, window: int | None, layer: int) -> int | None:
+        return None if self._kinds and self._kinds[layer] == "full_attention" else window

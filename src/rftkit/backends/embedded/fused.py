@@ -1,0 +1,142 @@
+"""The Llama family's decoder layer in fewer, larger operations.
+
+With a small model on a CPU, the calls and the passes over memory between the matrix products take
+as long as the products themselves. This layer makes four products instead of seven, rotates by one
+complex multiplication, and keeps less for the backward pass.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from rftkit.backends.embedded.attention import TreePass
+from rftkit.backends.embedded.lora import Lora
+
+_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def fuse_layers(model: Any, lora: Lora) -> None:
+    """Replace the model's layers, if it is of the family. Complex numbers need float32."""
+    config = model.config
+    if (
+        config.model_type in _FAMILY
+        and config.hidden_act == "silu"
+        and (model.device.type, model.dtype) == ("cpu", torch.float32)
+    ):
+        layers = model.base_model.layers
+        for index in range(len(layers)):
+            layers[index] = _FusedLayer(layers[index], lora)
+
+
+class _FusedLayer(nn.Module):
+    def __init__(self, layer: Any, lora: Lora) -> None:
+        super().__init__()
+        attention, mlp = layer.self_attn, layer.mlp
+        self._scale, self._head_size = attention.scaling, attention.head_dim
+        inputs = [attention.q_proj, attention.k_proj, attention.v_proj]
+        self._heads = [len(projection.weight) // self._head_size for projection in inputs]
+        # The rotation pairs a head's two halves. Reordering queries and keys alike changes no
+        # score, and makes each pair adjacent, as the parts of a complex number are.
+        paired = torch.arange(self._head_size).view(2, -1).T.flatten()
+        order = torch.arange(sum(self._heads) * self._head_size).view(-1, self._head_size)
+        order[: -self._heads[2]] = order[: -self._heads[2], paired]
+        self._head_norms = [
+            norm and (norm.weight.data[paired], norm.variance_epsilon)
+            for norm in (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+        ]
+        self._norms = [
+            (norm.weight.data, norm.variance_epsilon)
+            for norm in (layer.input_layernorm, layer.post_attention_layernorm)
+        ]
+        self._to_heads = lora.join(inputs, order.flatten()).project
+        self._from_heads = attention.o_proj.project
+        self._widen = lora.join([mlp.gate_proj, mlp.up_proj]).project
+        self._narrow = mlp.down_proj.project
+
+    def forward(
+        self,
+        states: Tensor,
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        tree_pass: TreePass,
+        **unused: object,
+    ) -> Tensor:
+        rows = states.flatten(0, -2)
+        heads = self._to_heads(_norm(rows, *self._norms[0])).view(len(rows), -1, self._head_size)
+        query, key, value = heads.split_with_sizes(self._heads, 1)
+        turn = _as_complex(*position_embeddings)
+        query, key = map(_rotated, (query, key), self._head_norms, (turn, turn))
+        attended = tree_pass.attend(query, key, value, self._scale).flatten(1)
+        rows = self._from_heads(attended).add_(rows)
+        return self._narrow(_gate(self._widen(_norm(rows, *self._norms[1])))).add_(rows)
+
+
+@lru_cache(maxsize=1)  # every layer of a pass is given the same two tensors
+def _as_complex(cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1] // 2
+    return torch.complex(cos[0, :, None, :half], sin[0, :, None, :half])
+
+
+def _rotated(heads: Tensor, norm: tuple[Tensor, float] | None, turn: Tensor) -> Tensor:
+    if norm:
+        heads = _norm(heads, *norm)
+    pairs = torch.view_as_complex(heads.view(*heads.shape[:2], -1, 2))
+    return torch.view_as_real(pairs * turn).flatten(2)
+
+
+def _norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if rows.requires_grad:
+        normed: Tensor = _Norm.apply(rows, weight, epsilon)
+        return normed
+    return (rows * _inverse_rms(rows, epsilon)).mul_(weight)
+
+
+def _inverse_rms(rows: Tensor, epsilon: float) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    return (
+        torch.full_like(length, epsilon).addcmul_(length, length, value=1 / rows.shape[-1]).rsqrt_()
+    )
+
+
+def _gate(both: Tensor) -> Tensor:
+    if both.requires_grad:
+        gated: Tensor = _Gate.apply(both)
+        return gated
+    gate, signal = both.chunk(2, 1)
+    return silu(gate).mul_(signal)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = _inverse_rms(rows, epsilon)
+        ctx.save_for_backward(rows, scale, weight)
+        return (rows * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        rows, scale, weight = ctx.saved_tensors
+        gradient = gradients[0] * weight
+        along = (gradient * rows).mean(-1, keepdim=True).mul_(scale.square())
+        return gradient.addcmul_(rows, along, value=-1).mul_(scale), None, None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor) -> Tensor:
+        ctx.save_for_backward(both)
+        return _gate(both.detach())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        # Nothing else reads the saved input, so it becomes the gradient in place.
+        (both,) = ctx.saved_tensors
+        gate, signal = both.chunk(2, 1)
+        activated = silu(gate)
+        torch.ops.aten.silu_backward(signal.mul_(gradients[0]), gate, grad_input=gate)
+        torch.mul(activated, gradients[0], out=signal)
+        of_both: Tensor = both.detach()
+        return of_both
