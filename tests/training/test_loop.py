@@ -67,7 +67,7 @@ async def test_a_connection_error_is_retried_or_left_out(tmp_path, backend, retr
 
     assert rewards_of(backend.batches[0]) == [rewards]
     assert summary.steps[0].failures == {"agent_error": 1}
-    assert "the database is away" in summary.steps[0].warnings[0]
+    assert f"the database is away ({__file__}, line " in summary.steps[0].warnings[0]
     consumed = [t.rollout.rewards[0] for t in trajectories(tmp_path) if t.rollout.trained]
     assert sorted(consumed) == rewards
 

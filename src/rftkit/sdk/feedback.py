@@ -17,6 +17,7 @@ from rftkit.sdk.ledger import Ledger
 from rftkit.sdk.payload import Address, address_of, as_dict
 from rftkit.sdk.refusals import FeedbackError, says_closed
 from rftkit.sdk.results import InvalidReward, as_rewards
+from rftkit.sdk.trust import is_managed
 
 if TYPE_CHECKING:
     from rftkit.sdk.models import RolloutMetadata
@@ -41,7 +42,8 @@ class Reporter:
 
     def fail(self, error: str, cause: str = "agent_error", seconds: float | None = None) -> None:
         error = self._address.redact(error)[:MAX_ERROR_CHARACTERS]
-        level = logging.INFO if cause == "cancelled" else logging.WARNING
+        # A trainer that started this process sums up its failures itself.
+        level = logging.INFO if cause == "cancelled" or is_managed() else logging.WARNING
         logger.log(level, "Rollout %s failed: %s", self._address.id, error)
         fields = {"Status": "failed"}
         if not self._address.on_sagemaker:

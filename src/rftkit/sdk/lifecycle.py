@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import traceback
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import suppress
@@ -12,8 +13,9 @@ from rftkit.sdk import results
 from rftkit.sdk.context import Ambience, Scope, current_rollout, open_rollouts, scope_of
 from rftkit.sdk.feedback import Reporter, in_thread, logger
 from rftkit.sdk.payload import ID_KEYS, PARAMS_KEYS, read
-from rftkit.sdk.refusals import chain, closed_by_service
+from rftkit.sdk.refusals import FeedbackError, chain, closed_by_service
 from rftkit.sdk.rollout import LastTurn, Rollout
+from rftkit.sdk.trust import is_managed
 
 # Whoever cancels is waiting, and may be shutting down the very runtime that we report to.
 _CANCEL_SECONDS = 2.0
@@ -43,6 +45,7 @@ class Lifecycle:
         self.rollout = rollout
         self._reporter = Reporter(rollout._address, rollout._ledger)
         self._ambience = Ambience(scope, False, LastTurn())
+        self._managed = is_managed()
         open_rollouts.add(rollout)
         _running.add(rollout)
 
@@ -172,11 +175,19 @@ class Lifecycle:
     def _raised(self, error: BaseException) -> None:
         if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt):
             text = f"The handler was cancelled ({type(error).__name__})."
-            self._deliver(lambda: self._reporter.fail(text, "cancelled", _CANCEL_SECONDS))
+            self._deliver(lambda: self._report_cancelled(text))
         else:
             invalid = isinstance(error, results.InvalidReward)
             cause = "invalid_reward" if invalid else "agent_error"
-            self._deliver(lambda: self._reporter.fail(describe(error), cause))
+            self._deliver(lambda: self._reporter.fail(describe(error) + _place(error), cause))
+
+    def _report_cancelled(self, text: str) -> None:
+        try:
+            self._reporter.fail(text, "cancelled", _CANCEL_SECONDS)
+        except FeedbackError:
+            # The trainer that started this process cancels its rollouts as it shuts down.
+            if not self._managed:
+                raise
 
     def _deliver(self, report: Callable[[], None]) -> None:
         """A report that fails must not take the handler's own result or error with it."""
@@ -204,3 +215,11 @@ def describe(error: BaseException) -> str:
         for link in chain(error)
     )
     return text + _SHARED_AGENT if shared else text
+
+
+def _place(error: BaseException) -> str:
+    """Where in the handler's own file it went wrong, for a trainer that shows no traceback."""
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [(f.f_code.co_filename, line) for f, line in frames if f.f_globals is not globals()]
+    own = [f" ({file}, line {line})" for file, line in places if file == places[0][0]]
+    return own[-1] if own and is_managed() else ""

@@ -126,7 +126,7 @@ class Trajectory:
     turns: list[Turn]
 
 
-GroupOutcome = Literal["trained", "flat", "failed", "stale"]
+GroupOutcome = Literal["trained", "flat", "failed"]
 
 
 @dataclass(frozen=True, slots=True)

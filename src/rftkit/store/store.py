@@ -179,7 +179,7 @@ def _sole_writer(folder: Path) -> Iterator[None]:
     # The system frees this lock when its process dies, so there is never a stale one to remove.
     lock = filelock.FileLock(folder / "store.lock", thread_local=False)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=1)  # a reader that asks whether the run is live holds it briefly
     except filelock.Timeout:
         raise UsageError(
             f"Another process is writing to {folder}. Stop it, or choose another --run-dir."
