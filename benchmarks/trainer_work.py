@@ -17,10 +17,32 @@ _INSTRUCTION = (
     "and write nothing before or after it."
 )
 _CALL = '<tool_call>\n{"name": "calculate", "arguments": {"expression": "6 * 14"}}\n</tool_call>'
-_WORDS = (
-    "harbour lantern winter orchard letter engine market river tailor storm garden bridge violin "
-    "island doctor mirror festival desert clock library forest sailor kitchen mountain"
-).split()
+_WORDS = [
+    "harbour",
+    "lantern",
+    "winter",
+    "orchard",
+    "letter",
+    "engine",
+    "market",
+    "river",
+    "tailor",
+    "storm",
+    "garden",
+    "bridge",
+    "violin",
+    "island",
+    "doctor",
+    "mirror",
+    "festival",
+    "desert",
+    "clock",
+    "library",
+    "forest",
+    "sailor",
+    "kitchen",
+    "mountain",
+]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ client = wrap_client(OpenAI(api_key="unused", base_url="http://127.0.0.1:9"))
 @rft_handler
 def write_ascii(payload):
     messages = [{"role": "user", "content": payload["prompt"]}]
-    text = client.chat.completions.create(model="prod", messages=messages).choices[0].message.content
+    reply = client.chat.completions.create(model="prod", messages=messages)
+    text = reply.choices[0].message.content
     return {"reward": sum(letter.isascii() for letter in text) / 4}
 """
 CONFIG = """

@@ -5,6 +5,7 @@ as long as the products themselves. This layer makes four products instead of se
 complex multiplication, and keeps less for the backward pass.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -52,9 +53,9 @@ class _FusedLayer(nn.Module):
             for norm in (layer.input_layernorm, layer.post_attention_layernorm)
         ]
         self._to_heads = lora.join(inputs, order.flatten()).project
-        self._from_heads = attention.o_proj.project
+        self._from_heads: Callable[[Tensor], Tensor] = attention.o_proj.project
         self._widen = lora.join([mlp.gate_proj, mlp.up_proj]).project
-        self._narrow = mlp.down_proj.project
+        self._narrow: Callable[[Tensor], Tensor] = mlp.down_proj.project
 
     def forward(
         self,
@@ -71,7 +72,8 @@ class _FusedLayer(nn.Module):
         query, key = map(_rotated, (query, key), self._head_norms, (turn, turn))
         attended = tree_pass.attend(query, key, value, self._scale).flatten(1)
         rows = self._from_heads(attended).add_(rows)
-        return self._narrow(_gate(self._widen(_norm(rows, *self._norms[1])))).add_(rows)
+        gated = _gate(self._widen(_norm(rows, *self._norms[1])))
+        return self._narrow(gated).add_(rows)
 
 
 @lru_cache(maxsize=1)  # every layer of a pass is given the same two tensors

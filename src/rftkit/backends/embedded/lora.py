@@ -154,7 +154,7 @@ class Lora:
         yield
         gradients = [part.grad for layer in self.layers for part in layer.adapter]
         used = [pair for pair in zip(derived, gradients, strict=True) if pair[1] is not None]
-        torch.autograd.backward(*zip(*used, strict=True))
+        torch.autograd.backward([part for part, _ in used], [gradient for _, gradient in used])
 
     def snapshot(self) -> Weights:
         return {key: weight.detach().clone() for key, weight in self.weights.items()}
