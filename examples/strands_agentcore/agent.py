@@ -13,14 +13,23 @@ from rftkit_adapters.strands import wrap_model
 
 STATUSES = ("packed", "shipped", "delayed", "delivered", "cancelled", "returned")
 
-# One worked example, without which a very small model never tries the tool.
-CALL = {"toolUseId": "example", "name": "track", "input": {"order": 17}}
-RESULT = {"toolUseId": "example", "status": "success", "content": [{"text": "packed"}]}
+
+def worked_example(question, order, status):
+    call = {"toolUseId": f"example{order}", "name": "track", "input": {"order": order}}
+    result = {"toolUseId": call["toolUseId"], "status": "success", "content": [{"text": status}]}
+    return [
+        {"role": "user", "content": [{"text": question}]},
+        {"role": "assistant", "content": [{"toolUse": call}]},
+        {"role": "user", "content": [{"toolResult": result}]},
+        {"role": "assistant", "content": [{"text": f"It is {status}."}]},
+    ]
+
+
+# With fewer of these, a very small model almost never tries the tool.
 EXAMPLE = [
-    {"role": "user", "content": [{"text": "Where is order 17?"}]},
-    {"role": "assistant", "content": [{"toolUse": CALL}]},
-    {"role": "user", "content": [{"toolResult": RESULT}]},
-    {"role": "assistant", "content": [{"text": "It is packed."}]},
+    *worked_example("Where is order 17?", 17, "packed"),
+    *worked_example("I need my 2 lamps. Has order 58 left yet?", 58, "shipped"),
+    *worked_example("Please check on order 31.", 31, "delayed"),
 ]
 
 app = BedrockAgentCoreApp()
