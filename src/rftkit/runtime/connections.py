@@ -25,6 +25,7 @@ class Connections:
         self._address = parts.hostname or "", parts.port or (443 if self._tls else 80)
         self._headers = _lines({"Host": parts.netloc, "Accept-Encoding": "identity", **headers})
         self._idle: dict[_Connection, float] = {}
+        self._sweeper: asyncio.TimerHandle | None = None
 
     async def request(
         self, method: str, path: str, body: bytes = b"", headers: dict[str, str] | None = None
@@ -47,8 +48,20 @@ class Connections:
         return await self._exchange(connection, message)
 
     def close(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
         while self._idle:
             self._idle.popitem()[0].close()
+
+    def _sweep(self) -> None:
+        """Close what a burst left behind, since not every server does."""
+        self._sweeper = None
+        for connection, since in list(self._idle.items()):
+            if (left := since + _IDLE_SECONDS - time.monotonic()) > 0:
+                self._sweeper = asyncio.get_running_loop().call_later(left, self._sweep)
+                return
+            del self._idle[connection]
+            connection.close()
 
     def _take_idle(self) -> "_Connection | None":
         while self._idle:
@@ -64,6 +77,8 @@ class Connections:
         finally:
             if connection.reusable:
                 self._idle[connection] = time.monotonic()
+                if self._sweeper is None:
+                    self._sweep()
             else:
                 # Hanging up is also how a server learns to stop sampling for a cancelled call.
                 connection.close()
