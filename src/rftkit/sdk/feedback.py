@@ -42,8 +42,7 @@ class Reporter:
 
     def fail(self, error: str, cause: str = "agent_error", seconds: float | None = None) -> None:
         error = self._address.redact(error)[:MAX_ERROR_CHARACTERS]
-        # A trainer that started this process sums up its failures itself.
-        level = logging.INFO if cause == "cancelled" or is_managed() else logging.WARNING
+        level = logging.INFO if cause == "cancelled" else _level()
         logger.log(level, "Rollout %s failed: %s", self._address.id, error)
         fields = {"Status": "failed"}
         if not self._address.on_sagemaker:
@@ -85,7 +84,12 @@ class Reporter:
                 raise
             # Any other closed state may be our own earlier attempt, whose reward is still due.
             self._failed |= "status: failed" in text
-            logger.warning("Rollout %s is no longer open: %s", self._address.id, text)
+            logger.log(_level(), "Rollout %s is no longer open: %s", self._address.id, text)
+
+
+def _level() -> int:
+    """A trainer that started this process sums up its failures itself."""
+    return logging.INFO if is_managed() else logging.WARNING
 
 
 def _deadline() -> float:

@@ -98,8 +98,10 @@ class Recorder:
             )
             _mark_unreceived(db, rollout.id, numbers)
 
-        self._bases.forget(rollout.id)
-        return self._writer.submit(write)
+        written = self._writer.submit(write)
+        # Not sooner: a turn that is queued ahead of this write has yet to be remembered.
+        written.add_done_callback(lambda _: self._bases.forget(rollout.id))
+        return written
 
     async def add_turn(
         self, rollout_id: str, number: int, turn: Turn | NewTurn, request_digest: bytes
