@@ -20,7 +20,7 @@ class ArtDriver:
     def __init__(
         self, backend: art.Backend, model: str, learner: LearnerSettings, run_dir: Path
     ) -> None:
-        self._backend = backend
+        self._backend, self._keywords = backend, learner.loss_keywords()
         self._model: art.TrainableModel[Any, Any] = art.TrainableModel(
             name="policy",
             run_name=run_dir.resolve().name,
@@ -44,7 +44,9 @@ class ArtDriver:
 
     async def train(self, groups: Sequence[Group], learning_rate: float) -> Update:
         converted = [to_art(group) for group in groups]
-        result = await self._backend.train(self._model, converted, learning_rate=learning_rate)
+        result = await self._backend.train(
+            self._model, converted, learning_rate=learning_rate, **self._keywords
+        )
         metrics = dict(result.metrics)
         sampled = sum(len(t.token_ids) for group in groups for m in group for t in m.turns)
         trained = int(metrics.pop("trained_tokens", sampled))

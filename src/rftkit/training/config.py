@@ -24,6 +24,8 @@ class TrainSettings(LearnerSettings):
     groups_per_step: int = Field(default=8, ge=1, le=4096)
     group_size: int = Field(default=8, ge=2, le=1024)
     learning_rate: float = Field(default=1e-4, ge=0, le=1)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: int = Field(default=0, ge=0)
     max_staleness: int = Field(default=0, ge=0, le=64)
     advantage: Literal["rollout", "per_turn"] = "rollout"
     refill: int = Field(default=0, ge=0)

@@ -76,7 +76,9 @@ class Loop:
         update = Update(self._policy, trained_tokens=0, metrics={})
         if groups := [group for each in batch for group in each.comparison.groups]:
             await self._enter("training")
-            update = await self._backend.train(groups, self._config.train.learning_rate)
+            rate = self._schedule.learning_rate(number, number + later_steps)
+            update = await self._backend.train(groups, rate)
+            update.metrics["learning_rate"] = rate
 
         step = self._record_of(number, batch, update, started, collected)
         consumed = [id_ for each in batch for id_ in each.comparison.totals]

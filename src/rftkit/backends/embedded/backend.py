@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import art
 import torch
@@ -52,10 +52,28 @@ class EmbeddedBackend:
         return self._learner.step
 
     async def train(
-        self, model: Any, trajectory_groups: Iterable[art.TrajectoryGroup], *, learning_rate: float
+        self,
+        model: Any,
+        trajectory_groups: Iterable[art.TrajectoryGroup],
+        *,
+        learning_rate: float,
+        loss_fn: Literal["cispo", "ppo"] = "cispo",
+        importance_sampling_level: Literal["token", "sequence"] = "token",
+        epsilon: float | None = None,
+        epsilon_high: float | None = None,
+        kl_penalty_coef: float = 0.0,
     ) -> art.LocalTrainResult:
         """One optimiser step. With nothing to learn from, the step stays as it is."""
-        metrics = await self._call(self._train, list(trajectory_groups), learning_rate)
+        options: art.dev.TrainConfig = {
+            "ppo": loss_fn == "ppo",
+            "importance_sampling_level": importance_sampling_level,
+            "kl_penalty_coef": kl_penalty_coef,
+        }
+        if epsilon is not None:
+            options["epsilon"] = epsilon
+        if epsilon_high is not None:
+            options["epsilon_high"] = epsilon_high
+        metrics = await self._call(self._train, list(trajectory_groups), learning_rate, options)
         step = self._learner.step
         return art.LocalTrainResult(step, metrics, str(self._checkpoints.path(step)))
 
@@ -94,8 +112,10 @@ class EmbeddedBackend:
         self._learner = Learner(model, self._checkpoints, self._learner_settings.init_adapter)
         self._engine.serve(model.network.decoder(), self._learner.select)
 
-    def _train(self, groups: list[art.TrajectoryGroup], learning_rate: float) -> dict[str, float]:
-        batch = Batch(groups, self._model.tokenizer, self._grammars)
+    def _train(
+        self, groups: list[art.TrajectoryGroup], learning_rate: float, options: art.dev.TrainConfig
+    ) -> dict[str, float]:
+        batch = Batch(groups, self._model.tokenizer, self._grammars, options)
         if not batch:
             return {"trained_tokens": 0}
         self._engine.forget_if_idle()

@@ -1,6 +1,6 @@
 """ART's trajectory groups as one flat list of trained tokens, and ART's loss over them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import art
@@ -11,14 +11,24 @@ from torch import Tensor
 
 from rftkit.backends.embedded.distribution import Distribution, LogProbs
 from rftkit.backends.embedded.grammar import Grammars
-from rftkit.backends.embedded.network import Example
+from rftkit.backends.embedded.network import Example, Objective
 from rftkit.errors import RunError
+
+# Runs the model over the batch, and gives the logits to an objective.
+Pass = Callable[[Objective], None]
 
 
 class Batch:
+    """`options` are those of ART's `loss_fn`."""
+
     def __init__(
-        self, groups: Sequence[art.TrajectoryGroup], tokenizer: Any, grammars: Grammars
+        self,
+        groups: Sequence[art.TrajectoryGroup],
+        tokenizer: Any,
+        grammars: Grammars,
+        options: art.dev.TrainConfig | None = None,
     ) -> None:
+        self._options = options or {}
         self.examples: list[Example] = []
         self._distributions: list[Distribution] = []
         tokens: list[int] = []
@@ -43,35 +53,74 @@ class Batch:
         # The scaling that ART's packer applies, so that a learning rate means the same as there.
         self.weights = weights / weights.mean()
         self.advantages = advantages / (advantages.abs() * self.weights).mean()
+        lengths = torch.tensor(
+            [len(example.targets) for example in self.examples], dtype=torch.long
+        )
+        self._sequences = torch.repeat_interleave(lengths) + 1
+        self._slopes: Tensor | None = None
         self._sums = dict.fromkeys(("loss", "entropy", "importance_ratio"), 0.0)
         self._largest_gap = 0.0
 
     def __len__(self) -> int:
         return len(self._tokens)
 
+    def survey(self, current: Pass, reference: Pass) -> None:
+        """Prepare for a loss in which one token's share depends on other tokens.
+
+        `loss` sees the batch a piece at a time. So such a loss is first taken over the whole batch,
+        and each piece then follows its slope with respect to that piece's logprobs.
+        """
+        penalised = bool(self._options.get("kl_penalty_coef"))
+        if not penalised and self._options.get("importance_sampling_level", "token") == "token":
+            return
+        references = self._scores(reference) if penalised else None
+        scores = self._scores(current).requires_grad_()
+        loss = self._art_loss(list(range(len(self))), scores, references)
+        (self._slopes,) = torch.autograd.grad(loss, scores)
+        if references is not None:
+            self._sums["kl"] = (scores.detach() - references).sum().item()
+
     def loss(self, logits: Tensor, predicts: list[list[int]]) -> Tensor:
-        """These targets' share of the batch's loss."""
-        targets = [target for some in predicts for target in some]
-        tokens, sampled, advantages, weights = (
-            values[targets].to(logits.device)
-            for values in (self._tokens, self._sampled_logprobs, self.advantages, self.weights)
-        )
-        pairs = [(row, self._distributions[t]) for row, some in enumerate(predicts) for t in some]
-        logprobs = LogProbs(logits, pairs, tokens)
-        current = logprobs.of(tokens)
-        inputs = AlignedLossInputs(
-            assistant_mask=torch.ones_like(tokens, dtype=torch.bool),
-            old_logprobs=sampled,
-            advantages=advantages,
-            weights=weights,
-            group_ids=torch.zeros_like(tokens),
-        )
-        loss: Tensor = loss_fn(inputs, current, None, None, {}, reduction="sum").policy_loss
-        gap = current.detach() - sampled
-        self._sums["loss"] += loss.item()
-        self._sums["entropy"] += logprobs.entropy().sum().item()
+        """These targets' share of the batch's loss, or something with the same gradient."""
+        targets, current, entropy = self._score(logits, predicts)
+        gap = current.detach() - self._sampled_logprobs[targets]
+        self._sums["entropy"] += entropy.sum().item()
         self._sums["importance_ratio"] += gap.exp().sum().item()
         self._largest_gap = max(self._largest_gap, gap.abs().max().item())
+        if self._slopes is None:
+            return self._art_loss(targets, current, None)
+        return current @ self._slopes[targets]
+
+    def _score(self, logits: Tensor, predicts: list[list[int]]) -> tuple[list[int], Tensor, Tensor]:
+        """The targets that these logits predict, with their logprobs and entropies."""
+        targets = [target for some in predicts for target in some]
+        tokens = self._tokens[targets].to(logits.device)
+        pairs = [(row, self._distributions[t]) for row, some in enumerate(predicts) for t in some]
+        logprobs = LogProbs(logits, pairs, tokens)
+        return targets, logprobs.of(tokens).cpu(), logprobs.entropy()
+
+    @torch.no_grad()
+    def _scores(self, run: Pass) -> Tensor:
+        scores = torch.empty(len(self))
+
+        def keep(logits: Tensor, predicts: list[list[int]]) -> Tensor:
+            targets, found, _ = self._score(logits, predicts)
+            scores[targets] = found
+            return found.sum()
+
+        run(keep)
+        return scores
+
+    def _art_loss(self, targets: list[int], current: Tensor, references: Tensor | None) -> Tensor:
+        inputs = AlignedLossInputs(
+            assistant_mask=torch.ones(len(targets), dtype=torch.bool),
+            old_logprobs=self._sampled_logprobs[targets],
+            advantages=self.advantages[targets],
+            weights=self.weights[targets],
+            group_ids=self._sequences[targets],
+        )
+        loss: Tensor = loss_fn(inputs, current, references, None, self._options, "sum").policy_loss
+        self._sums["loss"] += loss.item()
         return loss / len(self)
 
     def metrics(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The adapter being trained: its optimiser, its checkpoints and its earlier steps."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.embedded.batch import Batch
 from rftkit.backends.embedded.loading import LoadedModel
 from rftkit.backends.embedded.lora import Weights
+from rftkit.backends.embedded.network import LESS_MEMORY, Objective
 from rftkit.errors import RunError
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
@@ -27,6 +29,7 @@ class Learner:
         )
         self._selected: int | None = None
         self._served: dict[int, Weights] = {}
+        self._init = init
         self.steps = frozenset(checkpoints.steps())
         if self.steps:
             self._restore(checkpoints.open(self.step))
@@ -53,10 +56,11 @@ class Learner:
         for weight in self._parameters:
             weight.grad = torch.zeros_like(weight)
         try:
+            batch.survey(partial(self._score, batch, False), partial(self._score, batch, True))
             with self._lora.learning():
                 self._network.backpropagate(batch.examples, batch.loss)
         except torch.OutOfMemoryError:
-            raise RunError("The update ran out of memory. Lower backend.memory_gb.") from None
+            raise RunError(f"The update ran out of memory. {LESS_MEMORY}") from None
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise RunError(
@@ -72,6 +76,15 @@ class Learner:
         self.steps &= {*keep, self.step}
         self._checkpoints.keep_only(self.steps)
         self._served = {s: weights for s, weights in self._served.items() if s in self.steps}
+
+    def _score(self, batch: Batch, as_at_first: bool, objective: Objective) -> None:
+        weights = self._lora.weights
+        if as_at_first and self._init:
+            weights = self._lora.read(Path(self._init))
+        elif as_at_first:
+            weights = {key: torch.zeros_like(weight) for key, weight in weights.items()}
+        self._lora.select(weights)
+        self._network.backpropagate(batch.examples, objective)
 
     def _save(self, step: int) -> None:
         # One tensor for each kind of state: writing a thousand small ones takes far longer.

@@ -92,8 +92,15 @@ def _load_weights(
     with _explained(name):
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     torch.manual_seed(learner.seed)
+    try:
+        model.to(device)
+    except torch.OutOfMemoryError:
+        raise UsageError(
+            f"{name} does not fit in the free memory of {device}, in {dtype}. "
+            "Use a smaller model, or another backend.device."
+        ) from None
     # Dropout stays off in training too: the learner must score what the sampler drew.
-    return model, Lora(model.to(device).eval(), learner.lora_rank, learner.lora_alpha)
+    return model, Lora(model.eval(), learner.lora_rank, learner.lora_alpha)
 
 
 @contextmanager

@@ -6,6 +6,11 @@ from typing import Protocol
 
 from torch import Tensor
 
+LESS_MEMORY = (
+    "Lower backend.memory_gb, which sizes the cache and each pass, or backend.max_context. "
+    "If the model barely fits, use a smaller one."
+)
+
 
 @dataclass(eq=False)
 class Context:
@@ -47,4 +52,7 @@ class Network(Protocol):
     def decoder(self) -> Decoder: ...
 
     def backpropagate(self, examples: Sequence[Example], objective: Objective) -> None:
-        """Add the gradient of the objective, summed over every target, to the adapter's."""
+        """Add the gradient of the objective, summed over every target, to the adapter's.
+
+        With gradients turned off, it only shows the objective every target.
+        """

@@ -4,13 +4,17 @@ Nothing is padded on the left, since recurrent layers and some position schemes 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rftkit.backends.embedded.network import Context, Example, Objective
 
@@ -85,7 +89,23 @@ class PlainNetwork:
             size = max(1, self.chunk_tokens // length)
             batch, waiting = waiting[:size], waiting[size:]
             tokens = torch.tensor([e.tokens + [0] * (length - len(e.tokens)) for e in batch])
-            logits = self.model(tokens.to(self.model.device), use_cache=False).logits
+            with _recomputing(self.model) if length > self.chunk_tokens else nullcontext():
+                logits = self.model(tokens.to(self.model.device), use_cache=False).logits
             rows = [row * length + at - 1 for row, e in enumerate(batch) for at in e.targets]
             predicts = [[target] for e in batch for target in e.targets.values()]
-            objective(logits.flatten(0, 1)[rows], predicts).backward()
+            loss = objective(logits.flatten(0, 1)[rows], predicts)
+            if loss.requires_grad:
+                loss.backward()
+
+
+@contextmanager
+def _recomputing(model: Any) -> Iterator[None]:
+    """Gradient checkpointing. The model's own switch needs training mode, which turns dropout on."""
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward

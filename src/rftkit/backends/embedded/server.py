@@ -13,6 +13,7 @@ from typing import Literal
 import orjson
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
+from torch import OutOfMemoryError
 
 from rftkit import hermes
 from rftkit.backends.embedded.chat import BadRequest, ChatFormat
@@ -20,7 +21,7 @@ from rftkit.backends.embedded.distribution import Distribution
 from rftkit.backends.embedded.engine import Engine, Generation
 from rftkit.backends.embedded.grammar import Grammars
 from rftkit.backends.embedded.loading import LoadedModel
-from rftkit.backends.embedded.network import Context
+from rftkit.backends.embedded.network import LESS_MEMORY, Context
 from rftkit.store import Json
 
 logger = logging.getLogger(__name__)
@@ -98,6 +99,8 @@ class ChatServer:
             reason = await asyncio.wrap_future(generation.done)
         except BadRequest as error:
             return _error(400, str(error))
+        except OutOfMemoryError:
+            return _error(500, f"Sampling ran out of memory. {LESS_MEMORY}")
         except Exception as error:  # the engine lives on, so the caller should hear why
             logger.exception("Sampling failed")
             return _error(500, f"Sampling failed: {error}")

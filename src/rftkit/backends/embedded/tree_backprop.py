@@ -128,7 +128,9 @@ def backpropagate_tree(
             _ChunkMemory(trunk, owed_slots),
         )
         predicts = [tree.predicts.get(first + row, []) for row in range(len(states))]
-        states.backward(_gradient_of(states.detach(), predicts, model, objective))
+        gradient = _gradient_of(states.detach(), predicts, model, objective)
+        if states.requires_grad:
+            states.backward(gradient)
 
 
 def _slots(path: Slots, first: int, trunk_length: int) -> Slots:
@@ -144,5 +146,6 @@ def _gradient_of(
         rows = used[start : start + _LOGIT_ROWS]
         some = states[rows].requires_grad_()
         loss = objective(model.logits(some), [predicts[row] for row in rows])
-        (gradient[rows],) = torch.autograd.grad(loss, some)
+        if loss.requires_grad:
+            (gradient[rows],) = torch.autograd.grad(loss, some)
     return gradient
