@@ -85,7 +85,7 @@ class Trainer:
         found = []
         for child in self.process.children():
             with suppress(psutil.NoSuchProcess):
-                found += [child] * ("rftkit.backends.embedded" in child.cmdline())
+                found += [child] * ("rftkit.backends.child" in child.cmdline())
         return found
 
     def workers(self):

@@ -49,7 +49,7 @@ class BackendProcess:
             # -P keeps the user's files from shadowing our imports. A session of its own keeps
             # Ctrl-C away, so that the trainer decides how the engine stops.
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "rftkit.backends.embedded", str(theirs.fileno())),
+                *(sys.executable, "-P", "-m", "rftkit.backends.child", str(theirs.fileno())),
                 env={**TUNING, **os.environ},
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,

@@ -8,8 +8,10 @@ import socket
 import sys
 import threading
 import traceback
+from importlib import import_module
 from pathlib import Path
 
+from rftkit.backends.kinds import KINDS
 from rftkit.backends.process import receive, send
 from rftkit.backends.protocol import Backend
 from rftkit.backends.settings import BackendSettings, LearnerSettings
@@ -29,14 +31,16 @@ def _create(
 ) -> Backend:
     # Imports make millions of objects that live for ever, and collecting among them is slow.
     gc.disable()
+    kind = KINDS[settings.kind]
     try:
-        from rftkit.backends.art_driver import ArtDriver
-        from rftkit.backends.embedded.backend import EmbeddedBackend
+        backend: Backend = import_module(kind.module).create(model, settings, learner, run_dir)
     except ModuleNotFoundError as error:
-        raise UsageError(f"Training needs {error.name}. Run: pip install 'rftkit[train]'") from None
+        raise UsageError(
+            f"The {settings.kind} backend needs {error.name}. Run: {kind.install}"
+        ) from None
     gc.freeze()
     gc.enable()
-    return ArtDriver(EmbeddedBackend(run_dir, settings, learner), model, learner, run_dir)
+    return backend
 
 
 async def _serve(link: socket.socket) -> None:
@@ -54,7 +58,7 @@ async def _serve(link: socket.socket) -> None:
             result = error
         except Exception as error:  # may not survive pickling, and its traceback would not
             traceback.print_exc()
-            result = RunError(f"The embedded backend failed: {error!r}")
+            result = RunError(f"The backend failed: {error!r}")
         await send(writer, result)
 
 
