@@ -1,59 +1,90 @@
-"""Drives any `art.Backend`. ART's private method names are called here and nowhere else."""
+"""Drives any `art.Backend`. The private names of ART's protocol are called here."""
 
 import asyncio
+import inspect
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import art
 
-from rftkit.backends.protocol import Serving, Update
-from rftkit.backends.settings import LearnerSettings
+from rftkit.backends.protocol import Serving, Update, sampled_tokens
+from rftkit.backends.settings import LOSS_KEYWORDS, LearnerSettings
 from rftkit.backends.trajectories import to_art
+from rftkit.errors import UsageError
 from rftkit.store import Policy
 from rftkit.store.groups import Group
 
+# ART's names for what the alarms and the dashboard read.
+_METRICS = {
+    "loss/train": "loss",
+    "loss/entropy": "entropy",
+    "loss/importance_ratio_mean": "importance_ratio",
+    "loss/kl_policy_ref": "kl",
+    "loss/grad_norm": "gradient_norm",
+    "data/step_trainable_assistant_tokens": "trained_tokens",
+    "data/step_num_gradient_steps": "optimizer_steps",
+}
+
 
 class ArtDriver:
+    """`model_options` are further arguments of `art.TrainableModel`, or replace ours."""
+
     shows_tools = restores_optimizer = False
 
     def __init__(
-        self, backend: art.Backend, model: str, learner: LearnerSettings, run_dir: Path
+        self,
+        backend: art.Backend,
+        model: str,
+        learner: LearnerSettings,
+        run_dir: Path,
+        **model_options: Any,
     ) -> None:
         self._backend, self._keywords = backend, learner.loss_keywords()
-        self._model: art.TrainableModel[Any, Any] = art.TrainableModel(
-            name="policy",
-            run_name=run_dir.resolve().name,
-            project="rftkit",
-            base_model=model,
-            base_path=str(run_dir / "art"),
-            lora_config={"rank": learner.lora_rank, "alpha": learner.lora_alpha},
-            report_metrics=[],
-        )
+        self.always_kept = {0} if learner.kl_penalty else set()
+        """Steps that are never pruned: the backend may take its KL reference from step 0."""
+        options: dict[str, Any] = {
+            "name": "policy",
+            "run_name": run_dir.resolve().name,
+            "project": "rftkit",
+            "base_model": model,
+            "base_path": str(run_dir / "art"),
+            "lora_config": {"rank": learner.lora_rank, "alpha": learner.lora_alpha},
+            "report_metrics": [],
+        }
+        self._model: art.TrainableModel[Any, Any] = art.TrainableModel(**options | model_options)
         asked = getattr(backend, "_supports_concurrent_training_and_inference", None)
         self.serves_while_training = bool(asked and asked(self._model))
 
     async def start(self) -> Serving:
+        self._refuse_unknown_keywords()
         model = self._model
         await model.register(self._backend)
-        policy = await self.policy(await model.get_step())
-        return Serving(model.inference_base_url or "", model.inference_api_key or "", policy)
+        policy = self._named(await model.get_step())
+        url = (model.inference_base_url or "").rstrip("/")
+        return Serving(url, model.inference_api_key or "", policy)
 
     async def policy(self, step: int) -> Policy:
-        return Policy(self._model.get_inference_name(step=step), step)
+        # After a restart ART's servers hold only the newest adapter, until a lease loads another.
+        if lease := getattr(self._backend, "exact_adapter_lease", None):
+            async with lease(self._model, step):
+                pass
+        return self._named(step)
 
     async def train(self, groups: Sequence[Group], learning_rate: float) -> Update:
         converted = [to_art(group) for group in groups]
         result = await self._backend.train(
             self._model, converted, learning_rate=learning_rate, **self._keywords
         )
-        metrics = dict(result.metrics)
-        sampled = sum(len(t.token_ids) for group in groups for m in group for t in m.turns)
-        trained = int(metrics.pop("trained_tokens", sampled))
-        return Update(await self.policy(result.step), trained, metrics)
+        metrics = {_METRICS.get(name, name): value for name, value in result.metrics.items()}
+        trained = int(metrics.pop("trained_tokens", sampled_tokens(groups)))
+        return Update(self._named(result.step), trained, metrics)
 
     async def prune(self, keep: Collection[int]) -> None:
-        await self._backend._delete_checkpoint_files(self._model, sorted(keep))
+        kept = {*keep, *self.always_kept}
+        if unload := getattr(self._backend, "prune_model_adapters", None):
+            await unload(self._model, retain_steps=kept)
+        await self._backend._delete_checkpoint_files(self._model, sorted(kept))
 
     async def watch(self) -> NoReturn:
         """A backend in this process can fail only in one of its calls."""
@@ -62,3 +93,17 @@ class ArtDriver:
 
     async def close(self) -> None:
         await self._backend.close()
+
+    def _named(self, step: int) -> Policy:
+        return Policy(self._model.get_inference_name(step=step), step)
+
+    def _refuse_unknown_keywords(self) -> None:
+        taken = inspect.signature(self._backend.train).parameters
+        if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+            return
+        for setting, keyword in LOSS_KEYWORDS.items():
+            if keyword in self._keywords and keyword not in taken:
+                raise UsageError(
+                    f"train.{setting} is set, but {type(self._backend).__name__}.train takes no "
+                    f"`{keyword}`. Remove the setting, or use a backend that honours it."
+                )

@@ -13,4 +13,5 @@ def create(
 ) -> Backend:
     driver = ArtDriver(EmbeddedBackend(run_dir, settings, learner), model, learner, run_dir)
     driver.shows_tools = driver.restores_optimizer = True
+    driver.always_kept = set()  # its KL reference is the base model or init_adapter
     return driver

@@ -1,6 +1,14 @@
 """What is known of each `backend.kind` without importing it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rftkit.backends.environment import TUNING
+
+_LEARNER_KEYS = {"device", "dtype", "threads", "memory_gb", "max_context"}
+_GPU_KEYS = {"trainer_gpus", "inference_gpus", "max_context", "engine_args"}
+_CUDA_TORCH = "--extra-index-url https://download.pytorch.org/whl/cu128"
+_QUIET = {"TOKENIZERS_PARALLELISM": "false", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 
 
 @dataclass(frozen=True)
@@ -9,10 +17,68 @@ class Kind:
     """Has `create(model, settings, learner, run_dir)`, which gives a `Backend`."""
 
     install: str
+    keys: set[str]
+    """The keys of `[backend]` that it honours."""
+
+    checkpoints: str
+    """A run can go on under another kind only if this is the same."""
+
+    key_variable: str | None = None
+    keeps_adapters: bool = True
+    """Whether its adapters are in the run folder, and it can start from one."""
+
+    shows_tools: bool = True
+    restores_optimizer: bool = True
+    environment: Mapping[str, str] = field(default_factory=lambda: _QUIET)
 
 
 KINDS = {
-    "embedded": Kind("rftkit.backends.builtin", "pip install 'rftkit[train]'"),
-    "vllm": Kind("rftkit.backends.vllm", "pip install 'rftkit[train]'"),
-    "tinker": Kind("rftkit.backends.tinker", "pip install 'rftkit[tinker]'"),
+    "embedded": Kind(
+        "rftkit.backends.builtin",
+        "pip install 'rftkit[train]'",
+        _LEARNER_KEYS,
+        checkpoints="embedded",
+        environment=TUNING,
+    ),
+    "vllm": Kind(
+        "rftkit.backends.vllm",
+        "pip install 'rftkit[train]'",
+        _LEARNER_KEYS | {"url", "command", "server_run_dir", "timeout"},
+        checkpoints="embedded",
+        environment=TUNING,
+    ),
+    "art-local": Kind(
+        "rftkit.backends.art_kinds.local",
+        f"pip install 'rftkit[art-local]' {_CUDA_TORCH}",
+        _GPU_KEYS | {"load_in_4bit"},
+        checkpoints="art-local",
+        shows_tools=False,
+    ),
+    "art-megatron": Kind(
+        "rftkit.backends.art_kinds.megatron",
+        f"pip install 'rftkit[art-megatron]' {_CUDA_TORCH}",
+        _GPU_KEYS | {"topology", "cluster"},
+        checkpoints="art-megatron",
+        shows_tools=False,
+    ),
+    "art-serverless": Kind(
+        "rftkit.backends.art_kinds.serverless",
+        "pip install 'rftkit[art-serverless]'",
+        {"url", "timeout"},
+        checkpoints="art-serverless",
+        key_variable="WANDB_API_KEY",
+        keeps_adapters=False,
+        shows_tools=False,
+        restores_optimizer=False,
+        # ART's progress bar would be drawn across ours.
+        environment={**_QUIET, "TQDM_DISABLE": "1"},
+    ),
+    "tinker": Kind(
+        "rftkit.backends.tinker",
+        "pip install 'rftkit[tinker]'",
+        {"url", "timeout"},
+        checkpoints="tinker",
+        key_variable="TINKER_API_KEY",
+        keeps_adapters=False,
+    ),
 }

@@ -1,4 +1,4 @@
-"""The embedded backend in a process of its own.
+"""A backend in a process of its own.
 
 Agents then never wait for the model's hold on the interpreter, and ART and torch are imported only
 once, there. Calls and their results cross a private socket pair as pickles.
@@ -10,15 +10,18 @@ import pickle
 import socket
 import sys
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rftkit.backends.environment import TUNING
+from rftkit.backends.kinds import KINDS
 from rftkit.backends.protocol import Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
-from rftkit.errors import RunError
+from rftkit.errors import RftError, RunError
 from rftkit.store import Policy
 from rftkit.store.groups import Group
+
+_CLOSE_SECONDS = 60
 
 
 async def send(writer: asyncio.StreamWriter, value: object) -> None:
@@ -33,12 +36,16 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 
 
 class BackendProcess:
-    shows_tools = serves_while_training = restores_optimizer = True
-
     def __init__(
         self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
     ) -> None:
         self._arguments = model, settings, learner, run_dir
+        self._kind = kind = KINDS[settings.kind]
+        self.shows_tools, self.restores_optimizer = kind.shows_tools, kind.restores_optimizer
+        self.serves_while_training = settings.serves_while_training
+        # The embedded backend has nothing to tidy: a checkpoint is either whole or absent.
+        self._needs_closing = settings.kind != "embedded"
+        self._created = self._mid_call = False
         self._process: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
 
@@ -50,13 +57,14 @@ class BackendProcess:
             # Ctrl-C away, so that the trainer decides how the engine stops.
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "rftkit.backends.child", str(theirs.fileno())),
-                env={**TUNING, **os.environ},
+                env={**self._kind.environment, **os.environ},
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=2,
                 start_new_session=True,
             )
         await self._exchange(self._arguments)
+        self._created = True
         serving: Serving = await self._exchange(("start",))
         return serving
 
@@ -74,15 +82,22 @@ class BackendProcess:
     async def watch(self) -> NoReturn:
         assert self._process is not None
         status = await self._process.wait()
-        hint = "If the machine ran out of memory, lower backend.memory_gb. " if status < 0 else ""
+        bounded = status < 0 and "memory_gb" in self._kind.keys
+        hint = "If the machine ran out of memory, lower backend.memory_gb. " if bounded else ""
         raise RunError(
             f"The model's process ended with status {status}. {hint}"
             "Run the same command to go on from the last step."
         )
 
     async def close(self) -> None:
-        if self._process is not None:
-            # Nothing there needs tidying: a checkpoint is either whole or absent.
+        if self._process is None:
+            return
+        try:
+            # The child answers one call at a time, so one that is still at work is just killed.
+            if self._needs_closing and self._created and not self._mid_call:
+                with suppress(RftError, TimeoutError):
+                    await asyncio.wait_for(self._exchange(("close",)), _CLOSE_SECONDS)
+        finally:
             if self._process.returncode is None:
                 self._process.kill()
             self._writer.close()
@@ -90,11 +105,13 @@ class BackendProcess:
 
     async def _exchange(self, message: object) -> Any:
         async with self._turn:
+            self._mid_call = True
             try:
                 await send(self._writer, message)
                 result = await receive(self._reader)
             except (asyncio.IncompleteReadError, ConnectionError):
                 await self.watch()
+            self._mid_call = False
         if isinstance(result, Exception):
             raise result
         return result

@@ -26,6 +26,11 @@ class Update:
     metrics: dict[str, float]
 
 
+def sampled_tokens(groups: Sequence[Group]) -> int:
+    """Stands for `trained_tokens` where the backend gave no count."""
+    return sum(len(turn.token_ids) for group in groups for each in group for turn in each.turns)
+
+
 class Backend(Protocol):
     shows_tools: bool
     """Whether its server is known to put tools in the prompt, whatever the model's template."""

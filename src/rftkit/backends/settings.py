@@ -1,8 +1,11 @@
 """The config that backends read."""
 
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
+
+from rftkit.backends.kinds import KINDS
 
 LOSS_KEYWORDS = {
     "loss": "loss_fn",
@@ -30,6 +33,52 @@ class BackendSettings(BaseModel):
     timeout: float = Field(default=1800, gt=0)
     command: list[str] | None = Field(default=None, min_length=1)
     server_run_dir: str | None = None
+    trainer_gpus: list[NonNegativeInt] | None = Field(default=None, min_length=1)
+    inference_gpus: list[NonNegativeInt] | None = Field(default=None, min_length=1)
+    engine_args: dict[str, Any] = {}
+    load_in_4bit: bool = False
+    topology: dict[str, int] = {}
+    cluster: dict[str, Any] = {}
+
+    @property
+    def changed(self) -> list[str]:
+        """The keys that differ from their defaults."""
+        return list(self.model_dump(exclude_defaults=True))
+
+    @property
+    def serves_while_training(self) -> bool:
+        """On GPUs that they share, ART puts vLLM to sleep for each update."""
+        return "inference_gpus" not in KINDS[self.kind].keys or bool(self.inference_gpus)
+
+    @model_validator(mode="after")
+    def _keys_of_its_kind(self) -> "BackendSettings":
+        for key in self.changed:
+            if key != "kind" and key not in KINDS[self.kind].keys:
+                takers = " or ".join(name for name, kind in KINDS.items() if key in kind.keys)
+                raise ValueError(
+                    f"`{key}` is for kind {takers}, and {self.kind} would ignore it: remove it"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _separate_gpus(self) -> "BackendSettings":
+        trainer, inference = self.trainer_gpus or [], self.inference_gpus or []
+        if bool(trainer) != bool(inference):
+            raise ValueError(
+                "set both `trainer_gpus` and `inference_gpus`, or neither to share the GPUs"
+            )
+        if len({*trainer, *inference}) < len(trainer) + len(inference):
+            raise ValueError("`trainer_gpus` and `inference_gpus` must name each GPU only once")
+        return self
+
+    @model_validator(mode="after")
+    def _no_secrets(self) -> "BackendSettings":
+        if "@" in urlsplit(self.url or "").netloc or {"api_key", "hf_token"} & {*self.engine_args}:
+            raise ValueError(
+                "the run stores this table, so it must hold no password, key or token: "
+                "put that in the environment"
+            )
+        return self
 
 
 class LearnerSettings(BaseModel):
