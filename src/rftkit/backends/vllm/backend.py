@@ -1,0 +1,141 @@
+"""Joins the learner to the server: each update is loaded as an adapter before it is announced."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from rftkit.backends.art_driver import ArtDriver
+from rftkit.backends.protocol import Backend, Serving, Update
+from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.backends.vllm.adapters import Adapters
+from rftkit.backends.vllm.client import Client
+from rftkit.backends.vllm.launch import OwnServer
+from rftkit.backends.vllm.learner import LearnerOnly, needs_rescoring
+from rftkit.errors import RunError, UsageError
+from rftkit.store import Policy
+from rftkit.store.groups import Group, Member
+
+logger = logging.getLogger(__name__)
+
+_TIDYING_SECONDS = 5
+
+
+def create(
+    model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
+) -> Backend:
+    if settings.url and settings.command:
+        raise UsageError(
+            "backend.url names a server that is running, and backend.command starts one. "
+            "Remove one of them."
+        )
+    if settings.server_run_dir and not (settings.url and settings.server_run_dir.startswith("/")):
+        raise UsageError(
+            "backend.server_run_dir is the absolute path under which the server at backend.url "
+            "sees the run folder. Give both, or remove it."
+        )
+    return VllmBackend(model, settings, learner, run_dir)
+
+
+class VllmBackend:
+    shows_tools = False
+    serves_while_training = restores_optimizer = True
+
+    def __init__(
+        self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
+    ) -> None:
+        self._model, self._settings, self._run_dir = model, settings, run_dir
+        self._server = (
+            _users_server(settings.url, settings.timeout)
+            if settings.url
+            else OwnServer(model, settings, learner, run_dir)
+        )
+        self._learner = LearnerOnly(run_dir, settings, learner)
+        self._driver = ArtDriver(self._learner, model, learner, run_dir)
+        self._driver.always_kept = set()  # the KL reference is the base model or init_adapter
+        self._adapters: Adapters | None = None
+        self._warned = False
+
+    async def start(self) -> Serving:
+        try:
+            return await self._start()
+        except RunError as error:  # a server that fails now is a mistake in the set-up
+            raise UsageError(str(error)) from None
+
+    async def _start(self) -> Serving:
+        server = self._server
+        if isinstance(server, Client):  # before the wait for the model
+            await server.check_model(self._model, self._settings.max_context)
+        self._step = (await self._driver.start()).policy.step
+        # One after the other, since vLLM measures the GPU's free memory as it starts.
+        client = server if isinstance(server, Client) else await server.start(self._learner.window)
+        self._adapters = Adapters(client, self._run_dir, self._settings.server_run_dir)
+        await self._adapters.clear()
+        policy = await self.policy(self._step)
+        self._processed = await client.reports_processed_logprobs(policy.model or "")
+        return Serving(client.url, client.api_key, policy)
+
+    async def policy(self, step: int) -> Policy:
+        assert self._adapters is not None
+        return Policy(await self._adapters.serve(step), step)
+
+    async def train(self, groups: Sequence[Group], learning_rate: float) -> Update:
+        groups, rescored = await self._comparable(groups)
+        update = await self._driver.train(groups, learning_rate)
+        self._step = update.policy.step
+        metrics = {**update.metrics, "rescored_tokens": rescored}
+        return replace(update, policy=await self.policy(self._step), metrics=metrics)
+
+    async def prune(self, keep: Collection[int]) -> None:
+        assert self._adapters is not None
+        await self._adapters.keep_only({*keep, self._step})
+        await self._driver.prune(keep)
+
+    async def watch(self) -> NoReturn:
+        if isinstance(self._server, OwnServer):
+            raise RunError(await self._server.ended())
+        await self._driver.watch()
+
+    async def close(self) -> None:
+        if isinstance(self._server, OwnServer):
+            await self._server.close()
+        elif self._adapters:
+            with suppress(RunError, TimeoutError):  # the next start tries again
+                await asyncio.wait_for(self._adapters.clear(), _TIDYING_SECONDS)
+        await self._driver.close()
+
+    async def _comparable(self, groups: Sequence[Group]) -> tuple[Sequence[Group], int]:
+        """The groups with logprobs that mean what the learner's do, and how many were replaced."""
+        turns = (turn for group in groups for member in group for turn in member.turns)
+        unlike = [turn for turn in turns if needs_rescoring(turn, self._processed)]
+        if not unlike:
+            return groups, 0
+        if not self._warned and any(turn.policy_step != self._step for turn in unlike):
+            self._warned = True
+            logger.warning(
+                "Some turns from older weights are trained as if the newest had sampled them, "
+                "because vLLM's logprobs for them cannot be used. Set train.max_staleness to 0 "
+                "if the agent forces tools or formats. Otherwise start vLLM with "
+                "--logprobs-mode processed_logprobs."
+            )
+        rescored = dict(zip(map(id, unlike), await self._learner.rescore(unlike), strict=True))
+        groups = [
+            [Member([rescored.get(id(t), t) for t in m.turns], m.reward) for m in group]
+            for group in groups
+        ]
+        return groups, sum(len(turn.token_ids) for turn in unlike)
+
+
+def _users_server(url: str, timeout: float) -> Client:
+    parts = urlsplit(url)
+    if parts.query:
+        raise UsageError("backend.url takes no query. Put the server's key in VLLM_API_KEY.")
+    key = os.environ.get("VLLM_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError("VLLM_API_KEY must be one line of ASCII text.")
+    return Client(url.rstrip("/") + ("" if parts.path.strip("/") else "/v1"), key, timeout)

@@ -1,0 +1,122 @@
+"""A vLLM server that we start, on loopback, and that ends when we do."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+from rftkit.backends.environment import TUNING
+from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.backends.vllm.client import Client
+from rftkit.errors import UsageError
+
+_OURS = ("--host", "--port", "--uds", "--api-key", "--model", "--served-model-name")
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
+_LOG_LINES = 20
+
+
+class OwnServer:
+    def __init__(
+        self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
+    ) -> None:
+        self._model, self._settings, self._learner = model, settings, learner
+        self._command = settings.command or ["vllm", "serve"]
+        self._given = {word.partition("=")[0].replace("_", "-") for word in self._command}
+        self._log = run_dir / "vllm.log"
+        self._guard: asyncio.subprocess.Process | None = None
+        if taken := self._given.intersection(_OURS):
+            raise UsageError(
+                f"Remove {', '.join(sorted(taken))} from backend.command: rftkit chooses the "
+                "server's model, address and key. To use a server of your own, set backend.url."
+            )
+        if not shutil.which(self._command[0]):
+            raise UsageError(
+                f"Cannot find the program {self._command[0]!r}. Install vLLM in an environment of "
+                'its own and set backend.command = ["/that/environment/bin/vllm", "serve"], or '
+                "set backend.url to a server that is running."
+            )
+
+    async def start(self, window: int) -> Client:
+        """Returns once the server answers."""
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        client = Client(
+            f"http://127.0.0.1:{port}/v1", secrets.token_urlsafe(32), self._settings.timeout
+        )
+        environment = {
+            "VLLM_NO_USAGE_STATS": "1",
+            **{name: value for name, value in os.environ.items() if TUNING.get(name) != value},
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_API_KEY": client.api_key,  # anybody on the machine can read a command line
+        }
+        with self._log.open("wb") as log:
+            self._guard = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", Path(__file__).with_name("guard.py")),
+                *self._arguments(port, window),
+                env=environment,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            async with asyncio.timeout(self._settings.timeout):
+                while not await client.answers():
+                    if self._guard.returncode is not None:
+                        raise UsageError(await self.ended())
+                    await asyncio.sleep(0.2)
+        except TimeoutError:
+            raise UsageError(
+                f"vLLM was not ready after {self._settings.timeout:g} s. If it is only slow, "
+                f"raise backend.timeout. {self._last_words()}"
+            ) from None
+        return client
+
+    async def ended(self) -> str:
+        """Waits for the server to end, and says how it did."""
+        assert self._guard is not None
+        status = await self._guard.wait()
+        return (
+            f"vLLM ended with status {status}. It needs a GPU, with room for its "
+            f"--gpu-memory-utilization beside the learner. {self._last_words()}"
+        )
+
+    async def close(self) -> None:
+        if self._guard and self._guard.stdin:
+            self._guard.stdin.close()
+            await self._guard.wait()
+
+    def _arguments(self, port: int, window: int) -> list[str]:
+        defaults: dict[str, list[object]] = {
+            "--enable-lora": [],
+            "--max-lora-rank": [next(r for r in _RANKS if r >= self._learner.lora_rank)],
+            "--max-loras": [2],  # with overlap, two policy steps are sampled at once
+            "--max-model-len": [window],
+            "--seed": [self._learner.seed % 2**32],
+            "--logprobs-mode": ["processed_logprobs"],
+            "--gpu-memory-utilization": [0.4],  # the learner is on the same GPU
+            "--enable-auto-tool-choice": [],
+            "--tool-call-parser": ["hermes"],
+            "--host": ["127.0.0.1"],
+            "--port": [port],
+        }
+        if self._settings.dtype:
+            defaults["--dtype"] = [self._settings.dtype]
+        words: list[object] = [*self._command]
+        # `vllm serve` wants the model next, and the server's module wants it as a flag.
+        if "serve" in words:
+            words.insert(words.index("serve") + 1, self._model)
+        else:
+            words += ["--model", self._model]
+        for flag, values in defaults.items():
+            words += [] if flag in self._given else [flag, *values]
+        return list(map(str, words))
+
+    def _last_words(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 4000))
+            lines = log.read().decode(errors="replace").splitlines()
+        return "\n".join([f"{self._log} ends:", *lines[-_LOG_LINES:]])

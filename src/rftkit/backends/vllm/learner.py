@@ -1,0 +1,117 @@
+"""The embedded backend as a learner alone, for turns that vLLM sampled.
+
+The learner scores a token under its turn's temperature and top-p, and the importance ratio is only
+right if the turn's own logprobs mean the same. vLLM's do not in two cases: in its default mode they
+come from before temperature and top-p, and in a constrained reply they come from after a grammar
+mask that only vLLM knows. The learner scores such turns again before it trains on them.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from rftkit.backends.embedded.backend import EmbeddedBackend
+from rftkit.backends.embedded.distribution import Distribution, LogProbs
+from rftkit.backends.embedded.grammar import Grammars
+from rftkit.backends.embedded.network import LESS_MEMORY, Example
+from rftkit.errors import RunError
+from rftkit.store import Json, Turn
+
+# In a rescored turn's request: for each token, itself if the grammar allowed no other, else None.
+_FORCED = "rftkit_forced"
+_CERTAIN = -1e-6
+
+
+def needs_rescoring(turn: Turn, processed: bool) -> bool:
+    """`processed` is whether the server's logprobs come after temperature and top-p."""
+    distribution = _distribution(turn)
+    reshaped = distribution.temperature not in (0, 1) or distribution.top_p < 1
+    return _constrained(turn.request) or (reshaped and not processed)
+
+
+class LearnerOnly(EmbeddedBackend):
+    @property
+    def window(self) -> int:
+        return self._model.window
+
+    async def rescore(self, turns: Sequence[Turn]) -> list[Turn]:
+        """These turns with the logprobs that the newest weights give them."""
+        return await self._call(self._rescore, turns)
+
+    async def _prepare_backend_for_training(self, model: Any, config: object) -> tuple[str, str]:
+        return "", ""
+
+    def _load(self, name: str) -> None:
+        super()._load(name)
+        self._grammars = cast(Grammars, _ForcedTokens())
+
+    @torch.no_grad()
+    def _rescore(self, turns: Sequence[Turn]) -> list[Turn]:
+        examples, tokens, distributions = [], list[int](), []
+        for turn in turns:
+            start = len(turn.prompt_token_ids)
+            targets = {start + n: len(tokens) + n for n in range(len(turn.token_ids))}
+            examples.append(Example(turn.prompt_token_ids + turn.token_ids, targets))
+            tokens += turn.token_ids
+            distributions += [_distribution(turn)] * len(targets)
+        scores = torch.empty(len(tokens))
+
+        def keep(logits: Tensor, predicts: list[list[int]]) -> Tensor:
+            pairs = [(row, target) for row, some in enumerate(predicts) for target in some]
+            sampled = torch.tensor([tokens[t] for _, t in pairs], device=logits.device)
+            found = LogProbs(logits, [(row, distributions[t]) for row, t in pairs], sampled)
+            scores[[t for _, t in pairs]] = found.of(sampled).cpu()
+            return scores.new_zeros(())
+
+        self._model.lora.select(self._model.lora.weights)
+        try:
+            self._model.network.backpropagate(examples, keep)
+        except torch.OutOfMemoryError:
+            raise RunError(f"The update ran out of memory. {LESS_MEMORY}") from None
+        parts = scores.split([len(turn.token_ids) for turn in turns])
+        return [_rescored(turn, part.tolist()) for turn, part in zip(turns, parts, strict=True)]
+
+
+class _ForcedTokens:
+    """In place of our grammars, which are not vLLM's. A forced token gets no gradient."""
+
+    def matcher(self, request: Json) -> "_Replay | None":
+        return _Replay(iter(request[_FORCED])) if _FORCED in request else None
+
+
+class _Replay:
+    def __init__(self, forced: Iterator[int | None]) -> None:
+        self._forced = forced
+        self._next = next(forced, None)
+
+    def compute_bitmask(self) -> bytes | None:
+        if self._next is None:
+            return None
+        # What is missing from the end of a mask counts as forbidden.
+        return bytes(self._next // 8) + bytes([1 << self._next % 8])
+
+    def consume_token(self, token: int) -> None:
+        self._next = next(self._forced, None)
+
+
+def _rescored(turn: Turn, scores: list[float]) -> Turn:
+    if not _constrained(turn.request):
+        return replace(turn, logprobs=scores)
+    sampled = zip(turn.token_ids, turn.logprobs, strict=True)
+    forced = [token if logprob > _CERTAIN else None for token, logprob in sampled]
+    scores = [s if token is None else 0.0 for s, token in zip(scores, forced, strict=True)]
+    return replace(turn, logprobs=scores, request={**turn.request, _FORCED: forced})
+
+
+def _distribution(turn: Turn) -> Distribution:
+    return Distribution(turn.request.get("temperature", 1.0), turn.request.get("top_p", 1.0))
+
+
+def _constrained(request: Json) -> bool:
+    choice = request.get("tool_choice") or "auto"
+    strict = any(tool["function"].get("strict") for tool in request.get("tools") or ())
+    shaped = (request.get("response_format") or {}).get("type", "text") != "text"
+    return shaped or (strict if choice == "auto" else choice != "none")
