@@ -1,5 +1,6 @@
 """`rftkit train`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -18,10 +19,23 @@ def train(
         ),
     ] = None,
     overrides: Overrides = None,
+    ui: Annotated[bool, typer.Option(help="Serve the run's dashboard on loopback.")] = True,
+    ui_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="The dashboard's port.", show_default="8710 if free"),
+    ] = None,
 ) -> None:
     """Train the agent's model."""
     from rftkit import training
     from rftkit.training.config_file import load_config
+    from rftkit.training.run import run_folder
+    from rftkit.ui.launch import USUAL_PORT, on_demand
 
     loaded = load_config(config, overrides or ())
-    print(run_until_stopped(training.train(loaded, run_dir=run_dir)))
+    port = 0 if loaded.runtime.port == (ui_port or USUAL_PORT) else ui_port
+
+    async def main() -> training.Summary:
+        async with on_demand(run_folder(loaded, run_dir), port) if ui else nullcontext():
+            return await training.train(loaded, run_dir=run_dir)
+
+    print(run_until_stopped(main()))

@@ -14,6 +14,7 @@ import filelock
 
 from rftkit.errors import RunError, UsageError
 from rftkit.store.database import FILE_NAME, Reader, connect_to_write
+from rftkit.store.queries import Queries
 from rftkit.store.records import Eval, Json, Rollout, Split, Step, Task, Trajectory
 from rftkit.store.rollouts import COLUMNS, Recorder, rollout_from
 from rftkit.store.turns import read_turns
@@ -73,6 +74,10 @@ class Store:
     def recorder(self) -> Recorder:
         """The means to record rollouts and turns, for the runtime."""
         return Recorder(self._require_writer(), self._reader)
+
+    def queries(self) -> Queries:
+        """The means to filter and search rollouts, for the dashboard."""
+        return Queries(self._reader)
 
     async def set_run(self, **fields: object) -> None:
         """Merge JSON values into the run's record."""

@@ -6,6 +6,7 @@ few bytes for each repeated stretch wherever it has moved to.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -56,13 +57,18 @@ def compress(json: bytes, base: Base | None) -> bytes:
 
 def read_turns(reader: Reader, rollout_id: str) -> list[Turn]:
     """The turns that the agent received, in the order of its calls."""
+    turns = {number: _decode_turn(json) for number, json in turn_texts(reader, rollout_id)}
+    return [turns[number] for number in sorted(turns)]
+
+
+def turn_texts(reader: Reader, rollout_id: str) -> Iterator[tuple[int, bytes]]:
+    """The number and JSON of each turn that the agent received, in the order of recording."""
     rows = reader.rows(
         "SELECT number, received, base, body FROM turns WHERE rollout_id = ? ORDER BY seq",
         rollout_id,
     )
     last_use = {base: number for number, _, base, _ in rows}
     bases: dict[int, bytes] = {}
-    turns: dict[int, Turn] = {}
     for number, received, base, body in rows:
         json = _decompress(body, b"" if base is None else bases[base])
         if last_use[base] == number:
@@ -70,8 +76,7 @@ def read_turns(reader: Reader, rollout_id: str) -> list[Turn]:
         if number in last_use:
             bases[number] = json
         if received:
-            turns[number] = _decode_turn(json)
-    return [turns[number] for number in sorted(turns)]
+            yield number, json
 
 
 class Bases:

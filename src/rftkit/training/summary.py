@@ -1,12 +1,11 @@
 """A run's results, as data and in words."""
 
-import fcntl
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rftkit.store import Eval, Json, Step, Store
-
-_ENDED = ("completed", "failed", "stopped")
+from rftkit.store.standing import best_of as best_of
+from rftkit.store.standing import standing
 
 
 @dataclass(frozen=True)
@@ -22,12 +21,7 @@ class Summary:
 
     @classmethod
     def of(cls, store: Store) -> "Summary":
-        # Asked before and after, because a run may begin or end while its record is being read.
-        was_live = _has_writer(store.run_dir)
-        record, best = store.run(), store.run_dir / "best"
-        status = record.pop("status", "starting" if was_live else "stopped")
-        if status not in _ENDED and not (was_live or _has_writer(store.run_dir)):
-            status = "killed"
+        (status, record), best = standing(store), store.run_dir / "best"
         adapter = best if best.is_dir() else None
         return cls(store.run_dir, status, store.steps(), store.evals(), adapter, record)
 
@@ -76,26 +70,6 @@ class Summary:
         if self.adapter:
             lines.append(f"Adapter: {self.adapter}")
         return "\n".join(lines)
-
-
-def _has_writer(run_dir: Path) -> bool:
-    """Whether a process holds the store's lock, which the system frees however that one ends."""
-    try:
-        with (run_dir / "store.lock").open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-    return False
-
-
-def best_of(evals: list[Eval]) -> Eval | None:
-    """The highest validation reward or win rate, and the later of two that are equal."""
-
-    def merit(evaluation: Eval) -> tuple[float, int]:
-        value = evaluation.metrics.get("win_rate", evaluation.reward_mean)
-        return -float("inf") if value is None else value, evaluation.step
-
-    return max(evals, key=merit, default=None)
 
 
 def describe_step(step: Step) -> str:

@@ -1,0 +1,135 @@
+"""Reads for browsing a large run. None needs an index of its own, which recording would pay for."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from rftkit.store.database import Reader
+from rftkit.store.records import Rollout, Split, Trajectory, Turn
+from rftkit.store.rollouts import COLUMNS, rollout_from
+from rftkit.store.turns import NewTurn, turn_texts
+
+Order = Literal["newest", "oldest", "highest", "lowest"]
+Outcome = Literal["rewarded", "unrewarded", "pending"]
+
+# The agent's total, else the judge's score. Most rollouts have one reward, which needs no parser.
+_REWARD = """CASE WHEN cause IS NOT NULL THEN NULL
+    WHEN instr(rewards, ',') THEN (SELECT sum(value) FROM json_each(rewards))
+    ELSE coalesce(CAST(trim(rewards, '[]') AS REAL), score) END"""
+_ORDERS = {
+    "newest": "seq DESC",
+    "oldest": "seq",
+    "highest": f"{_REWARD} DESC, seq DESC",
+    "lowest": f"{_REWARD} NULLS LAST, seq DESC",
+}
+_OUTCOMES = {
+    "rewarded": f"{_REWARD} IS NOT NULL",
+    "unrewarded": f"status != 'pending' AND {_REWARD} IS NULL",
+    "pending": "status = 'pending'",
+}
+
+_decode_outline = msgspec.json.Decoder(NewTurn).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """`among` keeps to the run's first so many rollouts, so that pages hold still as it grows.
+
+    `causes` are recorded ones, with "" for none.
+    """
+
+    among: int
+    split: Split | None = None
+    step: int | None = None
+    task_id: str | None = None
+    outcome: Outcome | None = None
+    causes: Sequence[str] = ()
+    min_reward: float | None = None
+    max_reward: float | None = None
+
+    def sql(self) -> tuple[str, list[object]]:
+        causes = json.dumps(self.causes) if self.causes else None
+        conditions = {
+            "seq <= ?": self.among,
+            "split = ?": self.split,
+            "step = ?": self.step,
+            "task_id = ?": self.task_id,
+            "coalesce(cause, '') IN (SELECT value FROM json_each(?))": causes,
+            f"{_REWARD} >= ?": self.min_reward,
+            f"{_REWARD} <= ?": self.max_reward,
+        }
+        wanted = {text: value for text, value in conditions.items() if value is not None}
+        outcome = [_OUTCOMES[self.outcome]] if self.outcome else []
+        return " AND ".join([*wanted, *outcome]), list(wanted.values())
+
+
+class Queries:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def rollout_count(self) -> int:
+        return self._number("SELECT max(seq) FROM rollouts")
+
+    def last_step(self) -> int:
+        return self._number("SELECT max(step) FROM steps")
+
+    def warning_count(self) -> int:
+        return self._number("SELECT sum(json_array_length(record, '$.warnings')) FROM steps")
+
+    def rewards_every(self, stride: int) -> list[float | None]:
+        """The mean reward of one step in every `stride`, ending with the last."""
+        query = "SELECT record FROM steps WHERE (? - step) % ? = 0 ORDER BY step"
+        rows = self._reader.rows(query, self.last_step(), stride)
+        return [json.loads(record)["reward_mean"] for (record,) in rows]
+
+    def groups_begun(self, step: int) -> list[int]:
+        query = "SELECT DISTINCT \"group\" FROM rollouts WHERE step = ? AND split = 'train'"
+        return sorted(group for (group,) in self._reader.rows(query, step))
+
+    def validation_seconds(self) -> dict[int, float]:
+        """From the first rollout's start to the last one's end, by step."""
+        return dict(
+            self._reader.rows(
+                "SELECT step, max(ended_at) - min(started_at) FROM rollouts "
+                "WHERE step IN (SELECT step FROM evals) AND split = 'validation' GROUP BY step"
+            )
+        )
+
+    def count(self, wanted: Filter) -> int:
+        where, values = wanted.sql()
+        return self._number(f"SELECT count(*) FROM rollouts WHERE {where}", *values)
+
+    def ids(self, wanted: Filter, order: Order, offset: int, limit: int) -> list[str]:
+        where, values = wanted.sql()
+        query = f"SELECT id FROM rollouts WHERE {where} ORDER BY {_ORDERS[order]} LIMIT ? OFFSET ?"
+        return [id_ for (id_,) in self._reader.rows(query, *values, limit, offset)]
+
+    def rollouts(self, ids: Sequence[str]) -> list[Rollout]:
+        query = f"SELECT {COLUMNS} FROM rollouts WHERE id IN (SELECT value FROM json_each(?))"
+        found = {row[0]: row for row in self._reader.rows(query, json.dumps(ids))}
+        return [rollout_from(found[id_]) for id_ in ids]
+
+    def outline(self, rollout: Rollout) -> Trajectory:
+        """A trajectory without its prompts' token ids, which take most of the time to read."""
+        texts = turn_texts(self._reader, rollout.id)
+        turns = {number: _without_prompt_ids(_decode_outline(text)) for number, text in texts}
+        return Trajectory(rollout, [turns[number] for number in sorted(turns)])
+
+    def may_mention(self, rollout_id: str, lowered: str) -> bool:
+        """Looks through turns without parsing them, so the name of a field matches too."""
+        needle = msgspec.json.encode(lowered)[1:-1]
+        for _, text in turn_texts(self._reader, rollout_id):
+            words = text[: text.rfind(b'"prompt_token_ids"')]
+            if needle in (words.lower() if words.isascii() else words.decode().lower().encode()):
+                return True
+        return False
+
+    def _number(self, query: str, *values: object) -> int:
+        return int(self._reader.rows(query, *values)[0][0] or 0)
+
+
+def _without_prompt_ids(turn: NewTurn) -> Turn:
+    return Turn(**{**msgspec.structs.asdict(turn), "prompt_token_ids": []})

@@ -1,0 +1,1 @@
+"""The dashboard: a read-only view of runs, in a browser."""

@@ -1,0 +1,20 @@
+"""The process that `launch.on_demand` starts: a run's folder, a socket, and the trainer's id."""
+
+import asyncio
+import os
+import socket
+import sys
+from pathlib import Path
+
+from rftkit.ui.server import Dashboard
+
+
+async def _serve(run_dir: Path, listener: socket.socket, trainer: int) -> None:
+    async with Dashboard([run_dir], os.environ.get("RFT_ADMIN_TOKEN")).serving(listener):
+        # A pipe would stay open for as long as any process that an agent had forked.
+        while os.getppid() == trainer:
+            await asyncio.sleep(0.2)
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])))

@@ -1,0 +1,126 @@
+"""A rollout's turns as a conversation, and the places where its history split."""
+
+import re
+from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
+
+from rftkit import hermes
+from rftkit.store import Json, Trajectory, Turn
+from rftkit.ui.runs import Run, as_text
+
+_PREVIEW = 280
+# An agent with sub-agents goes back to a conversation that it left this many calls ago, at most.
+_LOOK_BACK = 32
+_RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>\n?", re.DOTALL)
+
+
+def card(run: Run, trajectory: Trajectory) -> Json:
+    """What is said of a rollout wherever it is listed."""
+    rollout, turns = trajectory.rollout, trajectory.turns
+    prompt = next(iter(run.task(rollout).values()), None)
+    if prompt is None:
+        prompt = _words(turns[0].request["messages"][-1]) if turns else ""
+    return {
+        "id": rollout.id,
+        "slot": rollout.slot,
+        "status": rollout.status,
+        "policy_step": rollout.policy_step,
+        "failure": run.failure(trajectory),
+        "rewards": rollout.rewards,
+        "score": rollout.score,
+        "explanation": (rollout.score_details or {}).get("explanation"),
+        "turns": len(turns),
+        "tokens": sum(len(turn.token_ids) for turn in turns),
+        "seconds": rollout.ended_at and rollout.ended_at - rollout.started_at,
+        "prompt": preview(prompt),
+        "replies": [preview(_words(reply_of(turn))) for turn in turns[:1] + turns[1:][-1:]],
+    }
+
+
+def preview(text: str) -> str:
+    return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]}…"
+
+
+def reply_of(turn: Turn) -> Json:
+    message: Json = turn.response["choices"][0]["message"]
+    return message
+
+
+def texts_of(message: Json) -> list[str]:
+    return [text for text in (message.get("reasoning"), _words(message)) if text]
+
+
+def conversation(turns: Sequence[Turn]) -> list[Json]:
+    """Each turn with the messages that are new in it. `kept` counts those that came before."""
+    shown: list[Json] = []
+    histories: list[list[tuple[str, str]]] = []
+    for index, turn in enumerate(turns):
+        messages, reply = turn.request["messages"], reply_of(turn)
+        history = [_essence(message) for message in messages]
+        earlier = range(max(0, index - _LOOK_BACK), index)
+        kept, parent = max(((shared(history, histories[n]), n) for n in earlier), default=(0, -1))
+        whole = kept > 0 and kept == len(histories[parent])
+        histories.append([*history, _essence(reply)])
+        tools = turn.request.get("tools") or []
+        shown.append(
+            {
+                "messages": [part for message in messages[kept:] for part in _parts(message)],
+                "tools": [] if kept and tools == turns[parent].request.get("tools") else tools,
+                "reply": _parts(reply)[0],
+                "malformed": hermes.has_malformed_call(reply),
+                "finish_reason": _finish_reason(turn),
+                "tokens": len(turn.token_ids),
+                "seconds": turn.ended_at - turn.started_at,
+                "kept": kept,
+                "parent": parent + 1 if kept else None,
+                "split": _split(turns[parent], turn, kept, whole) if index else None,
+            }
+        )
+    return shown
+
+
+def shared(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the longest common beginning."""
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
+
+
+def _split(parent: Turn, turn: Turn, kept: int, whole: bool) -> str | None:
+    """Why this turn is trained as a new sequence. Token ids decide that, as in the backends."""
+    before = parent.prompt_token_ids + parent.token_ids
+    if parent.prompt_token_ids and turn.prompt_token_ids[: len(before)] == before:
+        return "cut" if _finish_reason(parent) == "length" or parent.request.get("stop") else None
+    if not whole:
+        return "rewritten" if kept else "new"
+    return "retokenised" if parent.prompt_token_ids else None
+
+
+def _finish_reason(turn: Turn) -> str:
+    return str(turn.response["choices"][0]["finish_reason"])
+
+
+def _essence(message: Json) -> tuple[str, str]:
+    """The same for a reply and for its echo in a later request, with native tools or not."""
+    return message["role"], hermes.tools_in_prompt([message], None)[0]["content"].strip()
+
+
+def _parts(message: Json) -> list[Json]:
+    """One message, or the several tool results that were written into it as text."""
+    role, text = message["role"], as_text(message.get("content") or "")
+    results, position = [], 0
+    while role == "user" and (result := _RESULT.match(text, position)):
+        results.append({"role": "tool", "text": result[1], "calls": []})
+        position = result.end()
+    if results and position == len(text):
+        return results
+    rest = {"role": role, "text": text[position:], "reasoning": message.get("reasoning")}
+    return [*results, {**rest, "calls": _calls(message)}]
+
+
+def _calls(message: Json) -> list[str]:
+    functions = (call.get("function") or {} for call in message.get("tool_calls") or ())
+    return [f"{each.get('name')}({as_text(each.get('arguments', ''))})" for each in functions]
+
+
+def _words(message: Json) -> str:
+    return "\n".join(filter(None, [as_text(message.get("content") or ""), *_calls(message)]))

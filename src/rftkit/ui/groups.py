@@ -1,0 +1,92 @@
+"""A step's groups, with the rewards and advantages that training gave their rollouts."""
+
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from rftkit.rewards.groups import compare
+from rftkit.store import Json, Step, Trajectory
+from rftkit.ui.conversation import card, conversation
+from rftkit.ui.curves import alarms, brief
+from rftkit.ui.runs import Count, NotFound, Run
+
+_ROLLOUTS_A_PAGE = 128
+_SIDE_BY_SIDE = 16
+_EPSILON = 1e-6  # ART's, added to the standard deviation
+
+
+def step_page(run: Run, step: Count, page: Count = 0) -> Json:
+    record = next((each for each in run.steps if each.step == step), None)
+    if record:
+        numbers = list(record.groups)
+    else:
+        consumed = {number for each in run.steps for number in each.groups}
+        numbers = [number for number in run.queries.groups_begun(step) if number not in consumed]
+        if not numbers and step != len(run.steps) + 1:
+            raise NotFound(f"{run.name} has no step {step}.")
+    size = max(1, _ROLLOUTS_A_PAGE // run.config.get("train", {}).get("group_size", 8))
+    shown = numbers[page * size :][:size]
+    return {
+        "step": step,
+        "record": record and brief(record),
+        "alarms": alarms([record] if record else []),
+        "groups": [_group(run, number, record) for number in shown],
+        "pages": -(-len(numbers) // size),
+    }
+
+
+def group_page(run: Run, group: Count, page: Count = 0) -> Json:
+    step = _consumer(run, group)
+    shown = _group(run, group, step)
+    pages = -(-len(shown["rollouts"]) // _SIDE_BY_SIDE)
+    shown["rollouts"] = shown["rollouts"][page * _SIDE_BY_SIDE :][:_SIDE_BY_SIDE]
+    for each in shown["rollouts"]:
+        each["conversation"] = conversation(run.store.trajectory(each["id"]).turns)
+    return {**shown, "pages": pages, "siblings": list(step.groups) if step else [group]}
+
+
+def group_of(run: Run, number: int) -> Json:
+    return _group(run, number, _consumer(run, number))
+
+
+def _consumer(run: Run, group: int) -> Step | None:
+    """With staleness, this is later than the step that the rollouts were collected for."""
+    return next((step for step in run.steps if group in step.groups), None)
+
+
+def _group(run: Run, number: int, step: Step | None) -> Json:
+    rollouts = list(run.store.rollouts(split="train", group=number))
+    if not rollouts or not (slot := rollouts[-1].slot):
+        raise NotFound(f"{run.name} has no group {number}.")
+    trajectories = [run.queries.outline(rollout) for rollout in rollouts]
+    # The others were retried, or were stale after a restart.
+    credit = _credit(run, [each for each in trajectories if each.rollout.trained])
+    cards = [card(run, each) | credit.get(each.rollout.id, {}) for each in trajectories]
+    cards.sort(key=lambda each: ("reward" not in each, -each.get("reward", 0)))
+    rewards = [each["reward"] for each in credit.values()]
+    return {
+        "number": number,
+        "step": step.step if step else slot.step,
+        "outcome": step.groups[number] if step else None,
+        "task": run.task(rollouts[-1]),
+        "mean": fmean(rewards) if rewards else None,
+        "deviation": pstdev(rewards) if rewards else None,
+        "rollouts": cards,
+    }
+
+
+def _credit(run: Run, trajectories: Sequence[Trajectory]) -> dict[str, Json]:
+    """By rollout id: its reward, and its advantage or one for each turn."""
+    comparison = compare(trajectories, run.rules)
+    by_turn = {}
+    for group in comparison.groups:
+        rewards = [member.reward for member in group]
+        mean, scale = fmean(rewards), pstdev(rewards) + _EPSILON
+        for member in group:
+            by_turn |= dict.fromkeys(map(id, member.turns), (member.reward - mean) / scale)
+    credit = {}
+    for trajectory in trajectories:
+        if (reward := comparison.totals.get(trajectory.rollout.id)) is not None:
+            each = [by_turn.get(id(turn), 0.0) for turn in trajectory.turns]
+            advantage = {"advantages": each} if run.rules.per_turn else {"advantage": each[0]}
+            credit[trajectory.rollout.id] = {"reward": reward, **advantage}
+    return credit

@@ -1,0 +1,99 @@
+"""Lists the rollouts that match. Text has no index, so a search answers with what it has so far."""
+
+import re
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field, FiniteFloat
+
+from rftkit.store import Cause, Json, Rollout, Split
+from rftkit.store.queries import Filter, Order, Outcome
+from rftkit.ui.conversation import card, reply_of, texts_of
+from rftkit.ui.runs import Count, Run
+
+PAGE = 50
+SECONDS = 0.4
+
+_CANDIDATES, _BATCH = 20_000, 100
+_CONTEXT = 60
+# Training finds these in rollouts that the store holds as sound.
+_DEDUCED = (Cause.NO_REWARD, Cause.NO_MODEL_CALL, Cause.INVALID_REWARD)
+
+
+def search_page(
+    run: Run,
+    q: Annotated[str, Field(max_length=500)] = "",
+    split: Split | None = None,
+    step: Count | None = None,
+    task: str | None = None,
+    outcome: Outcome | Cause | None = None,
+    min: FiniteFloat | None = None,
+    max: FiniteFloat | None = None,
+    order: Order = "newest",
+    among: Count | None = None,
+    offset: Count = 0,
+) -> Json:
+    """`searched` is the `offset` to go on from, which is `total` once nothing is left."""
+    deadline = time.monotonic() + SECONDS
+    among = run.queries.rollout_count() if among is None else among
+    cause, state = (outcome, None) if isinstance(outcome, Cause) else (None, outcome)
+    causes = [cause.value, *[""] * (cause in _DEDUCED)] if cause else []
+    wanted = Filter(among, split, step, task, state, causes, min, max)
+    total = run.queries.count(wanted)
+    ids = run.queries.ids(wanted, order, offset, _CANDIDATES if q or cause in _DEDUCED else PAGE)
+    found: list[Json] = []
+    searched = offset if ids else total
+    for rollout in _in_batches(run, ids):
+        searched += 1
+        if row := _row(run, rollout, q.lower(), cause):
+            found.append(row)
+        if len(found) == PAGE or time.monotonic() > deadline:
+            break
+    return {
+        "rollouts": found,
+        "searched": searched,
+        "total": total,
+        "among": among,
+        "causes": list(Cause),
+    }
+
+
+def _in_batches(run: Run, ids: list[str]) -> Iterator[Rollout]:
+    for start in range(0, len(ids), _BATCH):
+        yield from run.queries.rollouts(ids[start : start + _BATCH])
+
+
+def _row(run: Run, rollout: Rollout, lowered: str, cause: Cause | None) -> Json | None:
+    match = _first_match(run, rollout, lowered) if lowered else None
+    if lowered and not match:
+        return None
+    row = card(run, run.queries.outline(rollout))
+    if cause and not (row["failure"] and row["failure"].cause is cause):
+        return None
+    return {**row, "match": match}
+
+
+def _first_match(run: Run, rollout: Rollout, lowered: str) -> Json | None:
+    for where, text in _texts(run, rollout, lowered):
+        if (at := text.lower().find(lowered)) >= 0:
+            end = at + len(lowered)
+            before = "…" * (at > _CONTEXT) + text[:at][-_CONTEXT:]
+            return {"where": where, "parts": [before, text[at:end], text[end : end + 3 * _CONTEXT]]}
+    return None
+
+
+def _texts(run: Run, rollout: Rollout, lowered: str) -> Iterator[tuple[str, str]]:
+    # A call is shown as `name(arguments)` on a line of its own, which is not how it is stored.
+    if run.queries.may_mention(rollout.id, max(re.split(r"[()\n]", lowered), key=len)):
+        for turn in run.queries.outline(rollout).turns:
+            for message in [reply_of(turn), *turn.request["messages"]]:
+                yield from ((message["role"], text) for text in texts_of(message))
+    if rollout.failure:
+        yield "error", rollout.failure.error
+    if rollout.score_details:
+        yield "judge", rollout.score_details.get("explanation", "")
+    yield from (("task", text) for text in run.task(rollout).values())
+    # Any short run of digits is somewhere in some id.
+    if rollout.id.lower() == lowered:
+        yield "id", rollout.id

@@ -1,0 +1,99 @@
+// Builds the page. Strings become text nodes and nothing else, so no text can turn into markup.
+
+/** `h("a.card.wide", {href}, ...children)`. The attributes may be left out. */
+export function h(name, ...rest) {
+  const [tag, ...classes] = name.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  for (const [key, value] of Object.entries(attributes)) {
+    if (key === "style") for (const pair of Object.entries(value)) element.style.setProperty(...pair);
+    else if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
+    else if (present(value)) element.setAttribute(key, value === true ? "" : value);
+  }
+  fill(element, rest);
+  return element;
+}
+
+const present = (value) => value !== null && value !== undefined && value !== false;
+
+export function fill(element, ...children) {
+  element.replaceChildren();
+  for (const child of children.flat(Infinity)) if (present(child)) element.append(child);
+}
+
+export function number(value, digits = 3) {
+  if (!present(value)) return "–";
+  const size = Math.abs(value);
+  if (size && (size < 1e-3 || size >= 1e9)) return value.toExponential(1).replaceAll("-", "−");
+  const options = { maximumFractionDigits: size >= 1000 ? 0 : digits };
+  return (value || 0).toLocaleString("en", options).replace("-", "−");
+}
+
+export const signed = (value, digits = 2) => (value > 0 ? "+" : "") + number(value, digits);
+export const percent = (share) => (present(share) ? `${number(100 * share, 1)}%` : "–");
+export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+export const tone = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "");
+
+export function duration(seconds) {
+  if (!present(seconds)) return "–";
+  if (seconds < 100) return `${number(Math.max(seconds, 0.01), seconds < 1 ? 2 : 1)} s`;
+  const minutes = Math.round(seconds / 60);
+  return minutes < 100 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+export const badge = (text, kind = "") => h(`span.badge.${kind}`, text);
+export const empty = (...text) => h("p.empty", text);
+
+export function statusBadge({ status, live }) {
+  const kinds = { completed: "good", stopped: "" };
+  return badge(status, live ? "live" : (kinds[status] ?? "bad"));
+}
+
+/** Each column is a title, with a class in front if it needs one: `"number|Reward"`. */
+export function table(columns, rows) {
+  const parts = columns.map((column) => (column.includes("|") ? column.split("|") : ["", column]));
+  const head = h("tr", parts.map(([kind, title]) => h(`th.${kind}`, { scope: "col" }, title)));
+  const body = rows.map((cells) => h("tr", cells.map((cell, n) => h(`td.${parts[n][0]}`, cell))));
+  return h("div.panel.scrolls", h("table", h("thead", head), h("tbody", { onclick: open }, body)));
+}
+
+function open({ target }) {
+  if (target.closest("a, input, label") || String(getSelection())) return;
+  target.closest("tr").querySelector("a.stop")?.click();
+}
+
+/** Each of `entries` is a name, a value and perhaps a remark. */
+export function facts(...entries) {
+  const fact = ([name, value, remark]) =>
+    h("div", h("dt", name), h("dd", value), remark ? h("dd.remark", remark) : null);
+  return h("dl.facts.panel", entries.filter(Boolean).map(fact));
+}
+
+/** `trail` has the text and address of each page above this one. */
+export function heading(title, { trail = [], previous, next, beside } = {}) {
+  const arrow = (rel, href, text) =>
+    h("a.button", { href: href || null, rel, "aria-disabled": String(!href) }, text);
+  const crumbs = trail.map(([text, href]) => h("a", { href }, text));
+  return h(
+    "div.heading",
+    h("div", trail.length ? h("nav.trail", crumbs) : null, h("div.row", h("h1", title), beside)),
+    previous || next
+      ? h("div.row", arrow("prev", previous, "‹ Previous"), arrow("next", next, "Next ›"))
+      : null,
+  );
+}
+
+export function select(label, value, options, choose) {
+  const chosen = (key) => String(key) === String(value ?? "");
+  const items = options.map(([key, text]) => h("option", { value: key, selected: chosen(key) }, text));
+  const onchange = (event) => choose(event.target.value);
+  return h("label.field", h("span", label), h("select", { onchange, "aria-label": label }, items));
+}
+
+/** Links of which one is current. Each of `options` is a text, an address and whether it is. */
+export function segments(options) {
+  const segment = ([text, href, current]) => h("a", { href, "aria-current": String(current) }, text);
+  return h("nav.segments", options.map(segment));
+}

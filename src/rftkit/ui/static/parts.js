@@ -1,0 +1,72 @@
+// What several pages show: rewards, advantages, tasks and alarms.
+
+import { changed, link } from "./address.js";
+import { badge, h, number, percent, signed, sum, tone } from "./dom.js";
+
+const OUTCOMES = {
+  trained: ["good", "Its rewards differ, so the model learned from it."],
+  flat: ["warn", "Every rollout got the same reward, so it taught nothing."],
+  failed: ["bad", "Fewer than two rollouts got a reward, so it taught nothing."],
+};
+const LISTED_STEPS = 6;
+
+export const shortId = (id) => (id.length > 20 ? id.slice(0, 8) : id);
+export const measure = (each) => ("win_rate" in each.metrics ? percent : number)(each.reward_mean);
+export const explainOutcome = (outcome) =>
+  OUTCOMES[outcome]?.[1] ?? "No step has used it yet, so it has no advantages.";
+
+export function outcomeBadge(outcome) {
+  const shown = badge(outcome ?? "not trained yet", OUTCOMES[outcome]?.[0]);
+  shown.title = explainOutcome(outcome);
+  return shown;
+}
+
+/** The reward that training used, else the agent's, else the judge's. A failure is not a zero. */
+export function rewardOf(rollout) {
+  if ("reward" in rollout) return rollout.reward;
+  return rollout.failure ? null : rollout.rewards ? sum(rollout.rewards) : rollout.score;
+}
+
+export function stateOf({ failure, status }) {
+  return failure ? badge(failure.cause, "bad") : status === "pending" && badge("running", "live");
+}
+
+export function advantageOf({ advantage, advantages }) {
+  const chip = (value) => h(`span.advantage.${tone(value)}`, { title: "Advantage" }, signed(value));
+  if (advantages) return h("span.advantages", advantages.map(chip));
+  return advantage === undefined ? null : chip(advantage);
+}
+
+export function taskPanel(task) {
+  const column = ([name, text]) => h("div", h("dt", name), h("dd.text", text));
+  const columns = Object.entries(task);
+  return columns.length ? h("dl.panel.task", { "aria-label": "Task" }, columns.map(column)) : null;
+}
+
+export function alarmList(alarms, { withSteps = true } = {}) {
+  const item = ({ headline, detail, cause, steps, run }) => {
+    const to = (parts, values) => (run ? run.link(parts, values) : link(parts, values));
+    const recent = steps.slice(0, LISTED_STEPS).map((step) => h("a", { href: to(["step", step]) }, step));
+    const more = steps.length > LISTED_STEPS && `and ${number(steps.length - LISTED_STEPS)} more`;
+    const failed = to(["rollouts"], { outcome: cause, step: withSteps ? null : steps[0] });
+    return h(
+      "li",
+      h(
+        "div.row",
+        run && badge(run.name),
+        h("strong", headline),
+        withSteps && h("span.row.muted", steps.length > 1 ? "steps" : "step", recent, more),
+        cause && h("a", { href: failed }, "Read them"),
+      ),
+      h("p.text", detail.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase())),
+    );
+  };
+  return alarms.length ? h("ul.alarms", { "aria-label": "Alarms" }, alarms.map(item)) : null;
+}
+
+export function pager(page, pages) {
+  const button = (text, to) =>
+    h("a.button", { href: to >= 0 && to < pages ? changed({ page: to || null }) : null }, text);
+  const where = h("span.muted", `Page ${page + 1} of ${pages}`);
+  return pages > 1 ? h("nav.pager", button("‹ Back", page - 1), where, button("More ›", page + 1)) : null;
+}

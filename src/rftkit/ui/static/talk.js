@@ -1,0 +1,146 @@
+// A rollout as a conversation, alone or beside others.
+
+import { link } from "./address.js";
+import { badge, duration, h, number, percent, plural } from "./dom.js";
+import { advantageOf, rewardOf, shortId, stateOf } from "./parts.js";
+
+const LONG_TEXT = 1500;
+const DARKEST_LOGPROB = -5;
+const SPLITS = {
+  new: () => "This call shares no message with an earlier one, as with a sub-agent.",
+  rewritten: ({ kept, parent }) =>
+    `The agent kept ${plural(kept, "message")} of turn ${parent} and changed the rest.`,
+  retokenised: ({ parent }) =>
+    `The messages go on from turn ${parent}, but their tokens are not those that were sampled.`,
+  cut: ({ parent }) => `Turn ${parent} was cut short, or had a stop sequence.`,
+};
+
+function text(words) {
+  if (words.length <= LONG_TEXT) return words ? h("div.text", words) : null;
+  const box = h("div.text", `${words.slice(0, LONG_TEXT)}… `);
+  const onclick = () => box.replaceChildren(words);
+  box.append(h("button.more", { onclick }, `Show all ${plural(words.length, "character")}`));
+  return box;
+}
+
+const calls = (message) => message.calls.map((call) => h("div.call.text", call));
+const said = (message) => [message.reasoning && h("div.reasoning", text(message.reasoning)), text(message.text)];
+
+export function message(each) {
+  const kind = { tool: "tool", user: "user" }[each.role] ?? "";
+  const name = { tool: "tool result", assistant: "assistant, not sampled" }[each.role] ?? each.role;
+  return h(`div.message.${kind}`, h("div.role", name), said(each), calls(each));
+}
+
+export function shade(logprob) {
+  return { "--doubt": Math.min(1, logprob / DARKEST_LOGPROB) ** 0.6 || 0 };
+}
+
+/** Tokens that spell one character between them are shown as one. */
+export function words({ ids, logprobs, texts }) {
+  const all = [];
+  let word = { ids: [], logprob: 0 };
+  ids.forEach((id, n) => {
+    word.ids.push(id);
+    word.logprob += logprobs[n];
+    if (texts?.[n] === "" && n < ids.length - 1) return;
+    all.push({ ...word, text: texts ? texts[n] : String(id), position: n + 1 });
+    word = { ids: [], logprob: 0 };
+  });
+  return all;
+}
+
+export const chance = (logprob) => (logprob < -7 ? "<0.1%" : percent(Math.exp(logprob)));
+
+function shaded(sampled) {
+  const token = ({ ids, logprob, text }) => {
+    const title = `${chance(logprob)} · logprob ${number(logprob)} · id ${ids.join(", ")}`;
+    return h("span.token", { title, style: shade(logprob) }, text.replaceAll("\n", "↵\n"));
+  };
+  return h(`div.text.tokens.${sampled.texts ? "" : "ids"}`, words(sampled).map(token));
+}
+
+export function shadingKey(hasTokenizer) {
+  const sample = (share) => h("span.token", { style: shade(Math.log(share)) }, percent(share));
+  const missing = "The model's tokenizer.json is not on this machine, so tokens show as ids.";
+  const scale = h("span.tokens", [1, 0.75, 0.5, 0.1, 0.01].map(sample));
+  return h("span.row.muted", "Chance of each token", scale, !hasTokenizer && h("span", missing));
+}
+
+export function reply(rollout, turn, count, withTokens) {
+  const sampled = withTokens && turn.sampled?.ids.length ? turn.sampled : null;
+  const advantage = rollout.advantages?.[count - 1];
+  const reward = rollout.turns > 1 && rollout.rewards?.length === rollout.turns;
+  const about = [plural(turn.tokens, "token"), duration(turn.seconds)];
+  if (reward) about.push(`reward ${number(rollout.rewards[count - 1])}`);
+  const blank = !turn.reply.text && !turn.reply.calls.length && h("div.muted", "An empty reply");
+  return h(
+    "div.message.assistant",
+    h(
+      "div.role.row",
+      h("a.stop", { href: link(["rollout", rollout.id, "turn", count]) }, `Turn ${count}`),
+      h("span.plain", about.join(" · ")),
+      advantageOf({ advantage }),
+      turn.finish_reason === "length" && badge("out of tokens", "warn"),
+      turn.malformed && badge("malformed call", "bad"),
+    ),
+    !sampled?.texts && [said(turn.reply), blank],
+    sampled && shaded(sampled),
+    calls(turn.reply),
+  );
+}
+
+export function split(turn) {
+  if (!turn.split) return null;
+  const words = `${SPLITS[turn.split](turn)} It is trained as a new sequence.`;
+  return h("p.split", h("strong", "History splits here. "), words);
+}
+
+function offered(tools) {
+  const names = tools.map((tool) => tool.function?.name ?? tool.type).join(", ");
+  const summary = h("summary", `${plural(tools.length, "tool")} offered: ${names}`);
+  return tools.length ? h("details.offered", summary, h("pre", JSON.stringify(tools, null, 2))) : null;
+}
+
+/** `skip` leaves out the opening that is shown elsewhere. */
+export function talk(rollout, { withTokens = false, skip = 0 } = {}) {
+  const turns = rollout.conversation.map((turn, n) => [
+    split(turn),
+    !turn.split && turn.parent && turn.parent !== n && h("p.split", `Back to turn ${turn.parent}.`),
+    (n > 0 || !skip) && offered(turn.tools),
+    turn.messages.slice(n ? 0 : skip).map(message),
+    reply(rollout, turn, n + 1, withTokens),
+  ]);
+  const { failure, score, explanation } = rollout;
+  return h(
+    "div.talk",
+    turns.length ? turns : h("p.muted", "No model call was recorded."),
+    failure && h("div.message.error", h("div.role", `Failed: ${failure.cause}`), text(failure.error)),
+    score !== null && h("div.message.judge", h("div.role", `Judge: ${number(score)}`), text(explanation ?? "")),
+  );
+}
+
+export function score(rollout) {
+  const reward = rewardOf(rollout);
+  return [reward !== null && h("b.reward", { title: "Reward" }, number(reward)), advantageOf(rollout), stateOf(rollout)];
+}
+
+/** Columns of rollouts, under the messages that all of them open with. `titles` replace their ids. */
+export function sideBySide(rollouts, titles = []) {
+  const openings = rollouts.flatMap((each) => each?.conversation.slice(0, 1) ?? []);
+  const [first] = openings;
+  const alike = (pick) => openings.every((each) => JSON.stringify(pick(each)) === JSON.stringify(pick(first)));
+  let skip = 0;
+  while (first?.messages[skip] && alike((each) => [each.tools, each.messages[skip]])) skip++;
+  const column = (each, n) => {
+    if (!each) return h("article.panel", h("strong", titles[n]), h("p.muted", "No rollout was recorded."));
+    const name = h("a.stop", { href: link(["rollout", each.id]) }, titles[n] ?? h("code", shortId(each.id)));
+    return h("article.panel", h("div.row.top", score(each), name), talk(each, { skip }));
+  };
+  const opening = skip > 0 && [offered(first.tools), first.messages.slice(0, skip).map(message)];
+  const summary = h("summary", "How all of them begin");
+  return [
+    opening && h("details.panel.opening", { open: true }, summary, h("div.talk", opening)),
+    h("div.columns", rollouts.map(column)),
+  ];
+}

@@ -1,0 +1,123 @@
+"""Validation tasks under the weights of two steps."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Literal
+
+from rftkit.store import Cause, Json, Rollout
+from rftkit.store.standing import best_of
+from rftkit.ui.conversation import card, conversation
+from rftkit.ui.runs import Count, NotFound, Run
+
+Change = Literal["better", "worse", "same", "unknown"]
+
+_PAGE = 50
+
+
+def validation_page(
+    run: Run,
+    before: Count | None = None,
+    after: Count | None = None,
+    change: Change | None = None,
+    page: Count = 0,
+) -> Json:
+    chosen = _chosen(run, before, after)
+    sides = [
+        _by(run.store.rollouts(split="validation", step=chosen[side]), "group")
+        for side in ("before", "after")
+    ]
+    floor = _floor(each for side in sides for samples in side.values() for each in samples)
+    rewards = {
+        task: [_mean(run, side.get(task, []), floor) for side in sides]
+        for task in sorted({*sides[0], *sides[1]})
+    }
+    changes = {task: _change(*pair) for task, pair in rewards.items()}
+    tasks = [task for task in rewards if change in (None, changes[task])]
+    rows = [
+        {
+            "number": task,
+            "rewards": rewards[task],
+            "change": changes[task],
+            "samples": [
+                card(run, run.queries.outline(side[task][0])) if task in side else None
+                for side in sides
+            ],
+        }
+        for task in tasks[page * _PAGE :][:_PAGE]
+    ]
+    counts = dict(Counter(changes.values()))
+    return {**chosen, "tasks": rows, "changes": counts, "pages": -(-len(tasks) // _PAGE)}
+
+
+def task_page(
+    run: Run,
+    number: Count,
+    before: Count | None = None,
+    after: Count | None = None,
+    sample: Count = 0,
+) -> Json:
+    rollouts = list(run.store.rollouts(split="validation", group=number))
+    if not rollouts:
+        raise NotFound(f"{run.name} has no validation task {number}.")
+    chosen, by_step, floor = _chosen(run, before, after), _by(rollouts, "step"), _floor(rollouts)
+    sides = []
+    for side in ("before", "after"):
+        samples = by_step.get(chosen[side], [])[sample:]
+        trajectory = run.store.trajectory(samples[0].id) if samples else None
+        sides.append(
+            trajectory and {**card(run, trajectory), "conversation": conversation(trajectory.turns)}
+        )
+    return {
+        **chosen,
+        "task": run.task(rollouts[0]),
+        "history": [[step, _mean(run, samples, floor)] for step, samples in by_step.items()],
+        "samples": max(map(len, by_step.values())),
+        "sides": sides,
+    }
+
+
+def _chosen(run: Run, before: int | None, after: int | None) -> Json:
+    """By default, the first weights against the best of the later ones."""
+    evals = run.store.evals()
+    best, later = best_of(evals), best_of(evals[1:] or evals)
+    return {
+        "evals": evals,
+        "best": best and best.step,
+        "before": (evals[0].step if evals else 0) if before is None else before,
+        "after": (later.step if later else 0) if after is None else after,
+    }
+
+
+def _by(rollouts: Iterable[Rollout], field: str) -> dict[int, list[Rollout]]:
+    """The last attempt at each sample, under a field of its slot."""
+    attempts: dict[int, dict[int, Rollout]] = defaultdict(dict)
+    for rollout in rollouts:
+        if rollout.slot:
+            attempts[getattr(rollout.slot, field)][rollout.slot.index] = rollout
+    return {key: [each[index] for index in sorted(each)] for key, each in attempts.items()}
+
+
+def _floor(rollouts: Iterable[Rollout]) -> float:
+    """As in validation, a failure that the model caused gets the lowest reward, and at most 0."""
+    return min(
+        [0.0, *(sum(each.rewards) for each in rollouts if each.rewards and not each.failure)]
+    )
+
+
+def _mean(run: Run, samples: list[Rollout], floor: float) -> float | None:
+    rewards = []
+    for rollout in samples:
+        if not rollout.failure:
+            rewards += [sum(rollout.rewards)] if rollout.rewards else []
+        elif rollout.failure.cause.blames_model:
+            rewards.append(floor)
+        elif rollout.failure.cause is Cause.AGENT_ERROR and run.rules.error_reward is not None:
+            rewards.append(run.rules.error_reward)
+    return fmean(rewards) if rewards else None
+
+
+def _change(before: float | None, after: float | None) -> Change:
+    if before is None or after is None:
+        return "unknown"
+    return "same" if after == before else "better" if after > before else "worse"
