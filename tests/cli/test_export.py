@@ -3,11 +3,12 @@ import subprocess
 import sys
 import tracemalloc
 
+import pyarrow.parquet as pq
 import pytest
 
 from rftkit.cli.export import Format, export
 from rftkit.errors import UsageError
-from rftkit.store import Step, Task
+from rftkit.store import Step, Store, Task, parquet
 from tests.fake_vllm import Error
 from tests.runtime.harness import running
 
@@ -60,6 +61,27 @@ async def test_transitions_have_a_line_per_turn_and_no_reward_for_a_failure(run)
     turn = run.store.trajectory(lines[0]["rollout_id"]).turns[0]
     for field in ("prompt_token_ids", "token_ids", "logprobs"):
         assert lines[0][field] == getattr(turn, field)
+
+
+async def test_parquet_holds_what_jsonl_holds(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_GROUP_BYTES", 1)
+    await run.store.add_score(next(run.store.rollouts()).id, 0.5, {"explanation": "Fine."})
+    export(run.store.run_dir, Format.JSONL, tmp_path / "out.jsonl")
+    export(run.store.run_dir, Format.PARQUET, tmp_path / "out.parquet")
+
+    rows = pq.read_table(tmp_path / "out.parquet").to_pylist()
+    for record in [*rows, *(turn for row in rows for turn in row["turns"])]:
+        for name in {"task", "score_details", "request", "response"} & set(record):
+            record[name] = record[name] and json.loads(record[name])
+    assert rows == list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines()))
+    assert pq.ParquetFile(tmp_path / "out.parquet").num_row_groups == 4
+
+
+def test_an_empty_run_is_an_empty_table(tmp_path):
+    Store.open(tmp_path).close()
+    export(tmp_path, Format.PARQUET, tmp_path / "out.parquet")
+    table = pq.read_table(tmp_path / "out.parquet")
+    assert (table.num_rows, table.column_names[0]) == (0, "id")
 
 
 async def test_a_reader_that_stops_early_causes_no_error(run):

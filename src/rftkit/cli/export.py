@@ -1,11 +1,14 @@
-"""`rftkit export`: a run's records, for other tools."""
+"""`rftkit export`: a run's model or its records, for other tools."""
 
 import os
+import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
@@ -14,31 +17,122 @@ from rftkit.errors import RunError, UsageError
 
 class Format(str, Enum):
     JSONL = "jsonl"
+    PARQUET = "parquet"
     TRANSITIONS = "transitions"
+    ADAPTER = "adapter"
+    MERGED = "merged"
+
+
+class Dtype(str, Enum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
 
 
 def export(
     run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder.")],
     format_: Annotated[
-        Format, typer.Option("--format", help="jsonl: a line per rollout. transitions: per turn.")
+        Format,
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="jsonl or parquet: a row for each rollout. transitions: a line for each turn. "
+            "adapter: the model for PEFT. merged: the whole model, for transformers.",
+        ),
     ] = Format.JSONL,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A file to write.", show_default="standard output"),
+        typer.Option(
+            "--output",
+            "-o",
+            help="A file to write, or a new folder for a model.",
+            show_default="standard output",
+        ),
+    ] = None,
+    step: Annotated[
+        str | None,
+        typer.Option(help="A model's step: best, latest or a number.", show_default="best"),
+    ] = None,
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(
+            help="A merged model's weights. bfloat16 halves them, and rounds off some training.",
+            show_default="float32",
+        ),
     ] = None,
 ) -> None:
-    """Write out a run's rollouts. The run may still be going."""
+    """Write out a run's model or its rollouts. The run may still be going."""
+    is_model = format_ in (Format.ADAPTER, Format.MERGED)
+    if step is not None and not is_model:
+        raise UsageError("--step chooses a model. Add --format adapter or --format merged.")
+    if dtype and format_ is not Format.MERGED:
+        raise UsageError("--dtype is for --format merged only.")
+    if output is None and (is_model or format_ is Format.PARQUET):
+        place = "a new folder" if is_model else "a file"
+        raise UsageError(f"--format {format_.value} cannot be printed. Name {place} with --output.")
+    if output and is_model:
+        merged_as = (dtype or Dtype.FLOAT32) if format_ is Format.MERGED else None
+        _export_model(run_dir, "best" if step is None else step, merged_as, output)
+    else:
+        _export_rollouts(run_dir, format_, output)
+
+
+def _export_model(run_dir: Path, step: str, merged_as: Dtype | None, output: Path) -> None:
+    from rftkit.training.model_card import model_card
+    from rftkit.training.trained import trained
+
+    with trained(run_dir, step) as model, _new_folder(output) as folder:
+        print(f"Exporting {model.base_model} as it was after step {model.step}.", file=sys.stderr)
+        from rftkit.backends.export import save_adapter, save_merged, save_tokenizer
+
+        rewritten = save_tokenizer(model.base_model, model.embedded, folder)
+        if merged_as:
+            save_merged(model.base_model, model.adapter, merged_as.value, folder)
+        else:
+            save_adapter(model.adapter, folder)
+        card = model_card(model, merged_as is not None, rewritten)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+    print(output)
+
+
+@contextmanager
+def _new_folder(output: Path) -> Iterator[Path]:
+    """A folder whose files appear in `output` only once all of them are written."""
+    scratch, is_new = output / ".partial", not output.exists()
+    try:
+        if not is_new and (output.is_file() or any(output.iterdir())):
+            raise UsageError(f"{output} is already there. Name a new or empty folder.")
+        scratch.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(f"Could not write {output}: {error.strerror}.") from None
+    try:
+        yield scratch
+        for path in list(scratch.iterdir()):
+            path.rename(output / path.name)
+    except OSError as error:
+        raise RunError(f"Could not write {output}: {error.strerror or error}.") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):  # It stays unless it is empty.
+                output.rmdir()
+
+
+def _export_rollouts(run_dir: Path, format_: Format, output: Path | None) -> None:
     from rftkit.store import Store
     from rftkit.store.export import rollout_lines, transition_lines
 
     with Store.read(run_dir) as store:
-        lines = rollout_lines(store) if format_ is Format.JSONL else transition_lines(store)
+        lines = transition_lines(store) if format_ is Format.TRANSITIONS else rollout_lines(store)
         if output is None:
             _print(lines)
         elif output.resolve().parent == run_dir.resolve() and output.name.startswith("store."):
             raise UsageError(f"{output} would overwrite the run's store. Choose another --output.")
+        elif format_ is Format.PARQUET:
+            from rftkit.store.parquet import write_parquet
+
+            _save(partial(write_parquet, store), output)
         else:
-            _save(lines, output)
+            _save(lambda file: file.writelines(lines), output)
 
 
 def _print(lines: Iterable[bytes]) -> None:
@@ -52,13 +146,13 @@ def _print(lines: Iterable[bytes]) -> None:
             raise RunError(f"Could not write the export: {error.strerror}.") from None
 
 
-def _save(lines: Iterable[bytes], output: Path) -> None:
+def _save(write: Callable[[BinaryIO], None], output: Path) -> None:
     try:
         file = output.open("wb")
     except OSError as error:
         raise UsageError(f"Could not write {output}: {error.strerror}.") from None
     try:
         with file:
-            file.writelines(lines)
+            write(file)
     except OSError as error:
         raise RunError(f"{output} is incomplete: {error.strerror}.") from None

@@ -1,0 +1,57 @@
+"""Writes a trained model in the formats that PEFT and transformers load."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from rftkit.backends.chat_template import training_template
+from rftkit.errors import UsageError
+
+
+def save_tokenizer(base_model: str, embedded: bool, folder: Path) -> bool:
+    """Returns whether the chat template had to differ from the model's own."""
+    with _loading(f"the base model {base_model!r}"):
+        tokenizer: Any = AutoTokenizer.from_pretrained(base_model)
+    if template := training_template(tokenizer, embedded):
+        tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return template is not None
+
+
+def save_adapter(adapter: Path, folder: Path) -> None:
+    for path in adapter.iterdir():
+        shutil.copyfile(path, folder / path.name)
+
+
+def save_merged(base_model: str, adapter: Path, dtype: str, folder: Path) -> None:
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    disable_progress_bar()
+    # Added in float32 whatever is saved, so that the sum is rounded once at most.
+    with _loading(f"the base model {base_model!r} with its adapter"):
+        base = AutoModelForCausalLM.from_pretrained(base_model, dtype=torch.float32)
+        adapted: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+    try:
+        adapted.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(folder)
+    except SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from error
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"Cannot load {what}. It must be where it was in training, and a gated model needs "
+            f"HF_TOKEN. The loader said: {reason}"
+        ) from None

@@ -1,0 +1,113 @@
+"""One checkpoint of a run, taken out to be exported or served."""
+
+import json
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rftkit.backends import Checkpoints
+from rftkit.errors import UsageError
+from rftkit.store import Eval, Json, Step, Store
+from rftkit.store.database import FILE_NAME, Reader
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`adapter` is a private copy, since a run that is still training may delete its own.
+
+    `steps` and `evals` are the run's, up to the last step that had these weights.
+    """
+
+    adapter: Path
+    base_model: str
+    rank: int
+    alpha: int
+    config: Json
+    steps: list[Step]
+    evals: list[Eval]
+
+    @property
+    def step(self) -> int:
+        return len(self.steps)
+
+    @property
+    def embedded(self) -> bool:
+        """Whether the embedded backend sampled the run's rollouts."""
+        return bool(self.config["backend"]["kind"] == "embedded")
+
+
+@contextmanager
+def trained(run_dir: Path, which: str) -> Iterator[Trained]:
+    """`which` is best, latest, or a step as training printed it."""
+    with tempfile.TemporaryDirectory(prefix="rftkit-") as scratch:
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                found = _take(run_dir, which, Path(scratch))
+                break
+            except (OSError, ValueError, KeyError, sqlite3.Error) as error:
+                # `best` and `latest` may have moved on just as we read them.
+                if not attempts_left:
+                    raise UsageError(f"Cannot read the checkpoint in {run_dir}: {error}") from None
+        yield found
+
+
+def _take(run_dir: Path, which: str, copy: Path) -> Trained:
+    with _reading(run_dir) as store:
+        # The link is read first, so that the steps below include the one that it names.
+        linked = _policy_step_at(run_dir / which) if which in ("best", "latest") else None
+        config, steps, evals = store.run().get("config"), store.steps(), store.evals()
+    checkpoints = Checkpoints(run_dir)
+    policy_steps, on_disk = [0, *(step.policy_step for step in steps)], checkpoints.steps()
+    kept = {str(step): policy for step, policy in enumerate(policy_steps) if policy in on_disk}
+    if not (config and kept):
+        raise UsageError(
+            f"{run_dir} holds no checkpoint. Name a folder that `rftkit train` has trained in, "
+            "with a backend that keeps its checkpoints there."
+        )
+    if (policy_step := kept.get(which, linked)) is None:
+        raise UsageError(
+            f"{run_dir} has no checkpoint for --step {which}. Choose best, latest or one of these: "
+            f"{', '.join(kept)}. To keep more of a run's steps, set run.keep_every."
+        )
+    for name in _ADAPTER_FILES:
+        shutil.copyfile(checkpoints.path(policy_step) / name, copy / name)
+    checkpoints.open(policy_step)
+    shape = json.loads((copy / _ADAPTER_FILES[0]).read_bytes())
+    return Trained(
+        copy,
+        # Unlike the config's, this name does not depend on where the config was.
+        shape["base_model_name_or_path"] or config["model"],
+        shape["r"],
+        shape["lora_alpha"],
+        config,
+        [step for step in steps if step.policy_step <= policy_step],
+        [evaluation for evaluation in evals if evaluation.policy_step <= policy_step],
+    )
+
+
+class _RestingReader(Reader):
+    def connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(f"{self.path.absolute().as_uri()}?immutable=1", uri=True)
+
+
+def _reading(run_dir: Path) -> Store:
+    """A store that has no log is at rest, and an ordinary reader would leave one beside it."""
+    path = run_dir / FILE_NAME
+    if not path.is_file() or Path(f"{path}-wal").exists():
+        return Store.read(run_dir)
+    resources = ExitStack()
+    return Store(run_dir, resources.enter_context(closing(_RestingReader(path))), None, resources)
+
+
+def _policy_step_at(link: Path) -> int | None:
+    """From the manifest, because a run that was copied may have a folder in the link's place."""
+    if not (link.is_symlink() or link.exists()):
+        return None
+    return int(json.loads((link / "rftkit.json").read_bytes())["policy_step"])
