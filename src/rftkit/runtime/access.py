@@ -44,8 +44,7 @@ class Access:
         if named:
             check_id(named)
             return named
-        keys = (_bearer(request), request.headers.get("X-Api-Key", ""))
-        for key in keys:
+        for key in keys_of(request):
             if wire_ids.split(key)[1] or (self.open and wire_ids.key_may_be_id(key)):
                 return key
         raise Refusal(
@@ -72,6 +71,11 @@ class Access:
                 "runtime starts, and send it as `Authorization: Bearer`.",
                 403,
             )
+
+
+def keys_of(request: web.Request) -> tuple[str, str]:
+    """The API key, where OpenAI's clients put it and where Anthropic's do."""
+    return _bearer(request), request.headers.get("X-Api-Key", "")
 
 
 def _bearer(request: web.Request) -> str:

@@ -23,6 +23,12 @@ def json_response(body: object, status: int = 200) -> web.Response:
     return web.Response(body=data, status=status, content_type="application/json")
 
 
+def refusal_response(refusal: Refusal) -> web.Response:
+    response = json_response(refusal.body, refusal.status)
+    response.headers.update(refusal.headers)
+    return response
+
+
 class Delivery:
     """The answer to one model call.
 

@@ -62,7 +62,8 @@ class Gateway:
             await self._recorder.add_turn(live.id, call.number, turn, digest)
             if call.abandoned:
                 raise _abandoned(live)
-            await deliver(_with_logprobs(turn, sample) if question.logprobs else turn.response)
+            response = turn.response
+            await deliver(with_logprobs(response, sample) if question.logprobs else response)
             call.received = True
         except (UpstreamFailure, RunError) as error:
             live.trouble = _trouble(error, live)
@@ -134,7 +135,8 @@ class Gateway:
         return sample, tools.assistant_message(sample, parse_calls)
 
 
-def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started: float) -> NewTurn:
+def completion(id_: str, sample: Sample, message: Json, started: float) -> Json:
+    """The reply as a chat completion, without token data."""
     called = "tool_calls" in message and sample.finish_reason != "length"
     finish_reason = "tool_calls" if called else sample.finish_reason
     choice = {"index": 0, "message": message, "finish_reason": finish_reason}
@@ -142,17 +144,20 @@ def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started:
         choice["stop_reason"] = sample.stop_reason
     read, written = sample.prompt_tokens, sample.completion_tokens
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    response = {
-        "id": live.response_id(call.number),
+    return {
+        "id": id_,
         "object": "chat.completion",
         "created": int(started),
         "model": sample.request["model"],
         "choices": [choice],
         "usage": usage,
     }
+
+
+def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started: float) -> NewTurn:
     return NewTurn(
         request=sample.request,
-        response=response,
+        response=completion(live.response_id(call.number), sample, message, started),
         prompt_token_ids=sample.prompt_token_ids,
         token_ids=sample.token_ids,
         logprobs=sample.logprobs,
@@ -162,9 +167,9 @@ def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started:
     )
 
 
-def _with_logprobs(turn: NewTurn, sample: Sample) -> Json:
+def with_logprobs(response: Json, sample: Sample) -> Json:
     logprobs = msgspec.json.decode(sample.body)["choices"][0]["logprobs"]
-    return {**turn.response, "choices": [{**turn.response["choices"][0], "logprobs": logprobs}]}
+    return {**response, "choices": [{**response["choices"][0], "logprobs": logprobs}]}
 
 
 def _abandoned(live: LiveRollout) -> Refusal:

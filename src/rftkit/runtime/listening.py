@@ -7,8 +7,11 @@ import socket
 import ssl
 import sys
 import traceback
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from rftkit.errors import UsageError
@@ -17,6 +20,32 @@ from rftkit.runtime.wire_ids import scrub
 PathLike = str | os.PathLike[str]
 
 _OPEN_FILES = 10_240
+
+
+@dataclass(frozen=True, slots=True)
+class Listener:
+    """A bound socket, which whoever bound it closes."""
+
+    socket: socket.socket
+    tls: ssl.SSLContext | None
+
+    @contextlib.asynccontextmanager
+    async def serving(self, app: web.Application) -> AsyncIterator[None]:
+        allow_many_connections()
+        runner = web.AppRunner(
+            app,
+            # An agent that hangs up should stop costing the model server time.
+            handler_cancellation=True,
+            access_log=None,  # Paths hold secrets.
+            logger=server_log(),
+            shutdown_timeout=1,
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, self.socket, ssl_context=self.tls, backlog=4096).start()
+            yield
+        finally:
+            await runner.cleanup()
 
 
 def bind(host: str, port: int) -> socket.socket:

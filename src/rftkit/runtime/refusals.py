@@ -7,6 +7,7 @@ _MAX_MESSAGE = 1024
 
 # By status: AWS's exception, then the error type that OpenAI's and Anthropic's clients expect.
 _KINDS = {
+    401: ("AccessDeniedException", "authentication_error"),
     403: ("AccessDeniedException", "permission_error"),
     404: ("ResourceNotFoundException", "not_found_error"),
     409: ("ConflictException", "invalid_request_error"),
@@ -50,4 +51,4 @@ class Refusal(Exception):
 
 def unsupported(field: str, reason: str) -> Refusal:
     """Refuse what could not be recorded, or trained on, exactly as it happened."""
-    return Refusal(f"`{field}` is not supported in a rollout: {reason}", param=field)
+    return Refusal(f"`{field}` is not supported: {reason}", param=field)

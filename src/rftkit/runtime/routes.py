@@ -14,7 +14,7 @@ from rftkit.errors import RunError
 from rftkit.runtime import wire_ids
 from rftkit.runtime.access import JOB_HEADER, Access, is_local
 from rftkit.runtime.bodies import MAX_BODY_BYTES, parse_object
-from rftkit.runtime.delivery import Delivery, json_response
+from rftkit.runtime.delivery import Delivery, json_response, refusal_response
 from rftkit.runtime.gateway import Gateway
 from rftkit.runtime.live import Late
 from rftkit.runtime.metrics import CONTENT_TYPE, Metrics
@@ -22,13 +22,20 @@ from rftkit.runtime.refusals import Refusal
 from rftkit.runtime.reports import Completion, Report, Reward, parse_report
 from rftkit.runtime.rollouts import Rollouts, Standalone
 from rftkit.runtime.shapes import Shape, chat, messages, responses
-from rftkit.store import Policy, Store
+from rftkit.store import Json, Policy, Store
 from rftkit.store.export import rollout_line
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
+SHAPES: dict[str, Shape] = {
+    "chat/completions": chat,
+    "responses": responses,
+    "messages": messages,
+    # Anthropic's client adds /v1 itself, to a base URL that may already end in it.
+    "v1/messages": messages,
+}
+
 _log = logging.getLogger(__name__)
-_SHAPES: dict[str, Shape] = {"chat/completions": chat, "responses": responses, "messages": messages}
 _AWS_ATTEMPT = re.compile(r"attempt=([0-9]{1,4})")
 _COUNT = re.compile(r"[0-9]{1,4}")
 
@@ -54,7 +61,7 @@ class Routes:
             ("POST", "/sample-with-response-stream", partial(self._sample, chat, True)),
             ("POST", "/complete-rollout", partial(self._report, Completion)),
             ("POST", "/update-reward", partial(self._report, Reward)),
-            ("GET", "/health", self._health),
+            ("GET", "/health", health),
             ("GET", "/metrics", self._metrics),
             ("GET", "/rollouts/{id}", self._read_rollout),
             ("POST", "/rollouts", self._open_rollout),
@@ -62,22 +69,17 @@ class Routes:
         for base in ("/v1", "/rollout/{wire_id}/v1"):
             table += [
                 ("POST", f"{base}/{path}", partial(self._sample, shape, False))
-                for path, shape in _SHAPES.items()
+                for path, shape in SHAPES.items()
             ]
-            # Anthropic's client adds /v1 itself, to a base URL that may already end in it.
-            table.append(("POST", f"{base}/v1/messages", partial(self._sample, messages, False)))
             table.append(("GET", f"{base}/models", self._models))
-        return [*table, ("*", "/{anything:.*}", self._no_route)]
+        return [*table, ("*", "/{anything:.*}", no_route)]
 
     def _answering(self, handler: _Handler) -> _Handler:
         async def answer(request: web.Request) -> web.StreamResponse:
             try:
                 return await handler(request)
             except (Refusal, RunError) as error:
-                refusal = self._counted(error)
-                response = json_response(refusal.body, refusal.status)
-                response.headers.update(refusal.headers)
-                return response
+                return refusal_response(self._counted(error))
 
         return answer
 
@@ -92,7 +94,7 @@ class Routes:
     async def _sample(self, shape: Shape, stream: bool, request: web.Request) -> web.StreamResponse:
         wire_id = self.access.wire_id(request)
         self.access.check_job(request.headers.get(JOB_HEADER))
-        body = wire_ids.scrub_body(await _read(request))
+        body = wire_ids.scrub_body(await read_body(request))
         live = await self.rollouts.find(wire_id, self.access.open and is_local(request))
         live.admit()
         question = shape.question(parse_object(body))
@@ -112,24 +114,16 @@ class Routes:
         return web.Response() if delivery.response is None else delivery.response
 
     async def _report(self, kind: type[Report], request: web.Request) -> web.Response:
-        report = parse_report(await _read(request), kind)
+        report = parse_report(await read_body(request), kind)
         self.access.check_job(request.headers.get(JOB_HEADER) or report.job_arn)
         await self.rollouts.report(report, self.access.open and is_local(request))
         return json_response({})
 
     async def _models(self, request: web.Request) -> web.Response:
         # Any name is served by the rollout's policy, and this is the one that AWS's agents use.
-        model = {"id": "default", "object": "model", "created": 0, "owned_by": "rftkit"}
-        for_anthropic = {
-            "type": "model",
-            "display_name": "default",
-            "lifecycle": "active",
-            "created_at": "1970-01-01T00:00:00Z",
-        }
-        return json_response({"object": "list", "data": [model | for_anthropic], "has_more": False})
-
-    async def _health(self, request: web.Request) -> web.Response:
-        return json_response({"status": "ok"})
+        return json_response(
+            {"object": "list", "data": [listed_model("default")], "has_more": False}
+        )
 
     async def _metrics(self, request: web.Request) -> web.Response:
         self.access.require_admin(request)
@@ -156,15 +150,31 @@ class Routes:
             {"id": live.id, "wire_id": live.wire_id, "job_arn": self.access.job_arn}
         )
 
-    async def _no_route(self, request: web.Request) -> web.Response:
-        raise Refusal(
-            f"There is no {request.method} {request.path}. Model calls are POSTs to "
-            "/v1/chat/completions, /v1/responses or /v1/messages.",
-            404,
-        )
+
+def listed_model(name: str) -> Json:
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "rftkit"}
+    for_anthropic = {
+        "type": "model",
+        "display_name": name,
+        "lifecycle": "active",
+        "created_at": "1970-01-01T00:00:00Z",
+    }
+    return model | for_anthropic
 
 
-async def _read(request: web.Request) -> bytes:
+async def health(request: web.Request) -> web.Response:
+    return json_response({"status": "ok"})
+
+
+async def no_route(request: web.Request) -> web.Response:
+    raise Refusal(
+        f"There is no {request.method} {request.path}. Model calls are POSTs to "
+        "/v1/chat/completions, /v1/responses or /v1/messages.",
+        404,
+    )
+
+
+async def read_body(request: web.Request) -> bytes:
     try:
         if (request.content_length or 0) <= MAX_BODY_BYTES:
             return await request.read()

@@ -72,7 +72,6 @@ class Runtime:
     async def __aenter__(self) -> "Runtime":
         async with AsyncExitStack() as resources:
             resources.callback(self._gateway.close)
-            listening.allow_many_connections()
             listener = resources.enter_context(listening.bind(self._host, self._port))
             self.url = self._public_url or listening.url_of(listener, self._host, bool(self._tls))
             if self._standalone is None:
@@ -82,10 +81,8 @@ class Runtime:
 
                 self._traces = Traces(self._store)
                 resources.push_async_callback(self._traces.close)
-            runner = self._runner()
-            await runner.setup()
-            resources.push_async_callback(runner.cleanup)
-            await web.SockSite(runner, listener, ssl_context=self._tls, backlog=4096).start()
+            serving = listening.Listener(listener, self._tls).serving(self._app())
+            await resources.enter_async_context(serving)
             self._resources = resources.pop_all()
         return self
 
@@ -119,7 +116,7 @@ class Runtime:
         """
         return await self._rollouts.settle(live, rewards, failure)
 
-    def _runner(self) -> web.AppRunner:
+    def _app(self) -> web.Application:
         routes = Routes(
             self._store,
             self._rollouts,
@@ -128,14 +125,7 @@ class Runtime:
             self._access,
             self._standalone,
         )
-        return web.AppRunner(
-            routes.app(),
-            # An agent that hangs up should stop costing the model server time.
-            handler_cancellation=True,
-            access_log=None,  # Paths hold secrets.
-            logger=listening.server_log(),
-            shutdown_timeout=1,
-        )
+        return routes.app()
 
     def _ended(self, rollout: Rollout) -> None:
         self._metrics.count_rollout(rollout)

@@ -1,0 +1,127 @@
+"""A model behind the same APIs as the gateway, but under an API key, and with nothing recorded."""
+
+import hmac
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+
+from rftkit.runtime import listening, tools
+from rftkit.runtime.access import keys_of
+from rftkit.runtime.bodies import MAX_BODY_BYTES, convert, parse_object
+from rftkit.runtime.delivery import Delivery, json_response, refusal_response
+from rftkit.runtime.gateway import completion, with_logprobs
+from rftkit.runtime.refusals import Refusal
+from rftkit.runtime.routes import SHAPES, health, listed_model, no_route, read_body
+from rftkit.runtime.shapes import Question, Shape
+from rftkit.runtime.upstream import Upstream
+from rftkit.store import Json, Sampling
+
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class _Chosen(msgspec.Struct):
+    """The sampling values that a caller may set, which all three APIs spell alike."""
+
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    seed: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """Answers as `name` from the model `model` of a server that shows tools in its prompts.
+
+    `defaults` stand in for the sampling values that a call leaves out.
+    """
+
+    name: str
+    model: str
+    upstream: Upstream
+    api_key: str
+    defaults: Sampling
+
+    @asynccontextmanager
+    async def serving(self, listener: listening.Listener) -> AsyncIterator[None]:
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app.router.add_get("/health", health)
+        app.router.add_get("/v1/models", self._keyed(self._models))
+        app.router.add_get("/v1/models/{name:.+}", self._keyed(self._one_model))
+        for path, shape in SHAPES.items():
+            app.router.add_post(f"/v1/{path}", self._keyed(partial(self._answer, shape)))
+        app.router.add_route("*", "/{anything:.*}", self._keyed(no_route))
+        try:
+            async with listener.serving(app):
+                yield
+        finally:
+            self.upstream.close()
+
+    def _keyed(self, handler: _Handler) -> _Handler:
+        async def answer(request: web.Request) -> web.StreamResponse:
+            try:
+                self._check_key(request)
+                return await handler(request)
+            except Refusal as refusal:
+                return refusal_response(refusal)
+
+        return answer
+
+    def _check_key(self, request: web.Request) -> None:
+        presented = (key.encode(errors="replace") for key in keys_of(request))
+        if not any(hmac.compare_digest(key, self.api_key.encode()) for key in presented):
+            raise Refusal(
+                "The API key is missing or wrong. Send the one that `rftkit serve` printed or was "
+                "given in RFT_SERVE_API_KEY.",
+                401,
+                code="invalid_api_key",
+            )
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return json_response(
+            {"object": "list", "data": [listed_model(self.name)], "has_more": False}
+        )
+
+    async def _one_model(self, request: web.Request) -> web.Response:
+        return json_response(listed_model(self.name))
+
+    async def _answer(self, shape: Shape, request: web.Request) -> web.StreamResponse:
+        body = parse_object(await read_body(request))
+        question, chosen = shape.question(body), convert(body, _Chosen)
+        delivery = Delivery(request, shape, question)
+        try:
+            await delivery.send(await self._sample(question, chosen))
+        except Refusal as refusal:
+            if delivery.response is None:
+                raise
+            await delivery.send_error(refusal)
+        except ConnectionError:
+            pass  # There is nobody left to tell.
+        finally:
+            delivery.close()
+        return web.Response() if delivery.response is None else delivery.response
+
+    async def _sample(self, question: Question, chosen: _Chosen) -> Json:
+        started, defaults = time.time(), self.defaults
+        request = {
+            "model": self.model,
+            "messages": tools.without_broken_calls(question.messages),
+            **question.options,
+            "temperature": defaults.temperature
+            if chosen.temperature is None
+            else chosen.temperature,
+            "top_p": chosen.top_p or defaults.top_p,
+            "max_tokens": question.max_tokens or defaults.max_tokens,
+            # Otherwise a server that is started again would draw the same replies again.
+            "seed": secrets.randbits(63) if chosen.seed is None else chosen.seed,
+        }
+        sample = await self.upstream.sample(request)
+        message = tools.assistant_message(sample, parse_calls=False)
+        response = completion(f"chatcmpl-{secrets.token_hex(12)}", sample, message, started)
+        response["model"] = self.name
+        return with_logprobs(response, sample) if question.logprobs else response
