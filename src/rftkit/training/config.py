@@ -59,8 +59,24 @@ class RuntimeSettings(_Table):
     tls_key: str | None = None
 
 
+class MetricsSettings(_Table):
+    """`mlflow` is an experiment's name, and `wandb` a project or `entity/project`."""
+
+    tensorboard: bool = False
+    mlflow: str | None = Field(default=None, min_length=1, max_length=256)
+    wandb: str | None = None
+
+    @field_validator("wandb")
+    @classmethod
+    def _check_project(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"([\w.-]+/)?[^/\\#?%:,]{1,128}", name):
+            raise ValueError("it must be a project's name, or entity/project")
+        return name
+
+
 class RunSettings(_Table):
     mirror: str | None = None
+    keep_every: int | None = Field(default=None, ge=1)
 
     @field_validator("mirror")
     @classmethod
@@ -80,6 +96,7 @@ class Config(_Table):
     backend: BackendSettings = BackendSettings()
     runtime: RuntimeSettings = RuntimeSettings()
     run: RunSettings = RunSettings()
+    metrics: MetricsSettings = MetricsSettings()
     judge: JudgeSettings | None = None
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)

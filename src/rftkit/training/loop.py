@@ -14,6 +14,7 @@ from rftkit.training import alarms
 from rftkit.training.collector import Collected, Collector
 from rftkit.training.config import Config
 from rftkit.training.failures import count_by_cause, explain
+from rftkit.training.metrics import Metrics
 from rftkit.training.mirror import Mirror
 from rftkit.training.progress import Progress
 from rftkit.training.schedule import Schedule
@@ -39,6 +40,7 @@ class Loop:
         self._config, self._store, self._progress, self._mirror = config, store, progress, mirror
         self._services, self._backend, self._policy = services, services.backend, services.policy
         self._steps, self._totals = store.steps(), Totals(store, services)
+        self._metrics = Metrics(config, store, progress.warn)
         self._schedule = Schedule(tasks.train, config.train)
         consumed = [group for step in self._steps for group in step.groups]
         self._groups_done = sum(map(self._schedule.includes, consumed))
@@ -49,6 +51,10 @@ class Loop:
         self._validator = Validator(config, tasks.validation, executor, store, judge, tick)
 
     async def run(self) -> None:
+        async with self._metrics.sending():
+            await self._run_steps()
+
+    async def _run_steps(self) -> None:
         try:
             while True:
                 done = len(self._steps)
@@ -84,6 +90,7 @@ class Loop:
         consumed = [id_ for each in batch for id_ in each.comparison.totals]
         await self._store.add_step(step, consumed)
         self._steps.append(step)
+        self._metrics.add(step)
         self._policy, self._groups_done = update.policy, self._groups_done + len(batch)
 
         self._progress.say(f"step {number}/{number + later_steps}  {describe_step(step)}")
@@ -161,10 +168,11 @@ class Loop:
             await self._enter("validating", tasks * self._config.eval.samples)
             evaluation = await self._validator.validate(step, self._policy)
             await self._store.add_eval(evaluation)
+            self._metrics.add(evaluation)
             self._progress.say(f"validation after step {step}: {describe_eval(evaluation)}")
 
     async def _keep_checkpoints(self, last: bool) -> None:
-        """The latest, the best, and any that an open rollout or the mirror is still reading."""
+        """The latest, the best, those asked for, and any that a rollout or the mirror reads."""
         if self._mirror and last:
             await self._mirror.idle()
         latest = self._policy.step
@@ -173,7 +181,9 @@ class Loop:
         checkpoints.link("latest", latest)
         checkpoints.link("best", best)
         copying = self._mirror.leases if self._mirror else ()
-        await self._backend.prune({latest, best, *self._services.executor.leases, *copying})
+        every = self._config.run.keep_every
+        asked = [step.policy_step for step in self._steps if every and step.step % every == 0]
+        await self._backend.prune({latest, best, *asked, *self._services.executor.leases, *copying})
         if self._mirror and not last:
             self._mirror.update()
 
