@@ -1,6 +1,8 @@
 """`rftkit show`."""
 
 import json
+import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,8 +13,9 @@ def show(
     run_dir: Annotated[Path, typer.Argument(help="A run's folder, live or finished.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
-    """Show a run's steps, validations and warnings."""
+    """Show a run's steps, validations, warnings and reward curve."""
     from rftkit.store import Store
+    from rftkit.training.chart import reward_chart
     from rftkit.training.progress import printable
     from rftkit.training.summary import Summary
 
@@ -20,5 +23,9 @@ def show(
         summary = Summary.of(store)
     if as_json:
         print(json.dumps(summary.to_json(), indent=2))
-    else:
-        print(printable("\n".join([*summary.history(), str(summary)])))
+        return
+    lines = summary.history()
+    can_draw = (sys.stdout.encoding or "").lower().startswith("utf")
+    if can_draw and (chart := reward_chart(summary, shutil.get_terminal_size().columns)):
+        lines += ["", chart, ""]
+    print(printable("\n".join([*lines, str(summary)])))
