@@ -1,0 +1,109 @@
+"""Puts the run's settings into Tinker's terms, and a deadline on every call."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, redirect_stdout
+from pathlib import Path
+
+import tinker
+from art.tinker.renderers import get_renderer_name
+
+from rftkit.backends.art_driver import ArtDriver
+from rftkit.backends.protocol import Backend, Serving, Update
+from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.backends.tinker.native import NativeBackend, without_key
+from rftkit.errors import RftError, RunError, UsageError
+from rftkit.store import Policy
+from rftkit.store.groups import Group
+
+# Why each of these keys of [train] must keep its default.
+_REFUSED = {
+    "ratio": "its losses take a ratio for each token",
+    "lora_alpha": "it chooses the adapter's scale itself",
+    "init_adapter": "it takes no adapter from outside",
+}
+
+
+def create(
+    model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
+) -> Backend:
+    for key in learner.model_dump(include=set(_REFUSED), exclude_defaults=True):
+        raise UsageError(f"Tinker cannot honour train.{key}: {_REFUSED[key]}. Remove it.")
+    if not os.environ.get("TINKER_API_KEY"):
+        raise UsageError("The tinker backend needs a key. Set TINKER_API_KEY in the environment.")
+    if settings.url:
+        os.environ["TINKER_BASE_URL"] = settings.url  # ART gives its client no arguments
+    return TinkerDriver(model, settings, learner, run_dir)
+
+
+class TinkerDriver(ArtDriver):
+    shows_tools = restores_optimizer = True
+
+    def __init__(
+        self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
+    ) -> None:
+        client = {"rank": learner.lora_rank, "seed": learner.seed}
+        arguments = {"renderer_name": _renderer_of(model), "training_client_args": client}
+        config = {"tinker_native_args": arguments}
+        super().__init__(NativeBackend(run_dir), model, learner, run_dir, _internal_config=config)
+        self._timeout = settings.timeout
+        self.serves_while_training = True
+        self.always_kept = set()  # the KL reference is the base model
+
+    async def start(self) -> Serving:
+        async with self._calling("start", UsageError):
+            await self._check_model()
+            return await super().start()
+
+    async def policy(self, step: int) -> Policy:
+        return self._named(step)
+
+    async def train(self, groups: Sequence[Group], learning_rate: float) -> Update:
+        async with self._calling("train", RunError):
+            return await super().train(groups, learning_rate)
+
+    async def prune(self, keep: Collection[int]) -> None:
+        async with self._calling("release old checkpoints", RunError):
+            await super().prune(keep)
+
+    async def _check_model(self) -> None:
+        # Connecting blocks, and the SDK goes on trying for longer than any deadline of ours.
+        offered = await asyncio.to_thread(lambda: tinker.ServiceClient().get_server_capabilities())
+        names = [m.model_name or "" for m in offered.supported_models if m.trainable is not False]
+        if self._model.base_model not in names:
+            raise UsageError(
+                f"Tinker does not train {self._model.base_model}. Set `model` to one of these: "
+                f"{', '.join(sorted(names))}."
+            )
+
+    @asynccontextmanager
+    async def _calling(self, verb: str, failure: type[RftError]) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._timeout):
+                yield
+        except TimeoutError:
+            raise failure(
+                f"Tinker did not {verb} within {self._timeout:g} s. Check the service and your "
+                "balance, or raise backend.timeout. Then run the same command."
+            ) from None
+        except (tinker.AuthenticationError, tinker.PermissionDeniedError) as error:
+            raise failure(
+                f"Tinker refused the key in TINKER_API_KEY: {without_key(error)}"
+            ) from None
+        except (tinker.TinkerError, ValueError, OSError) as error:
+            raise failure(
+                f"Tinker could not {verb}: {without_key(error)}\n"
+                "Once that is mended, run the same command."
+            ) from None
+
+
+def _renderer_of(model: str) -> str:
+    try:
+        with redirect_stdout(None):  # a page of advice about ART's own Python interface
+            return get_renderer_name(model)
+    except ValueError:
+        raise UsageError(
+            f"ART knows no chat format for {model} on Tinker. Set `model` to the Hugging Face "
+            "name of a Qwen3, Llama, DeepSeek-V3, Kimi-K2 or gpt-oss model that Tinker offers."
+        ) from None

@@ -1,0 +1,106 @@
+"""Stands before ART's chat route, which checks no key and ignores what it cannot do."""
+
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import tinker
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from rftkit import hermes
+from rftkit.store import Json
+
+_IGNORED = ("stop", "top_logprobs", "chat_template_kwargs")
+_OVERFLOW = re.compile(r"context window: (\d+)[^>]*> (\d+)")
+
+
+def front_door(
+    chat: Callable[[Json], Awaitable[Any]],
+    api_key: str,
+    renderer: Any,
+    tokenizer: Any,
+    describe: Callable[[BaseException], str],
+) -> Starlette:
+    native_tools = _renders_tools(renderer)
+
+    async def answer(request: Request) -> JSONResponse:
+        offered = request.headers.get("Authorization", "").encode()
+        if not secrets.compare_digest(offered, f"Bearer {api_key}".encode()):
+            return _error(401, "The key is wrong.")
+        body = await request.json()
+        if field := _unsupported(body):
+            return _error(400, f"The tinker backend cannot honour `{field}`. Remove it.")
+        tools = None if body.get("tool_choice") == "none" else body.get("tools")
+        try:
+            reply = await chat({**body, **_conversation(body["messages"], tools, native_tools)})
+        except HTTPException as error:
+            return _error(error.status_code, error.detail)
+        except (tinker.TinkerError, ValueError) as error:
+            return _failure(describe(error))
+        completion = reply.model_dump(mode="json")
+        for choice in completion["choices"]:
+            completion["prompt_token_ids"] = choice.pop("prompt_token_ids")  # where vLLM has them
+            text = tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
+            _mend(choice["message"], text, bool(tools), body.get("parallel_tool_calls", True))
+        return JSONResponse(completion)
+
+    return Starlette(routes=[Route("/v1/chat/completions", answer, methods=["POST"])])
+
+
+def _renders_tools(renderer: Any) -> bool:
+    tool = {"name": "probe", "description": "", "parameters": {}}
+    try:
+        return "probe" in str(renderer.create_conversation_prefix_with_tools([tool], ""))
+    except NotImplementedError:
+        return False
+
+
+def _unsupported(body: Json) -> str | None:
+    if body.get("tool_choice", "auto") not in ("auto", "none"):
+        return "tool_choice"
+    if (body.get("response_format") or {}).get("type", "text") != "text":
+        return "response_format"
+    return next((field for field in _IGNORED if body.get(field)), None)
+
+
+def _conversation(messages: list[Json], tools: list[Json] | None, native: bool) -> Json:
+    if not native:
+        return {"messages": hermes.tools_in_prompt(messages, tools), "tools": None}
+    if tools and messages[0]["role"] != "system":  # without one, ART drops the tools
+        messages = [{"role": "system", "content": ""}, *messages]
+    # Some formats name the tool in its result.
+    names: dict[str, str] = {}
+    named = []
+    for message in messages:
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls") or ()}
+        name = names.get(message.get("tool_call_id", ""))
+        named.append({**message, "name": name} if name else message)
+    return {"messages": named, "tools": tools}
+
+
+def _mend(message: Json, text: str, has_tools: bool, parallel: bool) -> None:
+    calls = message.get("tool_calls") or []
+    if not calls and "<tool_call>" in text:
+        # A renderer hides a broken call, and one without tools does not see a good one.
+        message["content"], calls = hermes.parse_tool_calls(text) if has_tools else (text, [])
+    for call in calls:
+        if call["id"].startswith("call_"):  # ART counts from 0 in every reply
+            call["id"] = f"call_{secrets.token_hex(12)}"
+    message["tool_calls"] = (calls if parallel else calls[:1]) or None
+
+
+def _failure(detail: str) -> JSONResponse:
+    if sizes := _OVERFLOW.search(detail):
+        # In vLLM's words, from which the runtime works out a budget that fits.
+        limit = f"This model's maximum context length is {sizes[2]} tokens"
+        return _error(400, f"{limit}, and the prompt has {sizes[1]} input tokens.")
+    return _error(400 if "context window" in detail else 502, f"Tinker failed: {detail}")
+
+
+def _error(status: int, message: str) -> JSONResponse:
+    return JSONResponse({"error": {"message": message, "code": status}}, status)

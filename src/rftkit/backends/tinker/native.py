@@ -1,0 +1,179 @@
+"""ART's `TinkerNativeBackend`, with our checkpoints, optimiser values and front door.
+
+Left alone, it goes on from the newest checkpoint that Tinker holds, even if no step recorded it,
+never deletes one, and answers anybody on the network at the key owner's expense.
+"""
+
+import asyncio
+import json
+import os
+import secrets
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import art
+import numpy as np
+import tinker
+from art.tinker_native import TinkerNativeBackend
+from art.tinker_native.backend import ModelState
+
+from rftkit.backends.checkpoints import Checkpoints
+from rftkit.backends.tinker.front import front_door
+from rftkit.errors import UsageError
+
+_POINTER = "tinker.json"
+# The mirror may be some steps behind, and another machine must be able to go on from it.
+_GRACE_SECONDS = 24 * 3600
+# The embedded learner's values.
+_ADAM = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1, "grad_clip_norm": 0.1}
+
+
+def without_key(error: BaseException) -> str:
+    return str(error).replace(os.environ["TINKER_API_KEY"], "[hidden]")
+
+
+class NativeBackend(TinkerNativeBackend):
+    """A checkpoint in the run folder holds the addresses of Tinker's, so both wind back as one."""
+
+    def __init__(self, run_dir: Path) -> None:
+        super().__init__(path=str(run_dir / "art"))
+        self._checkpoints = Checkpoints(run_dir)
+
+    async def train(  # type: ignore[override]
+        self,
+        model: Any,
+        trajectory_groups: Iterable[art.TrajectoryGroup],
+        *,
+        learning_rate: float,
+        loss_fn: Any = "cispo",
+        epsilon: float | None = None,
+        epsilon_high: float | None = None,
+        kl_penalty_coef: float = 0.0,
+    ) -> art.TrainResult:
+        state, ppo = self._state, loss_fn == "ppo"
+        # The defaults of ART's own loss, which are not Tinker's.
+        low = epsilon if epsilon is not None else 0.2 if ppo else 1.0
+        high = epsilon_high if epsilon_high is not None else low if ppo else 4.0
+        client, watched = state.training_client, _Watched(state.training_client)
+        state.training_client = watched  # type: ignore[assignment]
+        try:
+            result = await super().train(
+                model,
+                trajectory_groups,
+                learning_rate=learning_rate,
+                loss_fn=loss_fn,
+                loss_fn_config={"clip_low_threshold": 1 - low, "clip_high_threshold": 1 + high},
+                adam_params=tinker.AdamParams(learning_rate=learning_rate, **_ADAM),
+                kl_penalty_coef=kl_penalty_coef,
+                save_checkpoint=True,
+            )
+        finally:
+            state.training_client = client
+        if not watched.data:
+            return art.TrainResult(result.step, {"trained_tokens": 0})
+        self._record(result.step)
+        metrics = {name: value for name, value in result.metrics.items() if name != "loss:sum"}
+        tokens = metrics["data/step_trainable_assistant_tokens"]
+        if "loss:sum" in result.metrics:
+            metrics["loss"] = result.metrics["loss:sum"] / tokens
+        return art.TrainResult(result.step, metrics | await watched.agreement())
+
+    async def _build_model_state(self, model: Any) -> ModelState:
+        self._state = state = await super()._build_model_state(model)
+        if not self._checkpoints.steps():
+            self._record(0)
+        # A run from the mirror may need checkpoints that the lost machine had already released.
+        await self._expire(self._checkpoints.steps(), None)
+        return state
+
+    async def _list_checkpoints(
+        self, rest_client: Any, tinker_run_ids: list[str]
+    ) -> tuple[dict[int, str], dict[int, str]]:
+        found = {step: self._addresses(step) for step in self._checkpoints.steps()}
+        return (
+            {step: paths["state"] for step, paths in found.items() if "state" in paths},
+            {step: paths["sampler"] for step, paths in found.items()},
+        )
+
+    async def _delete_checkpoint_files(self, model: Any, steps_to_keep: list[int]) -> None:
+        state = self._state
+        kept = {*steps_to_keep, state.current_step}
+        old = set(self._checkpoints.steps()) - kept
+        await self._expire(old, _GRACE_SECONDS)
+        self._checkpoints.keep_only(kept)
+        for step in old:
+            state.sampler_clients.pop(step, None)
+            state.sampler_checkpoint_paths.pop(step, None)
+            state.training_checkpoint_paths.pop(step, None)
+
+    async def _prepare_backend_for_training(
+        self, model: Any, config: Any = None
+    ) -> tuple[str, str]:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        server: Any = {"host": "127.0.0.1", "port": port, "api_key": secrets.token_urlsafe(32)}
+        return await super()._prepare_backend_for_training(model, {"server_args": server})
+
+    async def _wait_for_server_ready(self, base_url: str, api_key: str, model: Any) -> None:
+        """Swaps the app as soon as it is loaded, which is before the port is open."""
+        state = self._state
+        while state.server is None or not state.server.config.loaded:
+            await asyncio.sleep(0)
+        config: Any = state.server.config
+        chat = next(r.endpoint for r in config.app.routes if r.path == "/v1/chat/completions")
+        config.loaded_app = front_door(chat, api_key, state.renderer, state.tokenizer, without_key)
+        while not state.server.started:
+            await asyncio.sleep(0.01)
+
+    async def _expire(self, steps: Iterable[int], seconds: int | None) -> None:
+        set_life = self._state.rest_client.set_checkpoint_ttl_from_tinker_path_async
+        paths = [path for step in steps for path in self._addresses(step).values()]
+        await asyncio.gather(*(set_life(path, seconds) for path in paths))
+
+    def _record(self, step: int) -> None:
+        paths = {"sampler": self._state.sampler_checkpoint_paths[step]}
+        if step:  # step 0 is made afresh from the seed
+            paths["state"] = self._state.training_checkpoint_paths[step]
+        with self._checkpoints.writing(step) as folder:
+            (folder / _POINTER).write_text(json.dumps(paths))
+
+    def _addresses(self, step: int) -> dict[str, str]:
+        file = self._checkpoints.open(step) / _POINTER
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise UsageError(
+                f"{file} is missing or damaged, so this run cannot go on with Tinker. "
+                "Start a new one with --run-dir."
+            ) from None
+
+
+class _Watched:
+    """A training client that remembers its forward pass, whose logprobs ART throws away."""
+
+    def __init__(self, client: tinker.TrainingClient) -> None:
+        self._client = client
+        self.data: list[tinker.Datum] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def forward_backward(self, data: list[tinker.Datum], **options: Any) -> Any:
+        self.data = data
+        self._output = asyncio.ensure_future(self._client.forward_backward(data, **options))
+        return self._output
+
+    async def agreement(self) -> dict[str, float]:
+        """How the trainer's logprobs compare with the sampler's, over tokens with an advantage."""
+        gaps = []
+        for datum, found in zip(self.data, (await self._output).loss_fn_outputs, strict=True):
+            given = {name: values.to_numpy() for name, values in datum.loss_fn_inputs.items()}
+            gap = found["logprobs"].to_numpy() - given["logprobs"]
+            gaps.append(gap[given["advantages"] != 0])
+        joined = np.concatenate(gaps)
+        return {
+            "importance_ratio": float(np.exp(joined).mean()),
+            "logprob_gap_max": float(np.abs(joined).max()),
+        }
