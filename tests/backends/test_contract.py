@@ -1,8 +1,10 @@
 """The contract, for each backend that needs no other software."""
 
+import art
 import pytest
 
-from rftkit.backends import BackendSettings, builtin
+from rftkit.backends import BackendSettings, builtin, create_backend
+from rftkit.backends.embedded.backend import EmbeddedBackend
 from tests.backends.contract import Contract
 
 CPU = BackendSettings(device="cpu", threads=1)
@@ -14,3 +16,23 @@ class TestEmbedded(Contract):
     @pytest.fixture
     def create(self, llama):
         return lambda run_dir, learner: builtin.create(llama, CPU, learner, run_dir)
+
+
+class UsersOwn:
+    """Has what ART's protocol asks for and no more, and keeps its checkpoints out of our sight."""
+
+    def __init__(self, folder, learner):
+        inner = EmbeddedBackend(folder, CPU, learner)
+        for name in dir(art.Backend):
+            if not name.startswith("__") and hasattr(inner, name):
+                setattr(self, name, getattr(inner, name))
+
+
+class TestUsersOwn(Contract):
+    @pytest.fixture
+    def create(self, llama):
+        def create(run_dir, learner):
+            own = UsersOwn(run_dir.with_suffix(".own"), learner)
+            return create_backend(llama, BackendSettings(), learner, run_dir, own)
+
+        return create

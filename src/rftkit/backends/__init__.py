@@ -1,9 +1,11 @@
 """Backends serve the policy and update it. Importing this package loads neither ART nor torch."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from rftkit.backends.checkpoints import Checkpoints
+from rftkit.backends.kinds import KINDS
 from rftkit.backends.process import BackendProcess
 from rftkit.backends.protocol import Backend, Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
@@ -28,13 +30,21 @@ def create_backend(
     art_backend: Any = None,
 ) -> Backend:
     """The backend that the config names, or the user's own `art.Backend` object."""
-    if art_backend is None:
-        return BackendProcess(model, settings, learner, run_dir)
-    if learner.init_adapter:
-        raise UsageError(
-            "train.init_adapter is for the embedded backend, and an art.Backend of your own would "
-            "ignore it. Remove it, and give that backend its first weights in its own way."
-        )
-    from rftkit.backends.art_driver import ArtDriver
+    if art_backend is not None:
+        from rftkit.backends.art_kinds.own import drive
 
-    return ArtDriver(art_backend, model, learner, run_dir)
+        return drive(art_backend, model, settings, learner, run_dir)
+    kind = KINDS[settings.kind]
+    if learner.init_adapter and not kind.keeps_adapters:
+        raise UsageError(
+            f"train.init_adapter is set, but the {settings.kind} backend cannot load an adapter "
+            "from this machine. Remove it, or use another backend.kind."
+        )
+    if kind.key_variable:
+        key = os.environ.get(kind.key_variable, "").strip()
+        if not (key and key.isascii() and key.isprintable()):
+            raise UsageError(
+                f"The {settings.kind} backend needs your API key, as one line of ASCII text, in "
+                f"the environment variable {kind.key_variable}."
+            )
+    return BackendProcess(model, settings, learner, run_dir)

@@ -38,8 +38,9 @@ def _create(
         raise UsageError(
             f"The {settings.kind} backend needs {error.name}. Run: {kind.install}"
         ) from None
-    gc.freeze()
-    gc.enable()
+    finally:
+        gc.freeze()
+        gc.enable()
     return backend
 
 

@@ -45,6 +45,7 @@ KINDS = {
         "pip install 'rftkit[train]'",
         _LEARNER_KEYS | {"url", "command", "server_run_dir", "timeout"},
         checkpoints="embedded",
+        shows_tools=False,
         environment=TUNING,
     ),
     "art-local": Kind(

@@ -10,6 +10,7 @@ from statistics import fmean
 import aiohttp
 
 from rftkit.backends import Backend, Update
+from rftkit.backends.remote import RemoteRecord
 from rftkit.store import Failure, Json, Slot, Store
 from rftkit.store.groups import Group, Member
 from rftkit.tasks import TaskSet, load_tasks
@@ -19,7 +20,7 @@ from rftkit.training.concurrency import first_of
 from rftkit.training.config import Config
 from rftkit.training.failures import explain
 from rftkit.training.progress import Progress
-from rftkit.training.run import backend_for
+from rftkit.training.run import backend_for, require_overlap, sampling_warnings
 from rftkit.training.schedule import Schedule
 from rftkit.training.services import Agent, Services, start_services
 
@@ -83,7 +84,9 @@ async def check(
             small.tasks, root=config.root, run_dir=scratch, seed=config.train.seed
         )
         progress.say(f"Loading {config.model}.")
+        RemoteRecord(scratch).save(throwaway=True)
         backend = backends(small, scratch)
+        require_overlap(config, backend)
         with Store.open(scratch) as store:
             async with start_services(small, store, backend, agent) as services:
                 work = _examine(config, small, tasks, store, services, progress)
@@ -124,6 +127,7 @@ async def _examine(
 
     metrics, found = diagnose(batch, update, [], small)
     findings = [*_failures(batch, services), *((str(a), a.grave) for a in alarms + found)]
+    findings += [(text, False) for text in sampling_warnings(config)]
     rewards = [reward for each in batch for reward in each.comparison.totals.values()]
     return Checkup(
         problems=[text for text, grave in findings if grave],

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rftkit.backends import Backend, Checkpoints
+from rftkit.backends.kinds import KINDS
+from rftkit.backends.remote import RemoteRecord
 from rftkit.errors import RunError, UsageError
 from rftkit.rewards.judge import Judge
 from rftkit.store import Failure, Json, Policy, Store, Task
@@ -48,6 +50,8 @@ async def evaluate(
     """Measure the base model, a checkpoint of the run if one is named, and the yardstick if any."""
     with tempfile.TemporaryDirectory(prefix="rftkit-eval-") as name, Progress() as progress:
         scratch, recorded = Path(name), _identity_of(run_dir, config)
+        if run_dir:
+            _require_adapters(run_dir, recorded, config)
         source = run_dir and _find_checkpoint(run_dir, checkpoint)
         tuned = source and _with_adapter(config, source, scratch / "adapter")
         tasks = await _validation_tasks(config, run_dir, scratch, recorded, progress)
@@ -73,13 +77,31 @@ def _identity_of(run_dir: Path | None, config: Config) -> Json:
     return recorded
 
 
+def _require_adapters(run_dir: Path, recorded: Json, config: Config) -> None:
+    trained_on = recorded.get("backend.kind", "embedded")
+    if not KINDS[trained_on].keeps_adapters:
+        raise UsageError(
+            f"{run_dir} was trained on {trained_on}, which keeps the weights at its service, so "
+            f"there is no adapter here to measure. `rftkit show {run_dir}` has the run's "
+            "validation results, from before the first step to after the last."
+        )
+    if not KINDS[config.backend.kind].keeps_adapters:
+        raise UsageError(
+            f"The {config.backend.kind} backend cannot load the adapters in {run_dir}. "
+            f'Measure them with backend.kind = "{trained_on}".'
+        )
+
+
 def _find_checkpoint(run_dir: Path, name: str) -> Path:
     checkpoints = Checkpoints(run_dir)
     step = (run_dir / name).resolve().name if name in ("best", "latest") else name
     if step.isdecimal() and int(step) in checkpoints.steps():
         return checkpoints.open(int(step))
     if not (kept := checkpoints.steps()):
-        raise UsageError(f"{run_dir} has no checkpoint yet. Run `rftkit train` first.")
+        raise UsageError(
+            f"{run_dir} has no checkpoint yet. Run `rftkit train` first. If an art.Backend of your "
+            "own holds the weights, `rftkit show` has the run's validation results."
+        )
     raise UsageError(
         f"{run_dir} has no checkpoint {name!r}. "
         f"Choose best, latest or one of these: {', '.join(map(str, kept))}."
@@ -136,6 +158,7 @@ class _Trial:
     ) -> list[_Entrant]:
         """Each model has a store of its own, so equal slots draw equal random numbers."""
         self.progress.say(f"Loading {source}.")
+        RemoteRecord(self.scratch / name).save(throwaway=True)
         backend = self.backends(config, self.scratch / name)
         with Store.open(self.scratch / name) as store:
             async with start_services(config, store, backend, self.agent) as services:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
-from rftkit.backends import Checkpoints
+from rftkit.backends import Checkpoints, remote
 from rftkit.errors import RunError, UsageError
 from rftkit.store import Step, Store
 from rftkit.store.database import FILE_NAME
@@ -66,6 +66,8 @@ class Mirror:
             latest = steps[-1].policy_step if steps else 0
             self._reading = {latest, best.policy_step if best else latest}
             files = {FILE_NAME: scratch / FILE_NAME}
+            if (record := run_dir / remote.FILE_NAME).is_file():
+                files[record.name] = Path(shutil.copy(record, scratch))
             for folder in (run_dir / "tasks", *map(self._checkpoints.path, self._reading)):
                 files |= {
                     path.relative_to(run_dir).as_posix(): path

@@ -1,6 +1,7 @@
 """Decides whether a run can go on under this config, and winds it back to its last step."""
 
 from rftkit.backends import Checkpoints
+from rftkit.backends.kinds import KINDS
 from rftkit.errors import UsageError
 from rftkit.rewards.groups import Rules
 from rftkit.store import Json, Store
@@ -12,7 +13,8 @@ def identity(config: Config, tasks: TaskSet) -> Json:
     """What recorded rollouts and checkpoints depend on. Anything else may change on resuming."""
     fixed = {"seed", "group_size", "lora_rank", "lora_alpha", "init_adapter"}
     train = {f"train.{k}": v for k, v in config.train.model_dump(include=fixed).items()}
-    return {"model": config.model, "tasks": tasks.fingerprint, **train}
+    backend = KINDS[config.backend.kind].checkpoints
+    return {"model": config.model, "tasks": tasks.fingerprint, "backend.kind": backend, **train}
 
 
 def rewind(store: Store, config: Config, tasks: TaskSet) -> int:
@@ -66,8 +68,11 @@ def _refuse_changes(store: Store, wanted: Json, rules: Rules) -> None:
         if old != wanted[key]
     ]
     if changes:
+        adapter = f'set train.init_adapter = "{store.run_dir.absolute() / "best"}".'
+        kinds = (each.get("backend.kind", "embedded") for each in (recorded, wanted))
+        portable = all(KINDS[kind].keeps_adapters for kind in kinds)
         raise UsageError(
             f"{store.run_dir} holds a run that cannot go on, because {'; '.join(changes)}. "
-            "Undo that, or start a new run with --run-dir. To begin from this run's weights, "
-            f'set train.init_adapter = "{store.run_dir.absolute() / "best"}".'
+            "Undo that, or start a new run with --run-dir."
+            + (f" To begin from this run's weights, {adapter}" if portable else "")
         )

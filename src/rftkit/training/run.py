@@ -17,6 +17,7 @@ from rftkit.training.config import Config
 from rftkit.training.config_file import ConfigSource, load_config
 from rftkit.training.loop import Loop
 from rftkit.training.mirror import mirrored, restore
+from rftkit.training.once import TrainedOnce
 from rftkit.training.progress import Progress
 from rftkit.training.resume import identity, rewind
 from rftkit.training.services import Agent, start_services
@@ -35,12 +36,13 @@ async def train(
 
     `config` is an `rft.toml`, its folder, or the same tables as a dict. `agent` is a decorated
     function to use instead of `agent.target`, and `backend` an `art.Backend` to use instead of the
-    embedded one; it is closed when the run ends. A mistake in the set-up raises
+    `[backend]` table; it is closed when the run ends. A mistake in the set-up raises
     `rftkit.errors.UsageError`, and a run that cannot go on raises `rftkit.errors.RunError`.
     """
     config = load_config(config)
     folder = run_folder(config, run_dir)
-    return await run(config, folder, backend_for(config, folder, backend), agent)
+    driver = backend_for(config, folder, backend)
+    return await run(config, folder, driver, agent, own_backend=backend is not None)
 
 
 def run_folder(config: Config, given: str | os.PathLike[str] | None) -> Path:
@@ -56,33 +58,52 @@ def backend_for(config: Config, run_dir: Path, art_backend: Any = None) -> Backe
     return create_backend(config.model_source, config.backend, settings, run_dir, art_backend)
 
 
-async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | None) -> Summary:
+def require_overlap(config: Config, backend: Backend) -> None:
     if config.train.max_staleness and not backend.serves_while_training:
+        shared = not config.backend.serves_while_training
+        apart = ", or set backend.trainer_gpus and backend.inference_gpus" if shared else ""
         raise UsageError(
             f"train.max_staleness is {config.train.max_staleness}, but this backend does not say "
-            "that it can serve while it trains. Set it to 0."
+            f"that it can serve while it trains. Set it to 0{apart}."
         )
+
+
+def sampling_warnings(config: Config, own_backend: bool = False) -> list[str]:
+    """Only the embedded backend is known to score tokens under the distribution that it sampled."""
+    if config.backend.kind == "embedded" and not own_backend:
+        return []
+    return [
+        f"sampling.{key} is {value:g}, but this backend may score tokens as if it were 1, which "
+        "biases the update. Set it to 1."
+        for key, value in config.sampling.model_dump(include={"temperature", "top_p"}).items()
+        if value != 1
+    ]
+
+
+async def run(
+    config: Config,
+    run_dir: Path,
+    backend: Backend,
+    agent: Agent | None,
+    *,
+    own_backend: bool = False,
+) -> Summary:
+    require_overlap(config, backend)
     url = config.run.mirror
     restored = url and await restore(url, run_dir)
     with Store.open(run_dir) as store, Progress() as progress:
         if restored:
             progress.say(f"Restored {run_dir} from {url}.")
         tasks = await _tasks(config, store)
-        for warning in tasks.warnings:
+        for warning in (*tasks.warnings, *sampling_warnings(config, own_backend)):
             progress.warn(warning)
-        policy_step = rewind(store, config, tasks)
+        backend = TrainedOnce(backend, store, rewind(store, config, tasks), progress)
         _announce(config, tasks, store, backend, progress)
         async with (
             mirrored(url, store, progress.warn) if url else nullcontext() as mirror,
             _status_kept(store),
             start_services(config, store, backend, agent) as services,
         ):
-            if services.policy.step != policy_step:
-                raise UsageError(
-                    f"{run_dir} has recorded {policy_step} updates, but the backend's weights "
-                    f"have had {services.policy.step}. Restore its checkpoints, or start afresh "
-                    "with a new run folder and a new backend."
-                )
             await store.set_run(
                 identity=identity(config, tasks), config=config.model_dump(mode="json")
             )

@@ -1,0 +1,1 @@
+"""ART's own backends. What they need of ART beyond its protocol is private, hence its exact pin."""

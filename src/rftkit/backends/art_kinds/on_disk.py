@@ -1,0 +1,109 @@
+"""Drives an ART backend that writes adapters, and makes each of them a checkpoint of the run.
+
+ART writes a step's files one by one, in a folder of its own. Our copy is whole or absent, and it is
+what `best`, `latest`, the mirror and `rftkit eval` read.
+"""
+
+import io
+import json
+import os
+import shutil
+from collections.abc import Collection, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from art.utils.output_dirs import get_model_dir, get_step_checkpoint_dir
+
+from rftkit.backends.art_driver import ArtDriver
+from rftkit.backends.checkpoints import Checkpoints
+from rftkit.backends.protocol import Serving, Update
+from rftkit.backends.settings import LearnerSettings
+from rftkit.errors import UsageError
+from rftkit.store.groups import Group
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def art_folder(run_dir: Path) -> Path:
+    """Absolute, since ART's server runs in another working directory."""
+    return run_dir.resolve() / "art"
+
+
+class OnDiskDriver(ArtDriver):
+    restores_optimizer = True
+
+    def __init__(
+        self, backend: Any, model: str, learner: LearnerSettings, run_dir: Path, config: Any
+    ) -> None:
+        # With this key, ART would open a run at Weights & Biases that nobody asked for.
+        os.environ.pop("WANDB_API_KEY", None)
+        lora = {"rank": learner.lora_rank, "alpha": learner.lora_alpha}
+        super().__init__(
+            backend,
+            model,
+            learner,
+            run_dir,
+            run_name="policy",
+            lora_config={**lora, "random_state": learner.seed % 2**32},
+            _internal_config=config,
+        )
+        self._learner, self._checkpoints = learner, Checkpoints(run_dir)
+        self._folder = Path(get_model_dir(self._model, str(art_folder(run_dir))))
+
+    async def start(self) -> Serving:
+        if not self._checkpoints.steps():
+            shutil.rmtree(self._folder, ignore_errors=True)
+            if self._learner.init_adapter:
+                self._hand_over(Path(self._learner.init_adapter), self._art_checkpoint(0))
+        serving = await super().start()
+        self._step = serving.policy.step
+        self._publish()
+        return serving
+
+    async def train(self, groups: Sequence[Group], learning_rate: float) -> Update:
+        with redirect_stdout(io.StringIO()):  # ART's remarks would break up the progress display
+            update = await super().train(groups, learning_rate)
+        self._step = update.policy.step
+        await self._written()
+        self._publish()
+        return update
+
+    async def prune(self, keep: Collection[int]) -> None:
+        with redirect_stdout(io.StringIO()):
+            await super().prune({*keep, self._step})
+        self._checkpoints.keep_only({*keep, self._step})
+
+    async def _written(self) -> None:
+        """Wait until ART has the newest step on disk."""
+
+    def _files(self) -> list[Path]:
+        """What goes into the newest step's checkpoint."""
+        return [self._art_checkpoint(self._step) / name for name in (_CONFIG, _WEIGHTS)]
+
+    def _art_checkpoint(self, step: int) -> Path:
+        return Path(get_step_checkpoint_dir(str(self._folder), step))
+
+    def _publish(self) -> None:
+        if self._step not in self._checkpoints.steps():
+            with self._checkpoints.writing(self._step) as folder:
+                for path in self._files():
+                    shutil.copy(path, folder)
+
+    def _hand_over(self, source: Path, target: Path) -> None:
+        """Copy an adapter to where ART looks for it."""
+        try:
+            config = json.loads((source / _CONFIG).read_bytes())
+            rank, alpha = config["r"], config["lora_alpha"]
+            target.mkdir(parents=True)
+            shutil.copy(source / _WEIGHTS, target)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UsageError(f"Cannot use {source} as a PEFT adapter: {error}") from None
+        if (rank, alpha) != (self._learner.lora_rank, self._learner.lora_alpha):
+            raise UsageError(
+                f"The adapter in {source} has rank {rank} and alpha {alpha}. "
+                "Set train.lora_rank and train.lora_alpha to match."
+            )
+        # Unsloth loads the model named here, which may be a folder on some other machine.
+        config["base_model_name_or_path"] = self._model.base_model
+        (target / _CONFIG).write_text(json.dumps(config))

@@ -1,0 +1,81 @@
+"""One optimiser step for a whole batch, in place of the loop in ART's Unsloth service.
+
+That loop steps once for each sequence. It cannot be configured out of it: the loop waits for the
+trainer's log line after every sequence, and with gradient accumulation that line never comes.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import art
+import torch
+from art.metrics_taxonomy import TRAIN_GRADIENT_STEPS_KEY
+from art.preprocessing.inputs import create_train_inputs
+from art.preprocessing.pack import DiskPackedTensors, packed_tensors_from_dir
+from art.unsloth.train import get_compute_loss_fn
+
+from rftkit.errors import RunError
+
+# ART pads every row to a multiple of 2,048 tokens. They are cut back to a multiple of this.
+_CHUNK = 128
+
+
+async def one_step(
+    optimizer_file: Path,
+    context: Any,
+    disk_packed_tensors: DiskPackedTensors,
+    config: art.TrainConfig,
+    _config: art.dev.TrainConfig,
+    verbose: bool = False,
+) -> AsyncIterator[dict[str, float]]:
+    """`context` is the service's `UnslothTrainContext`. The other names are ART's keywords."""
+    trainer, optimizer = context.trainer, context.trainer.optimizer
+    if not optimizer.state and optimizer_file.is_file():
+        optimizer.load_state_dict(torch.load(optimizer_file, map_location="cpu", weights_only=True))
+    optimizer.zero_grad()
+    try:
+        metrics = _accumulate(
+            context, packed_tensors_from_dir(**disk_packed_tensors), config, _config
+        )
+    except torch.OutOfMemoryError:
+        raise RunError(
+            "The update ran out of GPU memory. Lower backend.max_context or sampling.max_tokens, "
+            "or set backend.load_in_4bit."
+        ) from None
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    norm = torch.nn.utils.clip_grad_norm_(weights, trainer.args.max_grad_norm)
+    if not norm.isfinite():
+        raise RunError(
+            "The gradient is not finite, so the weights were left alone. Lower "
+            "train.learning_rate, and check that the GPU supports bfloat16."
+        )
+    optimizer.step()
+    optimizer.zero_grad()
+    torch.save(optimizer.state_dict(), optimizer_file)
+    yield {**metrics, "loss/grad_norm": norm.item(), TRAIN_GRADIENT_STEPS_KEY: 1.0}
+
+
+def _accumulate(
+    context: Any, packed: Any, config: art.TrainConfig, options: art.dev.TrainConfig
+) -> dict[str, float]:
+    """ART's loss is a mean over one row's tokens, so each row counts by its share of them."""
+    trainer, model = context.trainer, context.peft_model
+    compute_loss = get_compute_loss_fn(trainer)  # which also sets the learning rate
+    counts = packed["assistant_mask"][:, 1:].sum(1)
+    options = {**options, "logprob_calculation_chunk_size": _CHUNK}
+    metrics: dict[str, float] = defaultdict(float)
+    for row, share in enumerate((counts / counts.sum()).tolist()):
+        width = math.ceil(int((packed["group_ids"][row] != -1).sum()) / _CHUNK) * _CHUNK
+        inputs = {
+            name: value[:, :width] if isinstance(value, torch.Tensor) else value
+            for name, value in create_train_inputs(packed, row, config, options, False).items()
+        }
+        model.train()  # loading the KL reference switches this off
+        trainer._metrics = {"train": defaultdict(list)}
+        (compute_loss(model, inputs) * share).backward()
+        for name, (value,) in trainer._metrics["train"].items():
+            metrics[name] += value * share
+    return metrics

@@ -1,0 +1,48 @@
+"""An `art.Backend` object that the user made, driven in the user's process."""
+
+from pathlib import Path
+from typing import Any
+
+import art
+
+from rftkit.backends.art_driver import ArtDriver
+from rftkit.backends.art_kinds.serverless import ServerlessDriver
+from rftkit.backends.protocol import Backend
+from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.errors import UsageError
+
+_CALLED = (
+    "register",
+    "train",
+    "close",
+    "_get_step",
+    "_model_inference_name",
+    "_prepare_backend_for_training",
+    "_delete_checkpoint_files",
+)
+
+
+def drive(
+    backend: Any, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
+) -> Backend:
+    if learner.init_adapter:
+        raise UsageError(
+            "train.init_adapter is set, and an art.Backend of your own would ignore it. "
+            "Remove it, and give that backend its first weights in its own way."
+        )
+    if isinstance(backend, type):
+        raise UsageError(f"`backend` is the class {backend.__name__}. Pass an object of it.")
+    if missing := [name for name in _CALLED if not callable(getattr(backend, name, None))]:
+        raise UsageError(
+            f"`backend` must be an art.Backend, but this {type(backend).__name__} has no "
+            f"{', '.join(missing)}. To choose one by name, set backend.kind in the config."
+        )
+    # An object that was made from this very table does honour it.
+    if settings.changed and getattr(backend, "_settings", None) != settings:
+        raise UsageError(
+            f"backend.{settings.changed[0]} is set, and an art.Backend of your own would ignore "
+            "it. Remove the [backend] table, and configure the object instead."
+        )
+    if isinstance(backend, art.ServerlessBackend):
+        return ServerlessDriver(backend, model, settings.timeout, learner, run_dir)
+    return ArtDriver(backend, model, learner, run_dir)

@@ -1,0 +1,196 @@
+"""The `art-serverless` kind: ART's `ServerlessBackend`, on GPUs that Weights & Biases hosts.
+
+The service cannot tell a repeated request from a new one. So each job is written down before it is
+sent, and is sent again only once the service has said that it failed.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import art
+import httpx
+import openai
+
+from rftkit.backends.art_driver import ArtDriver
+from rftkit.backends.protocol import Backend, Serving, Update, sampled_tokens
+from rftkit.backends.remote import Job, RemoteRecord
+from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.errors import RftError, RunError, UsageError
+from rftkit.store.groups import Group
+
+_POLL_SECONDS = 2.0
+_AGAIN = "Run the same command to go on."
+
+
+def create(
+    model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
+) -> Backend:
+    # Left in the environment, it would also make ART open a run at Weights & Biases.
+    key = os.environ.pop("WANDB_API_KEY").strip()
+    backend = art.ServerlessBackend(api_key=key, base_url=settings.url)
+    return ServerlessDriver(backend, model, settings.timeout, learner, run_dir)
+
+
+class ServerlessDriver(ArtDriver):
+    def __init__(
+        self, backend: Any, model: str, timeout: float, learner: LearnerSettings, run_dir: Path
+    ) -> None:
+        for key in learner.model_dump(include={"lora_rank", "lora_alpha"}, exclude_defaults=True):
+            raise UsageError(f"train.{key} is set, but the service chooses it. Remove the setting.")
+        self._record = RemoteRecord(run_dir)
+        super().__init__(backend, model, learner, run_dir, run_name=self._record.state.name)
+        self.serves_while_training = True
+        self._client, self._timeout = backend._client, timeout
+        self._create_job = self._client.training_jobs.create
+        self._client.training_jobs.create = self._submit
+        if learner.kl_penalty:
+            self._keywords |= {
+                "kl_penalty_reference_step": 0,
+                "kl_penalty_source": "current_learner",
+            }
+
+    async def start(self) -> Serving:
+        self._record.save()
+        async with self._explained("starting", UsageError):
+            serving = await super().start()
+        async with self._explained("finishing the last update"):
+            if self._record.state.job:
+                await self._outcome(self._record.state.job)
+            self._step = await self._model.get_step()
+        serving = Serving(serving.base_url, serving.api_key, self._named(self._step))
+        async with self._explained("sampling", UsageError):
+            await _require_token_ids(serving)
+        return serving
+
+    async def train(self, groups: Sequence[Group], learning_rate: float) -> Update:
+        async with self._explained("training"):
+            try:
+                update = await super().train(groups, learning_rate)
+            except RftError:
+                raise
+            except Exception:
+                # Whatever went wrong with a reply, only the service knows how the job ended.
+                if not (job := self._record.state.job):
+                    raise
+                if failure := await self._outcome(job):
+                    raise RunError(
+                        f"The service's training job failed: {self._hidden(failure)}. {_AGAIN}"
+                    ) from None
+                update = Update(
+                    self._named(await self._model.get_step()), sampled_tokens(groups), {}
+                )
+        self._record.save(job=None)
+        self._step = update.policy.step
+        return update
+
+    async def prune(self, keep: Collection[int]) -> None:
+        async with self._explained("deleting checkpoints"):
+            await super().prune({*keep, self._step})
+
+    async def close(self) -> None:
+        if self._record.state.throwaway and self._model.id:
+            with suppress(openai.APIError, TimeoutError):
+                await asyncio.wait_for(self._client.models.delete(model_id=self._model.id), 30)
+        await super().close()
+
+    async def _submit(self, **request: Any) -> Any:
+        self._record.save(job=Job(after_step=self._step))
+        try:
+            job = await self._create_job(**request)
+        except openai.APIError as error:
+            if _never_accepted(error):
+                self._record.save(job=None)
+            raise
+        self._record.save(job=Job(after_step=self._step, id=job.id))
+        return job
+
+    async def _outcome(self, job: Job) -> str | None:
+        """Wait for a job that ART is not following. The result is why it failed, if it did."""
+        while True:
+            try:
+                ending = await self._ending(job)
+                if ending or await self._model.get_step() > job.after_step:
+                    break
+            except (openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError):
+                pass
+            await asyncio.sleep(_POLL_SECONDS)
+        self._record.save(job=None)
+        if ending and ending.type == "training_failed":
+            return str(ending.data.get("error_message") or "it gave no reason").rstrip(".")
+        return None
+
+    async def _ending(self, job: Job) -> Any:
+        if job.id:
+            with suppress(openai.NotFoundError):  # its checkpoint may outlive its events
+                async for event in self._client.training_jobs.events.list(training_job_id=job.id):
+                    if event.type in ("training_ended", "training_failed"):
+                        return event
+        return None
+
+    @asynccontextmanager
+    async def _explained(self, doing: str, kind: type[RftError] = RunError) -> AsyncIterator[None]:
+        """Gives the block a deadline, which ART's polling lacks, and puts its errors in words."""
+        service = f"The service at {self._client.base_url}"
+        try:
+            async with asyncio.timeout(self._timeout):
+                yield
+        except TimeoutError:
+            late = f"{service} was still {doing} after {self._timeout:g} s (backend.timeout)."
+            raise RunError(f"{late} {self._what_next()}") from None
+        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
+            raise kind(
+                f"{service} refused the key: {self._hidden(error.message)}. Check WANDB_API_KEY."
+            ) from None
+        except openai.APIError as error:
+            advice = (
+                "Check backend.url and that it offers the model." if kind is UsageError else _AGAIN
+            )
+            reason = self._hidden(error.message).rstrip(".")
+            raise kind(f"{service} failed while {doing}: {reason}. {advice}") from None
+
+    def _what_next(self) -> str:
+        if not (job := self._record.state.job):
+            return _AGAIN
+        known = f"Job {job.id} has not ended" if job.id else "Its reply to the last batch was lost"
+        return (
+            f"{known}, so the batch is not sent again. The same command waits for it once more. "
+            f"If the service shows no job running for {self._record.state.name}, first set "
+            f'"job" to null in {self._record.path}.'
+        )
+
+    def _hidden(self, text: str) -> str:
+        return text.replace(self._client.api_key, "[hidden]")[:1000]
+
+
+def _never_accepted(error: openai.APIError) -> bool:
+    """A 5xx may be a proxy's, whose request went through."""
+    if isinstance(error, openai.APIStatusError):
+        return 400 <= error.status_code < 500 and error.status_code not in (408, 409, 499)
+    return isinstance(error.__cause__, (httpx.ConnectError, httpx.ConnectTimeout))
+
+
+async def _require_token_ids(serving: Serving) -> None:
+    async with openai.AsyncOpenAI(base_url=serving.base_url, api_key=serving.api_key) as client:
+        reply = await client.chat.completions.create(
+            model=serving.policy.model,
+            messages=[{"role": "user", "content": "Hi"}],
+            max_tokens=1,
+            logprobs=True,
+            extra_body={"return_token_ids": True},
+        )
+    body = reply.model_dump(warnings=False)
+    choice = (body.get("choices") or [{}])[0]
+    found = {
+        "prompt_token_ids": body.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+        "token_ids": choice.get("token_ids"),
+        "logprobs": (choice.get("logprobs") or {}).get("content"),
+    }
+    if missing := [f"`{name}`" for name, value in found.items() if not value]:
+        raise UsageError(
+            f"The service's inference returns no {' and no '.join(missing)}. Training needs the "
+            "token ids that were really sampled, so no rollout was run. Use another backend.kind."
+        )

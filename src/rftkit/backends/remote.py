@@ -1,0 +1,58 @@
+"""What a run must remember of a model that a service holds, in `backend.json`."""
+
+import json
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from rftkit.errors import RunError, UsageError
+
+FILE_NAME = "backend.json"
+
+
+class Job(BaseModel):
+    """An update that may have reached the service. It has no `id` until the service answers."""
+
+    after_step: int
+    id: str | None = None
+
+
+class _State(BaseModel):
+    name: str
+    job: Job | None = None
+    throwaway: bool = False
+
+
+class RemoteRecord:
+    def __init__(self, run_dir: Path) -> None:
+        self.path = run_dir / FILE_NAME
+        # Many runs are called "default", and a service would give them all the same model.
+        stem = re.sub(r"[^a-z0-9]+", "-", run_dir.resolve().name.lower())[:40].strip("-")
+        self.state = _State(name=f"{stem or 'run'}-{secrets.token_hex(4)}")
+        try:
+            self.state = _State.model_validate_json(self.path.read_bytes())
+        except FileNotFoundError:
+            pass
+        except (OSError, ValidationError):
+            raise UsageError(
+                f"{self.path} cannot be read. Restore it, or start a new run with --run-dir."
+            ) from None
+
+    def save(self, **changes: Any) -> None:
+        self.state = self.state.model_copy(update=changes)
+        scratch = self.path.with_name(f".{FILE_NAME}")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with scratch.open("w") as file:
+                json.dump(self.state.model_dump(), file)
+                file.flush()
+                os.fsync(file.fileno())
+            scratch.replace(self.path)
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self.path}: {error.strerror}. Mend that and run the same command."
+            ) from None

@@ -1,0 +1,180 @@
+"""`art-local` through ART's real `LocalBackend`, with CPU stand-ins for Unsloth and vLLM."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from art.preprocessing.pack import packed_tensors_from_dir
+
+from rftkit.backends import BackendSettings, Checkpoints, LearnerSettings
+from rftkit.backends.art_kinds import local
+from rftkit.backends.embedded.batch import Batch
+from rftkit.backends.trajectories import to_art
+from rftkit.errors import UsageError
+from rftkit.store.groups import Member
+from rftkit.training.checkup import check
+from rftkit.training.evaluation import evaluate
+from rftkit.training.run import run
+from tests.backends import unsloth_on_cpu
+from tests.backends.contract import HELLO, RATE, Contract, a_batch, noisy, started, weights_of
+from tests.backends.support import reply_of, served
+from tests.training.support import config_for
+
+DEDICATED = {"trainer_gpus": [0], "inference_gpus": [1]}
+
+# ART asks for CUDA's autocast, which torch then leaves off.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(CUDA|cuda).*not available", "ignore:__array_wrap__:DeprecationWarning"
+)
+
+
+@pytest.fixture(autouse=True)
+def launched(monkeypatch):
+    return unsloth_on_cpu.install(monkeypatch)
+
+
+@pytest.fixture
+def backend(llama):
+    def backend(run_dir, learner=None, **settings):
+        settings = BackendSettings(kind="art-local", **settings)
+        return local.create(llama, settings, learner or LearnerSettings(), run_dir)
+
+    return backend
+
+
+class TestDedicatedGpus(Contract):
+    kind = "art-local"
+
+    @pytest.fixture
+    def create(self, backend, monkeypatch):
+        def create(run_dir, learner):
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # as in a new process
+            return backend(run_dir, learner, **DEDICATED)
+
+        return create
+
+
+@pytest.mark.parametrize(
+    "loss", [{}, {"loss": "ppo", "ratio": "sequence", "clip_low": 0.02, "clip_high": 0.03}]
+)
+async def test_it_gets_the_tokens_masks_and_advantages_of_the_embedded_backend(
+    backend, llama, tmp_path, monkeypatch, loss
+):
+    async with served(llama, tmp_path / "embedded", LearnerSettings(**loss)) as server:
+        groups = await a_batch(server)
+        first = await server.turn(HELLO)
+        second = await server.turn([*HELLO, reply_of(first), {"role": "user", "content": "More"}])
+        # Its logprobs are off, as a stale turn's are, so that ratios and clipping matter.
+        second = replace(
+            second, logprobs=[p - 0.1 * (n % 3) for n, p in enumerate(second.logprobs)]
+        )
+        groups[0].append(Member([first, second], 7))
+        model = server.backend._model.tokenizer, server.backend._grammars
+        expected = Batch([to_art(group) for group in groups], *model)
+        ours = await server.train(groups, RATE)
+
+    from rftkit.backends.art_kinds import one_step
+
+    received = []
+
+    def spy(**disk):
+        packed = packed_tensors_from_dir(**disk)
+        received.append({k: v.clone() for k, v in packed.items() if isinstance(v, torch.Tensor)})
+        return packed
+
+    monkeypatch.setattr(one_step, "packed_tensors_from_dir", spy)
+    same_start = str(Checkpoints(tmp_path / "embedded").path(0))
+    learner = LearnerSettings(init_adapter=same_start, **loss)
+    async with started(backend(tmp_path / "art", learner)) as server:
+        theirs = await server.train(groups, RATE)
+
+    [packed] = received
+    rows = {}
+    for n, (real, mask) in enumerate(
+        zip(packed["group_ids"] != -1, packed["assistant_mask"], strict=True)
+    ):
+        key = tuple(packed["tokens"][n][real].tolist()), tuple(mask.nonzero()[:, 0].tolist())
+        rows[key] = packed["advantages"][n][mask], packed["weights"][n][mask]
+    assert len(rows) == len(expected.examples) >= 7
+    for example in expected.examples:
+        advantages, weights = rows[tuple(example.tokens), tuple(example.targets)]
+        targets = list(example.targets.values())
+        torch.testing.assert_close(advantages, expected.advantages[targets])
+        torch.testing.assert_close(weights, expected.weights[targets])
+
+    assert theirs.trained_tokens == ours.trained_tokens
+    for name in ("loss", "gradient_norm"):
+        assert theirs.metrics[name] == pytest.approx(ours.metrics[name], rel=1e-3, abs=1e-5)
+    mine, arts = (weights_of(tmp_path / run, 1) for run in ("embedded", "art"))
+    gaps = torch.cat([(mine[name] - arts[name]).flatten().abs() for name in mine])
+    assert gaps.mean() < RATE / 1000
+
+
+async def test_on_a_shared_gpu_the_sampler_sleeps_and_overlap_is_refused(
+    backend, launched, tmp_path
+):
+    async with started(backend(tmp_path / "run")) as server:
+        await server.train(await a_batch(server), RATE)
+    assert launched[0].calls == ["sleep", "wake_up", "load_lora_adapter"]
+
+    table = {"kind": "art-local"}
+    config = config_for(tmp_path, train={"max_staleness": 1}, backend=table)
+    with pytest.raises(UsageError, match=r"max_staleness.*backend\.inference_gpus"):
+        await run(config, tmp_path / "other", backend(tmp_path / "other"), noisy)
+
+
+async def test_the_settings_reach_vllm(backend, launched, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    monkeypatch.setenv("WANDB_API_KEY", "unasked")
+    settings = {"max_context": 1500, "engine_args": {"gpu_memory_utilization": 0.5}, **DEDICATED}
+    async with started(backend(tmp_path, LearnerSettings(lora_rank=20), **settings)):
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "4"
+        assert "WANDB_API_KEY" not in os.environ
+    launch = launched[0].launch
+    assert launch.cuda_visible_devices == "6"
+    wanted = {"max_lora_rank": 32, "max_model_len": 1500, "gpu_memory_utilization": 0.5}
+    assert wanted.items() <= launch.engine_args.items()
+    assert {min(weight.shape) for weight in weights_of(tmp_path, 0).values()} == {16, 20}
+
+
+def test_what_it_cannot_honour_is_refused(backend, tmp_path):
+    with pytest.raises(UsageError, match="GPU 2, but torch sees 2"):
+        backend(tmp_path, trainer_gpus=[0], inference_gpus=[2])
+    with pytest.raises(UsageError, match=r"max_model_len follows from backend\.max_context"):
+        backend(tmp_path, engine_args={"max_model_len": 99})
+
+
+@pytest.mark.full
+async def test_check_train_and_eval_work_and_checkpoints_alone_carry_a_run(
+    backend, llama, tmp_path
+):
+    def backends(config, folder):
+        return backend(folder, config.train)
+
+    def configured(steps):
+        return config_for(
+            tmp_path,
+            "a",
+            "v",
+            model=llama,
+            train={"steps": steps, "group_size": 2, "learning_rate": RATE},
+            sampling={"max_tokens": 4, "temperature": 0.7},
+            backend={"kind": "art-local"},
+        )
+
+    config, folder = configured(1), tmp_path / "run"
+    checkup = await check(config, 1, agent=noisy, backends=backends)
+    assert not checkup.problems
+    assert any("sampling.temperature is 0.7" in warning for warning in checkup.warnings)
+
+    await run(config, folder, backends(config, folder), noisy)
+    shutil.rmtree(folder / "art")  # which the mirror does not hold
+    summary = await run(configured(2), folder, backends(config, folder), noisy)
+    assert [step.policy_step for step in summary.steps] == [1, 2]
+    state = torch.load(folder / "latest" / "optimizer.pt")["state"]
+    assert {each["step"].item() for each in state.values()} == {2}
+
+    card = await evaluate(config, folder, "latest", agent=noisy, backends=backends)
+    assert [score.name for score in card.models] == ["base", "tuned"]
