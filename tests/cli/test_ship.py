@@ -57,6 +57,7 @@ def test_the_export_gives_the_prompt_and_logprobs_that_were_served(
     assert torch.allclose(plain_logprobs(model, turn), served, atol=1e-4)
     assert not torch.allclose(*_untrained(model, run_dir), atol=1e-2)
     assert not [path for path in out.iterdir() if re.match(r"\.|optimizer", path.name)]
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
 
 
 def _untrained(model, run_dir):

@@ -39,7 +39,7 @@ def training_template(tokenizer: Any, embedded: bool) -> str | None:
             expected.append((messages, tools, prompt(messages, tools)))
     for template in _candidates(tokenizer):
         with suppress(TemplateError, TypeError):
-            if all(_ids(tokenizer, *asked, template) == ids for *asked, ids in expected):
+            if all(_ids(tokenizer, said, tools, template) == ids for said, tools, ids in expected):
                 return template
     raise RunError(
         f"No chat template for {tokenizer.name_or_path} gives the prompts that it was trained on. "

@@ -107,6 +107,8 @@ def _new_folder(output: Path) -> Iterator[Path]:
     try:
         yield scratch
         for path in list(scratch.iterdir()):
+            if path.is_file():  # safetensors makes its files private, whatever the umask.
+                path.chmod(scratch.stat().st_mode & 0o666)
             path.rename(output / path.name)
     except OSError as error:
         raise RunError(f"Could not write {output}: {error.strerror or error}.") from None
