@@ -7,12 +7,13 @@ import torch
 from art.loss import LossInputs, loss_fn
 from art.preprocessing.pack import packed_tensors_from_tokenized_results
 from art.preprocessing.tokenize import tokenize_trajectory_groups
+from transformers import AutoModelForCausalLM
 
 from rftkit.backends import BackendSettings, LearnerSettings
-from rftkit.backends.embedded import loading
+from rftkit.backends.embedded import learner, loading
 from rftkit.backends.embedded.batch import Batch
 from rftkit.backends.embedded.grammar import Grammars
-from rftkit.backends.embedded.matmul import DenseMatmul, PackedMatmul
+from rftkit.backends.embedded.matmul import CompactMatmul, DenseMatmul, PackedMatmul
 from rftkit.backends.trajectories import to_art
 from rftkit.store.groups import Member
 from tests.backends.support import plain_logprobs, plain_peft, reply_of, served
@@ -22,7 +23,10 @@ PLAIN = {"bloom", "gemma2", "lfm2"}
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CASES = [
     *((architecture, "cpu") for architecture in ARCHITECTURES),
-    *(pytest.param(name, "cuda", marks=CUDA) for name in ("llama", "qwen3", "mistral")),
+    *(
+        pytest.param(name, "cuda", marks=[CUDA, pytest.mark.gpu])
+        for name in ("llama", "qwen3", "mistral")
+    ),
 ]
 
 
@@ -39,16 +43,33 @@ async def collect(server, **sampling):
     return [[Member(turns, i % 3) for i, turns in enumerate(rollouts[p::3])] for p in range(3)]
 
 
-def reference_loss(model, groups, tokenizer):
+def reference_loss(model, groups, tokenizer, options=None):
     """ART's own packer and loss, on one sequence at a time."""
     results = list(tokenize_trajectory_groups(tokenizer, groups, False, True))
     packed = packed_tensors_from_tokenized_results(results, seq_len=128, pack_results=False)
+    with model.disable_adapter(), torch.no_grad():
+        base = packed_logprobs(model, packed)
+    current = packed_logprobs(model, packed)
+    return loss_fn(LossInputs(inputs=packed), current, base, None, options or {}).policy_loss
+
+
+def packed_logprobs(model, packed):
     logprobs = torch.zeros(packed["tokens"].shape)
     for row, tokens in enumerate(packed["tokens"]):
         tokens = tokens[packed["group_ids"][row] != -1]
         scores = model(tokens[None], use_cache=False).logits[0, :-1].log_softmax(-1)
         logprobs[row, : len(scores)] = scores[range(len(scores)), tokens[1:]]
-    return loss_fn(LossInputs(inputs=packed), logprobs, None, None, {}).policy_loss
+    return logprobs
+
+
+def assert_same_gradients(ours, reference):
+    for key, gradient in ours.items():
+        expected = reference.get_parameter(key.replace(".weight", ".default.weight")).grad
+        assert (gradient.cpu() - expected).norm() < 1e-3 * expected.norm(), key
+
+
+def gradients(lora):
+    return {key: weight.grad for key, weight in lora.weights.items()}
 
 
 @pytest.mark.parametrize(("architecture", "device"), CASES)
@@ -85,9 +106,52 @@ async def test_logprobs_loss_and_gradients_equal_plain_passes(tmp_path, architec
             ours.network.backpropagate(batch.examples, batch.loss)
 
         assert batch.metrics()["loss"] == pytest.approx(expected_loss.item(), abs=1e-4)
-        for key, weight in ours.lora.weights.items():
-            expected = reference.get_parameter(key.replace(".weight", ".default.weight")).grad
-            assert (weight.grad.cpu() - expected).norm() < 1e-3 * expected.norm(), key
+        assert_same_gradients(gradients(ours.lora), reference)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "options"),
+    [
+        ("llama", {"loss": "ppo"}, {"ppo": True}),
+        ("llama", {"clip_low": 0.1, "clip_high": 0.05}, {"epsilon": 0.1, "epsilon_high": 0.05}),
+        ("llama", {"ratio": "sequence"}, {"importance_sampling_level": "sequence"}),
+        ("bloom", {"kl_penalty": 0.5}, {"kl_penalty_coef": 0.5}),
+        (
+            "llama",
+            {"loss": "ppo", "ratio": "sequence", "kl_penalty": 0.5},
+            {"ppo": True, "importance_sampling_level": "sequence", "kl_penalty_coef": 0.5},
+        ),
+    ],
+)
+async def test_each_loss_has_arts_gradient_on_a_stale_batch(
+    tmp_path, monkeypatch, architecture, settings, options
+):
+    model = save_model(tmp_path / "model", architecture)
+    # Weights published in 16 bits and two threads, as on a laptop, in many small chunks.
+    AutoModelForCausalLM.from_pretrained(model).bfloat16().save_pretrained(model)
+    monkeypatch.setattr(learner, "_MAX_GRADIENT_NORM", 1e9)
+    settings = LearnerSettings(**settings)
+    async with served(model, tmp_path, settings, threads=2, memory_gb=1e-6) as server:
+        groups = await collect(server)
+        await server.train(groups)
+        metrics = (await server.train(groups)).metrics
+        ours = server.backend._model
+
+    reference = plain_peft(model, tmp_path / "checkpoints/0001").float()
+    art_groups = [to_art(group) for group in groups]
+    expected = reference_loss(reference, art_groups, ours.tokenizer, options)
+    expected.backward()
+    assert metrics["logprob_gap_max"] > 0.5, "or nothing would be clipped"
+    assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-4)
+    assert ("kl" in metrics) == ("kl_penalty_coef" in options)
+    assert_same_gradients(gradients(ours.lora), reference)
+
+
+def test_only_weights_that_lose_nothing_are_kept_in_16_bits():
+    weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)) / 10
+    published = weight.bfloat16().float()
+    assert CompactMatmul.holds(published)
+    assert not any(map(CompactMatmul.holds, (weight, published * 2**20, published / 2**12)))
 
 
 @pytest.mark.parametrize(

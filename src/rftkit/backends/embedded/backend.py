@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import art
-import torch
 from art.adapter_leases import pin_inference_step, pinned_inference_step
 from transformers.utils.logging import disable_progress_bar
 
@@ -30,7 +29,7 @@ class EmbeddedBackend:
     def __init__(self, run_dir: Path, settings: BackendSettings, learner: LearnerSettings) -> None:
         self._checkpoints = Checkpoints(run_dir)
         self._settings, self._learner_settings = settings, learner
-        self._engine = Engine()
+        self._engine = Engine(settings.threads)
         self._server: ChatServer | None = None
         self._leases: Counter[int] = Counter()
 
@@ -105,8 +104,6 @@ class EmbeddedBackend:
 
     def _load(self, name: str) -> None:
         disable_progress_bar()
-        if self._settings.threads:
-            torch.set_num_threads(self._settings.threads)
         self._model = model = load_model(name, self._settings, self._learner_settings)
         self._grammars = Grammars(model.tokenizer, model.vocabulary, model.end_tokens)
         self._learner = Learner(model, self._checkpoints, self._learner_settings.init_adapter)

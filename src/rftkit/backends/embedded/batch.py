@@ -58,8 +58,10 @@ class Batch:
         )
         self._sequences = torch.repeat_interleave(lengths) + 1
         self._slopes: Tensor | None = None
-        self._sums = dict.fromkeys(("loss", "entropy", "importance_ratio"), 0.0)
-        self._largest_gap = 0.0
+        # No running totals, because two threads may be in `loss` at once.
+        self._gaps, self._entropies = torch.zeros(2, len(tokens))
+        self._losses: list[float] = []
+        self._kl: dict[str, float] = {}
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -73,20 +75,18 @@ class Batch:
         penalised = bool(self._options.get("kl_penalty_coef"))
         if not penalised and self._options.get("importance_sampling_level", "token") == "token":
             return
-        references = self._scores(reference) if penalised else None
+        references = self._scores(reference)[None] if penalised else None
         scores = self._scores(current).requires_grad_()
         loss = self._art_loss(list(range(len(self))), scores, references)
         (self._slopes,) = torch.autograd.grad(loss, scores)
         if references is not None:
-            self._sums["kl"] = (scores.detach() - references).sum().item()
+            self._kl = {"kl": (scores.detach() - references).mean().item()}
 
     def loss(self, logits: Tensor, predicts: list[list[int]]) -> Tensor:
         """These targets' share of the batch's loss, or something with the same gradient."""
         targets, current, entropy = self._score(logits, predicts)
         gap = current.detach() - self._sampled_logprobs[targets]
-        self._sums["entropy"] += entropy.sum().item()
-        self._sums["importance_ratio"] += gap.exp().sum().item()
-        self._largest_gap = max(self._largest_gap, gap.abs().max().item())
+        self._gaps[targets], self._entropies[targets] = gap, entropy.cpu()
         if self._slopes is None:
             return self._art_loss(targets, current, None)
         return current @ self._slopes[targets]
@@ -112,21 +112,29 @@ class Batch:
         return scores
 
     def _art_loss(self, targets: list[int], current: Tensor, references: Tensor | None) -> Tensor:
+        row = torch.tensor([targets])  # ART takes a batch of rows
         inputs = AlignedLossInputs(
-            assistant_mask=torch.ones(len(targets), dtype=torch.bool),
-            old_logprobs=self._sampled_logprobs[targets],
-            advantages=self.advantages[targets],
-            weights=self.weights[targets],
-            group_ids=self._sequences[targets],
+            assistant_mask=torch.ones_like(row, dtype=torch.bool),
+            old_logprobs=self._sampled_logprobs[row],
+            advantages=self.advantages[row],
+            weights=self.weights[row],
+            group_ids=self._sequences[row],
         )
-        loss: Tensor = loss_fn(inputs, current, references, None, self._options, "sum").policy_loss
-        self._sums["loss"] += loss.item()
+        result = loss_fn(inputs, current[None], references, None, self._options, reduction="sum")
+        loss: Tensor = result.policy_loss
+        self._losses.append(loss.item())
         return loss / len(self)
 
     def metrics(self) -> dict[str, float]:
         """Averages over the trained tokens, once `loss` has seen them all."""
-        means = {name: total / len(self) for name, total in self._sums.items()}
-        return {**means, "logprob_gap_max": self._largest_gap, "trained_tokens": len(self)}
+        return {
+            "loss": sum(self._losses) / len(self),
+            "entropy": self._entropies.mean().item(),
+            "importance_ratio": self._gaps.exp().mean().item(),
+            "logprob_gap_max": self._gaps.abs().max().item(),
+            "trained_tokens": len(self),
+            **self._kl,
+        }
 
 
 def _distributions(

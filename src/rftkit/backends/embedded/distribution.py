@@ -1,7 +1,7 @@
 """The distribution that a token is drawn from. The sampler and the learner both use this one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +21,8 @@ class Distribution(NamedTuple):
 class LogProbs:
     """Log probabilities for several (row of logits, distribution) pairs, each computed once.
 
-    `values[index[i]]` belongs to pair `i`. The learner passes the tokens that were `sampled`:
-    weights that have moved since may have pushed one out of the nucleus, where it would score
-    minus infinity.
+    The learner passes the tokens that were `sampled`: weights that have moved since may have
+    pushed one out of the nucleus, where it would score minus infinity.
     """
 
     def __init__(
@@ -47,18 +46,23 @@ class LogProbs:
             if sampled is not None:
                 outside[self.index, sampled] = False
             logits = logits.masked_fill(outside, -torch.inf)
-        self.values = logits.log_softmax(-1)
+        self._logits, logits = logits, logits.detach()
+        self._probabilities = logits.softmax(-1)
+        # The log of the softmax's denominator, without a second exponential of every logit.
+        self._log_mass = logits.amax(-1) - self._probabilities.amax(-1).log()
 
     def of(self, tokens: Tensor) -> Tensor:
-        return self.values[self.index, tokens]
+        """Each pair's logprob of its token. A backward pass uses this object up."""
+        picked: Tensor = _Pick.apply(self._logits, self._probabilities, self.index, tokens)
+        return picked - self._log_mass[self.index]
 
     def entropy(self) -> Tensor:
-        values = self.values.detach()
-        return -values.exp().mul_(values).nansum(-1)[self.index]
+        expected = (self._probabilities * self._logits.detach()).nansum(-1)
+        return (self._log_mass - expected)[self.index]
 
     def draw(self, uniforms: Sequence[float | None]) -> list[int]:
         """A token for each pair, by its own random number in [0, 1); the likeliest for None."""
-        probabilities = self.values.exp()
+        probabilities = self._probabilities
         # A running sum over a whole vocabulary is slow, so find the stride and then the token.
         if spare := -probabilities.shape[1] % _STRIDE:
             probabilities = torch.nn.functional.pad(probabilities, (0, spare))
@@ -74,6 +78,22 @@ class LogProbs:
                 stride, remainder = _locate(sums[row], uniform)
                 tokens.append(stride * _STRIDE + _locate(masses[row, stride], remainder)[0])
         return tokens
+
+
+class _Pick(torch.autograd.Function):
+    """Some logits, with the gradient of their logprobs, which it makes in the softmax's memory."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, softmax: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        ctx.save_for_backward(softmax, rows, tokens)
+        return logits[rows, tokens]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        softmax, rows, tokens = ctx.saved_tensors
+        totals = softmax.new_zeros(len(softmax)).index_add_(0, rows, gradients[0])
+        softmax.mul_(-totals[:, None]).index_put_((rows, tokens), gradients[0], accumulate=True)
+        return softmax, None, None, None
 
 
 def _locate(masses: np.ndarray, fraction: float) -> tuple[int, float]:

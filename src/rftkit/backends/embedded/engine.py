@@ -16,6 +16,7 @@ from llguidance import LLMatcher
 from rftkit.backends.embedded.chat import BadRequest
 from rftkit.backends.embedded.distribution import Distribution, LogProbs
 from rftkit.backends.embedded.network import Context, Decoder
+from rftkit.backends.embedded.threads import Cores
 
 T = TypeVar("T")
 
@@ -60,7 +61,8 @@ class Generation:
 class Engine:
     """Runs jobs, such as loading or an update, between two tokens. Generations wait meanwhile."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int | None = None) -> None:
+        self._cores = Cores(threads)
         self._inbox: queue.SimpleQueue[Generation | Callable[[], None] | None] = queue.SimpleQueue()
         self._open: list[Generation] = []
         self._thread = threading.Thread(target=self._run, name="rftkit-engine", daemon=True)
@@ -103,7 +105,9 @@ class Engine:
                 if isinstance(item, Generation):
                     self._open.append(item)
                 else:
+                    self._cores.adjust()
                     item()
+            self._cores.adjust()
             self._step()
 
     def _step(self) -> None:

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 32768
 # A CPU gains nothing from longer passes, and its caches hold less of them.
-_MAX_CHUNK_TOKENS = {"cpu": 256}
+_MAX_CHUNK_TOKENS = {"cpu": 512}
 # Two sequences with a common prefix, longer than the window that the probe imposes.
 _PROBE = ([1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 9, 8, 7, 6, 5])
 
@@ -118,8 +118,11 @@ def _explained(name: str) -> Iterator[None]:
 @torch.no_grad()
 def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
     """The model as a tree and its cache's bytes a token, if that gives the model's own logits."""
-    with _short_sliding_window(model.config.get_text_config()):
-        tokens = torch.tensor(_PROBE, device=model.device)
+    config = model.config.get_text_config()
+    # The first ids are special tokens, and a run of those magnifies rounding errors.
+    one, other = (np.array(_PROBE) + min(300, config.vocab_size // 2)).tolist()
+    with _short_sliding_window(config):
+        tokens = torch.tensor([one, other], device=model.device)
         logits = model(tokens, use_cache=False).logits.float()
         expected = torch.cat([logits[0], logits[1, 3:]])
         kernel = fastest_kernel(model.device, model.dtype)
@@ -128,12 +131,12 @@ def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
         for layer in lora.layers:
             layer.use_kernel(kernel)
         # Two passes, so that a layer with a state outside the cache is caught too.
-        first, _ = tree.states([Branch(np.arange(2), _PROBE[0][:2])], memory)
-        fork = Branch(np.r_[0:3, 8:13], _PROBE[1][3:])
-        second, _ = tree.states([Branch(np.arange(8), _PROBE[0][2:]), fork], memory)
+        first, _ = tree.states([Branch(np.arange(2), one[:2])], memory)
+        fork = Branch(np.r_[0:3, 8:13], other[3:])
+        second, _ = tree.states([Branch(np.arange(8), one[2:]), fork], memory)
         found = tree.logits(torch.cat([first, second])).float()
     error = (found - expected).norm() / expected.norm()
-    if not memory.layers or not error < (1e-4 if model.dtype == torch.float32 else 5e-2):
+    if not memory.layers or not error < (5e-4 if model.dtype == torch.float32 else 5e-2):
         raise NotImplementedError("a tree mask changes its output")
     return tree, memory.bytes_per_slot + first[0].nbytes
 

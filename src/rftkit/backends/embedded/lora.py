@@ -67,6 +67,7 @@ class LoraLinear(nn.Module):
 
     def use_kernel(self, kernel: Kernel) -> None:
         self.frozen = kernel(self.weight, self.bias)
+        self.weight = self.weight.new_empty(0)  # the kernel may keep a smaller copy instead
 
     def select(self, weights: Weights, scale: float) -> None:
         downs, ups = zip(

@@ -1,7 +1,10 @@
 """Multiplication by a frozen weight, with whichever kernel is faster on this machine."""
 
-import time
+import math
+import timeit
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -47,28 +50,52 @@ class PackedMatmul:
         return self._multiply(gradient, self._transposed, None, "none", [], "")
 
 
+class CompactMatmul:
+    """Uses FBGEMM, which reads 16-bit weights and widens them to compute in float32.
+
+    Most models are published in 16 bits, so this loses nothing, and sampling waits less for memory.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        pack = torch.ops.quantized.linear_prepack_fp16
+        self._multiply: Callable[..., Tensor] = torch.ops.quantized.linear_dynamic_fp16
+        self._weight, self._transposed = pack(weight, bias), pack(weight.T, None)
+
+    @staticmethod
+    def holds(weight: Tensor) -> bool:
+        """Whether 16 bits change this weight by less than float32's own rounding."""
+        return bool(torch.dist(weight.half(), weight) <= 2**-25 * weight.norm())
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._multiply(rows, self._weight)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return self._multiply(gradient, self._transposed)
+
+
 def fastest_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
-    """Packing doubles the weights' memory, so it has to win clearly."""
     if device.type != "cpu":
         return DenseMatmul
+    dense, packed, compact = _race([DenseMatmul, PackedMatmul, CompactMatmul], dtype)
+    # Packing doubles the weights' memory, so it has to win clearly.
+    wide = PackedMatmul if packed < 0.85 * dense else DenseMatmul
+    # The race's weight stays in the processor's cache, which hides what compactness gains.
+    if compact > 1.5 * min(dense, packed):
+        return wide
+    return lambda weight, bias: (CompactMatmul if CompactMatmul.holds(weight) else wide)(
+        weight, bias
+    )
+
+
+def _race(kernels: list[Kernel], dtype: torch.dtype) -> list[float]:
+    """Each one's best time, or infinity if this build of torch lacks it for the type."""
     weight, rows = torch.ones(1536, 576, dtype=dtype), torch.ones(32, 576, dtype=dtype)
-    threads = torch.get_num_threads()
+    threads, times = torch.get_num_threads(), [math.inf] * len(kernels)
     # With one thread, other work on the machine cannot decide the race.
     torch.set_num_threads(1)
-    try:
-        packed = _best_time(PackedMatmul(weight, None), rows)
-        dense = _best_time(DenseMatmul(weight, None), rows)
-    except (AttributeError, RuntimeError):  # this build of torch has no oneDNN for the type
-        return DenseMatmul
-    finally:
-        torch.set_num_threads(threads)
-    return PackedMatmul if packed < 0.85 * dense else DenseMatmul
-
-
-def _best_time(matmul: Matmul, rows: Tensor) -> float:
-    times = []
-    for _ in range(20):
-        start = time.perf_counter()
-        matmul.forward(rows)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    for index, kernel in enumerate(kernels):
+        with suppress(AttributeError, RuntimeError):
+            multiply = partial(kernel(weight, None).forward, rows)
+            times[index] = min(timeit.repeat(multiply, number=1, repeat=20))
+    torch.set_num_threads(threads)
+    return times

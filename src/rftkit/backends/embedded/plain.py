@@ -100,7 +100,7 @@ class PlainNetwork:
 
 @contextmanager
 def _recomputing(model: Any) -> Iterator[None]:
-    """Gradient checkpointing. The model's own switch needs training mode, which turns dropout on."""
+    """Gradient checkpointing. The model's own switch needs training mode, and so dropout."""
     layers: list[Any] = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

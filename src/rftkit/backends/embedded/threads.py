@@ -1,0 +1,61 @@
+"""How many of the CPU's cores torch uses, and for what.
+
+Torch's threads meet at the end of every operation. Small operations therefore gain little from
+them, and a single thread that must wait for a core holds up all the others, thousands of times.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import torch
+
+# Longer than the burst with which agents begin a step.
+_WINDOW_SECONDS = 1.5
+
+
+class Cores:
+    """Leaves to other processes the cores that they are using, unless `fixed` gives a number."""
+
+    def __init__(self, fixed: int | None) -> None:
+        self._fixed, self._most = fixed, torch.get_num_threads()
+        affinity = getattr(psutil.Process(), "cpu_affinity", None)
+        self._cpus = affinity() if affinity else range(psutil.cpu_count() or 1)
+        self._since, self._spare = time.monotonic(), self._spare_seconds()
+
+    def adjust(self) -> None:
+        """To be called often, by the thread that computes."""
+        threads = self._fixed
+        if not threads and (elapsed := time.monotonic() - self._since) > _WINDOW_SECONDS:
+            before, self._since, self._spare = self._spare, time.monotonic(), self._spare_seconds()
+            threads = min(max(1, int((self._spare - before) / elapsed + 0.6)), self._most)
+        if threads and threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+    def _spare_seconds(self) -> float:
+        """Time that our cores have not spent on other processes."""
+        times = psutil.cpu_times(percpu=True)
+        # Containers may number their cores differently in the two lists.
+        ours = [times[cpu] for cpu in self._cpus if cpu < len(times)]
+        busy = sum(cpu.user + cpu.nice + cpu.system for cpu in ours)
+        return float(time.monotonic() * len(self._cpus) - busy + time.process_time())
+
+
+def side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
+    """Run jobs at once, each with its share of this thread's cores."""
+    threads, gradients = torch.get_num_threads(), torch.is_grad_enabled()
+
+    def run(job: Callable[[], None]) -> None:
+        torch.set_num_threads(threads // len(jobs))
+        with torch.set_grad_enabled(gradients):
+            job()
+
+    try:
+        with ThreadPoolExecutor(thread_name_prefix="rftkit-learner") as pool:
+            others = [pool.submit(run, job) for job in jobs[1:]]
+            run(jobs[0])
+        for other in others:
+            other.result()
+    finally:
+        torch.set_num_threads(threads)
