@@ -1,5 +1,7 @@
 """`rftkit train`."""
 
+import shlex
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -32,10 +34,13 @@ def train(
     from rftkit.ui.launch import USUAL_PORT, on_demand
 
     loaded = load_config(config, overrides or ())
+    folder = run_folder(loaded, run_dir)
+    # The dashboard must not take a port that the runtime is about to need.
     port = 0 if loaded.runtime.port == (ui_port or USUAL_PORT) else ui_port
 
     async def main() -> training.Summary:
-        async with on_demand(run_folder(loaded, run_dir), port) if ui else nullcontext():
-            return await training.train(loaded, run_dir=run_dir)
+        async with on_demand(folder, port) if ui else nullcontext():
+            return await training.train(loaded, run_dir=folder)
 
     print(run_until_stopped(main()))
+    print(f"To read its rollouts, run: rftkit ui {shlex.quote(str(folder))}", file=sys.stderr)

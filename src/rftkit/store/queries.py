@@ -76,8 +76,9 @@ class Queries:
     def last_step(self) -> int:
         return self._number("SELECT max(step) FROM steps")
 
-    def warning_count(self) -> int:
-        return self._number("SELECT sum(json_array_length(record, '$.warnings')) FROM steps")
+    def steps_with_warnings(self) -> int:
+        # SQLite's JSON functions would refuse a record with a loss of NaN.
+        return self._number("""SELECT sum(NOT instr(record, '"warnings": []')) FROM steps""")
 
     def rewards_every(self, stride: int) -> list[float | None]:
         """The mean reward of one step in every `stride`, ending with the last."""

@@ -9,7 +9,7 @@ from rftkit.store.standing import best_of
 from rftkit.ui.runs import Run
 
 _SPARK_POINTS = 60
-_FAILURE = re.compile(r"\d+ rollouts? failed with (\w+)")
+_FAILURE = re.compile(r"(\d+) rollouts? failed with (\w+)")
 _LONGEST_HEADLINE = 80
 
 
@@ -21,7 +21,7 @@ def listed(run: Run) -> Json:
         "rewards": run.queries.rewards_every(heading["steps"] // _SPARK_POINTS + 1),
         "before": evals[0] if evals else None,
         "best": best_of(evals),
-        "warnings": run.queries.warning_count(),
+        "alarming_steps": run.queries.steps_with_warnings(),
     }
 
 
@@ -54,16 +54,23 @@ def brief(step: Step) -> Json:
 def alarms(steps: list[Step]) -> list[Json]:
     """Each kind of warning once, in its latest words, the most recent first."""
     kinds: dict[str, Json] = {}
+    failed: Counter[str] = Counter()
     for step in reversed(steps):
         for warning in step.warnings:
             headline, _, detail = warning.partition(": ")
-            cause = failure[1] if (failure := _FAILURE.match(warning)) else None
-            if cause:
-                headline = f"Rollouts failed with {cause}"
+            cause = None
+            if failure := _FAILURE.match(warning):
+                cause = failure[2]
+                failed[cause] += int(failure[1])
+                headline = (
+                    f"{failed[cause]:,} rollout{'s' * (failed[cause] > 1)} failed with {cause}"
+                )
             elif len(headline) > _LONGEST_HEADLINE:
                 headline, detail = "", warning
-            new = {"headline": headline, "detail": detail, "cause": cause, "steps": []}
-            kinds.setdefault(headline or warning, new)["steps"].append(step.step)
+            new = {"detail": detail, "cause": cause, "steps": []}
+            kind = kinds.setdefault(cause or headline or warning, new)
+            kind["headline"] = headline
+            kind["steps"].append(step.step)
     return list(kinds.values())
 
 

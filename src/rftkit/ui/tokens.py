@@ -23,7 +23,7 @@ def find_tokenizer(run_dir: Path, model: str) -> "Tokenizer | None":
 
 
 def _places(run_dir: Path, model: str) -> Iterator[Path]:
-    yield run_dir / _FILE
+    yield run_dir / _FILE  # where a user can put it, when the model is on another machine
     # The config may name the model's folder relative to itself. The adapter has the whole path.
     with suppress(OSError, ValueError, KeyError):
         adapter = json.loads((run_dir / "latest" / "adapter_config.json").read_text())

@@ -1,7 +1,9 @@
 // Everything that a page shows is named in its address, so any view can be shared.
 
 function queryOf(values) {
-  const pairs = Object.entries(values).flatMap(([key, value]) => [value].flat().map((v) => [key, v]));
+  const pairs = Object.entries(values).flatMap(([key, value]) =>
+    [value].flat().map((v) => [key, v]),
+  );
   return String(new URLSearchParams(pairs.filter(([, value]) => (value ?? "") !== "")));
 }
 
@@ -50,6 +52,8 @@ export async function ask(page, values = {}) {
     );
   }
   if (reply.ok) return reply.json();
-  const body = await reply.json().catch(() => ({ error: "The dashboard failed. See its terminal." }));
+  const body = await reply
+    .json()
+    .catch(() => ({ error: "The dashboard failed. See its terminal." }));
   throw new Refused(body.error, reply.status);
 }

@@ -64,9 +64,10 @@ function draw(next) {
   const names = [find("h1").textContent, next.data.run?.name, "rftkit"];
   document.title = [...new Set(names.filter(Boolean))].join(" · ");
   if (stays) all("details").forEach((details, n) => (details.open = opened[n] ?? details.open));
-  const wanted = stays ? all(FOCUSABLE)[focused] : (find("main [autofocus]") ?? main);
+  const wanted = stays ? all(FOCUSABLE)[focused] : (find("main [type=password]") ?? main);
   wanted?.focus({ preventScroll: true });
   scrollTo(0, stays ? top : (history.state?.top ?? 0));
+  dispatchEvent(new Event("drawn"));
 }
 
 function drawHeader(run, current) {
@@ -88,7 +89,12 @@ function fault(error) {
 }
 
 function signIn() {
-  const input = h("input", { type: "password", autofocus: true, required: true, pattern: "[ -~]+" });
+  const input = h("input", {
+    type: "password",
+    autocomplete: "off",
+    required: true,
+    pattern: "[ -~]+",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     sessionStorage.setItem("token", input.value.trim());
@@ -127,6 +133,13 @@ function move(by) {
   stop?.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
+function startSearch() {
+  if (find("[type=search]")) return find("[type=search]").focus();
+  if (!here().run) return;
+  addEventListener("drawn", () => find("[type=search]")?.focus(), { once: true });
+  go(link(["rollouts"]));
+}
+
 const click = (selector) => () => find(selector)?.click();
 const KEYS = {
   j: () => move(1),
@@ -136,14 +149,15 @@ const KEYS = {
   u: () => (find(".trail a:last-child") ?? find(".brand")).click(),
   t: switchTheme,
   "?": click("#help"),
-  "/": () => (find("[type=search]") ? find("[type=search]").focus() : here().run && go(link(["rollouts"]))),
+  "/": startSearch,
   ...Object.fromEntries([1, 2, 3, 4].map((n) => [n, click(`#tabs a:nth-child(${n})`)])),
 };
 
 addEventListener("keydown", (event) => {
   const typing = event.target.matches("input:not([type=checkbox], [type=range]), select");
   if (typing && event.key === "Escape") main.focus({ preventScroll: true });
-  const modified = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
+  const modified =
+    (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
   if (typing || modified || find("dialog").open || !Object.hasOwn(KEYS, event.key)) return;
   event.preventDefault();
   KEYS[event.key]();

@@ -3,15 +3,27 @@
 import { fill, h, number } from "./dom.js";
 
 // These read well on both backgrounds.
-const COLOURS = ["#3b7ddd", "#e8832a", "#23a67a", "#c559c9", "#e0525e", "#21a9c4", "#a08a1e", "#8a8f9c"];
+const COLOURS = [
+  "#3b7ddd",
+  "#e8832a",
+  "#23a67a",
+  "#c559c9",
+  "#e0525e",
+  "#21a9c4",
+  "#a08a1e",
+  "#8a8f9c",
+];
 const FONT = "11px system-ui, sans-serif";
 
 export const colour = (index) => COLOURS[index % COLOURS.length];
-export const swatch = (fill, dash) => h(`i.swatch.${dash ? "dashed" : ""}`, { style: { "--colour": fill } });
+export const swatch = (fill) => h("i.swatch", { style: { "--colour": fill } });
 
 const plots = new Map();
 const sizes = new ResizeObserver((entries) => {
-  for (const { target, contentRect: { width, height } } of entries) {
+  for (const {
+    target,
+    contentRect: { width, height },
+  } of entries) {
     const entry = plots.get(target);
     if (!entry || !width) continue;
     if (entry.plot) entry.plot.setSize({ width, height });
@@ -32,18 +44,27 @@ addEventListener("theme", repaint);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", repaint);
 
 /**
- * `series` each have a `label`, a `colour`, `points` of [step, value] and perhaps a `dash`.
+ * `series` each have a `label`, a `colour` and `points` of [step, value].
  * `open(step)` follows a click, and `zoom(from, to)` a drag.
  */
 export function chart({ title, note, series, blank = "Nothing recorded yet", ...options }) {
   const present = series.filter(({ points }) => points.some(([, value]) => value != null));
-  const key = (each) => h("span", swatch(each.colour, each.dash), each.label);
-  const legend = options.legend ? h("div.legend", present.map(key)) : null;
+  const key = (each) => h("span", swatch(each.colour), each.label);
+  const legend = options.bars ? h("div.legend", present.map(key)) : null;
   const body = present.length ? plot(title, present, options) : h("div.plot.empty", blank);
-  return h("figure.panel.chart", h("figcaption", h("h3", title), h("span.muted", note)), body, legend);
+  return h(
+    "figure.panel.chart",
+    h("figcaption", h("h3", title), h("span.muted", note)),
+    body,
+    legend,
+  );
 }
 
-function plot(title, series, { bars, smoothing = 0, format = number, range, open, zoom, ...scale }) {
+function plot(
+  title,
+  series,
+  { bars, smoothing = 0, format = number, range, open, zoom, ...scale },
+) {
   const xs = [...new Set(series.flatMap(({ points }) => points.map(([step]) => step)))];
   xs.sort((a, b) => a - b);
   const values = series.map(({ points }) => {
@@ -61,7 +82,7 @@ function plot(title, series, { bars, smoothing = 0, format = number, range, open
     if (tip.hidden) return;
     const line = (each, n) =>
       values[n][index] !== null &&
-      h("div", swatch(each.colour, each.dash), h("span", each.label), h("b", format(values[n][index])));
+      h("div", swatch(each.colour), h("span", each.label), h("b", format(values[n][index])));
     fill(tip, h("strong", `Step ${xs[index]}`), series.map(line));
     const left = u.valToPos(xs[index], "x");
     const room = u.over.clientWidth - tip.offsetWidth;
@@ -72,8 +93,8 @@ function plot(title, series, { bars, smoothing = 0, format = number, range, open
     const ink = (property) => () => getComputedStyle(box)[property];
     const grid = { stroke: ink("borderTopColor"), width: 1 };
     const axis = { stroke: ink("color"), font: FONT, ticks: { show: false }, gap: 4 };
-    const margin = bars || xs.length < 2 ? 0.6 : 0;
-    const [from, to] = range ?? [xs[0], xs.at(-1)];
+    const [from = xs[0], to = xs.at(-1)] = range ?? [];
+    const margin = bars || from >= to ? 0.6 : 0;
     const settings = {
       width,
       height,
@@ -86,7 +107,14 @@ function plot(title, series, { bars, smoothing = 0, format = number, range, open
       },
       axes: [
         { ...axis, size: 24, grid: { show: false }, incrs: wholeSteps, values: ticks(number) },
-        { ...axis, size: 52, grid, space: 32, values: ticks(format), ...(scale.whole && { incrs: wholeSteps }) },
+        {
+          ...axis,
+          size: 52,
+          grid,
+          space: 32,
+          values: ticks(format),
+          ...(scale.whole && { incrs: wholeSteps }),
+        },
       ],
       series: [{}, ...layers.map(([style]) => style)],
       hooks: { setCursor: [point], setSelect: [selected] },
@@ -112,7 +140,12 @@ function plot(title, series, { bars, smoothing = 0, format = number, range, open
   box.onblur = () => moveTo(null);
   box.onkeydown = (event) => {
     const last = xs.length - 1;
-    const moves = { ArrowLeft: (index ?? last + 1) - 1, ArrowRight: (index ?? -1) + 1, Home: 0, End: last };
+    const moves = {
+      ArrowLeft: (index ?? last + 1) - 1,
+      ArrowRight: (index ?? -1) + 1,
+      Home: 0,
+      End: last,
+    };
     if (event.key === "Enter" && index !== null) open?.(xs[index]);
     if (!Object.hasOwn(moves, event.key)) return;
     event.preventDefault();
@@ -123,7 +156,11 @@ function plot(title, series, { bars, smoothing = 0, format = number, range, open
   return box;
 }
 
-const wholeSteps = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]);
+const wholeSteps = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [
+  power,
+  2 * power,
+  5 * power,
+]);
 const ticks = (format) => (_, splits) => splits.map((value) => format(value));
 
 /** `around` is a range to show at least, so that rounding noise does not look like a swing. */
@@ -143,13 +180,16 @@ function stacked(series, values) {
 }
 
 function lines(series, values, smoothing, dots) {
-  return series.flatMap(({ colour, dash, points }, n) => {
+  return series.flatMap(({ colour, points }, n) => {
     const lone = points.filter(([, value]) => value != null).length < 2;
     const marks = { show: lone || Boolean(dots && points.length < 60), size: 7, fill: colour };
-    const style = { stroke: colour, dash, width: 2, spanGaps: true, points: marks };
+    const style = { stroke: colour, width: 2, spanGaps: true, points: marks };
     if (!smoothing) return [[style, values[n]]];
     const faint = { ...style, stroke: `${colour}48`, width: 1 };
-    return [[faint, values[n]], [style, smoothed(values[n], smoothing)]];
+    return [
+      [faint, values[n]],
+      [style, smoothed(values[n], smoothing)],
+    ];
   });
 }
 
@@ -175,7 +215,8 @@ export function sparkline(values) {
     axes: [{ show: false }, { show: false }],
     series: [{}, { stroke: colour(0), width: 1.5, spanGaps: true, points: { show: false } }],
   };
-  const create = (width, height) => new uPlot({ ...settings, width, height }, [[...values.keys()], values], box);
+  const create = (width, height) =>
+    new uPlot({ ...settings, width, height }, [[...values.keys()], values], box);
   plots.set(box, { create });
   sizes.observe(box);
   return box;

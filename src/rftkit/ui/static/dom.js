@@ -7,7 +7,8 @@ export function h(name, ...rest) {
   element.classList.add(...classes.filter(Boolean));
   const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
   for (const [key, value] of Object.entries(attributes)) {
-    if (key === "style") for (const pair of Object.entries(value)) element.style.setProperty(...pair);
+    if (key === "style")
+      for (const pair of Object.entries(value)) element.style.setProperty(...pair);
     else if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
     else if (present(value)) element.setAttribute(key, value === true ? "" : value);
   }
@@ -22,15 +23,21 @@ export function fill(element, ...children) {
   for (const child of children.flat(Infinity)) if (present(child)) element.append(child);
 }
 
-export function number(value, digits = 3) {
+export function number(value, digits = 3, least = 0) {
   if (!present(value)) return "–";
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e9)) return value.toExponential(1).replaceAll("-", "−");
-  const options = { maximumFractionDigits: size >= 1000 ? 0 : digits };
+  const options =
+    size >= 1000
+      ? { maximumFractionDigits: 0 }
+      : { maximumFractionDigits: digits, minimumFractionDigits: least };
   return (value || 0).toLocaleString("en", options).replace("-", "−");
 }
 
-export const signed = (value, digits = 2) => (value > 0 ? "+" : "") + number(value, digits);
+/** With all its decimals, to line up in a column. */
+export const fixed = (value) => number(value, 3, 3);
+export const signed = (value, digits = 2) =>
+  (value > 0 ? "+" : "") + number(value, digits, value ? digits : 0);
 export const percent = (share) => (present(share) ? `${number(100 * share, 1)}%` : "–");
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -38,9 +45,9 @@ export const tone = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "");
 
 export function duration(seconds) {
   if (!present(seconds)) return "–";
-  if (seconds < 100) return `${number(Math.max(seconds, 0.01), seconds < 1 ? 2 : 1)} s`;
-  const minutes = Math.round(seconds / 60);
-  return minutes < 100 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  if (seconds < 60) return `${number(Math.max(seconds, 0.01), seconds < 1 ? 2 : 1)} s`;
+  const [large, small, count] = seconds < 3600 ? ["min", "s", seconds] : ["h", "min", seconds / 60];
+  return `${Math.floor(count / 60)} ${large} ${Math.floor(count % 60)} ${small}`;
 }
 
 export const badge = (text, kind = "") => h(`span.badge.${kind}`, text);
@@ -54,8 +61,16 @@ export function statusBadge({ status, live }) {
 /** Each column is a title, with a class in front if it needs one: `"number|Reward"`. */
 export function table(columns, rows) {
   const parts = columns.map((column) => (column.includes("|") ? column.split("|") : ["", column]));
-  const head = h("tr", parts.map(([kind, title]) => h(`th.${kind}`, { scope: "col" }, title)));
-  const body = rows.map((cells) => h("tr", cells.map((cell, n) => h(`td.${parts[n][0]}`, cell))));
+  const head = h(
+    "tr",
+    parts.map(([kind, title]) => h(`th.${kind}`, { scope: "col" }, title)),
+  );
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      cells.map((cell, n) => h(`td.${parts[n][0]}`, cell)),
+    ),
+  );
   return h("div.panel.scrolls", h("table", h("thead", head), h("tbody", { onclick: open }, body)));
 }
 
@@ -87,13 +102,16 @@ export function heading(title, { trail = [], previous, next, beside } = {}) {
 
 export function select(label, value, options, choose) {
   const chosen = (key) => String(key) === String(value ?? "");
-  const items = options.map(([key, text]) => h("option", { value: key, selected: chosen(key) }, text));
+  const items = options.map(([key, text]) =>
+    h("option", { value: key, selected: chosen(key) }, text),
+  );
   const onchange = (event) => choose(event.target.value);
   return h("label.field", h("span", label), h("select", { onchange, "aria-label": label }, items));
 }
 
 /** Links of which one is current. Each of `options` is a text, an address and whether it is. */
 export function segments(options) {
-  const segment = ([text, href, current]) => h("a", { href, "aria-current": String(current) }, text);
+  const segment = ([text, href, current]) =>
+    h("a", { href, "aria-current": String(current) }, text);
   return h("nav.segments", options.map(segment));
 }

@@ -9,6 +9,7 @@ const OUTCOMES = {
   failed: ["bad", "Fewer than two rollouts got a reward, so it taught nothing."],
 };
 const LISTED_STEPS = 6;
+const LISTED_TURNS = 8;
 
 export const shortId = (id) => (id.length > 20 ? id.slice(0, 8) : id);
 export const measure = (each) => ("win_rate" in each.metrics ? percent : number)(each.reward_mean);
@@ -33,7 +34,8 @@ export function stateOf({ failure, status }) {
 
 export function advantageOf({ advantage, advantages }) {
   const chip = (value) => h(`span.advantage.${tone(value)}`, { title: "Advantage" }, signed(value));
-  if (advantages) return h("span.advantages", advantages.map(chip));
+  const more = advantages?.length > LISTED_TURNS && h("span.muted", "…");
+  if (advantages) return h("span.advantages", advantages.slice(0, LISTED_TURNS).map(chip), more);
   return advantage === undefined ? null : chip(advantage);
 }
 
@@ -46,7 +48,9 @@ export function taskPanel(task) {
 export function alarmList(alarms, { withSteps = true } = {}) {
   const item = ({ headline, detail, cause, steps, run }) => {
     const to = (parts, values) => (run ? run.link(parts, values) : link(parts, values));
-    const recent = steps.slice(0, LISTED_STEPS).map((step) => h("a", { href: to(["step", step]) }, step));
+    const recent = steps
+      .slice(0, LISTED_STEPS)
+      .map((step) => h("a", { href: to(["step", step]) }, step));
     const more = steps.length > LISTED_STEPS && `and ${number(steps.length - LISTED_STEPS)} more`;
     const failed = to(["rollouts"], { outcome: cause, step: withSteps ? null : steps[0] });
     return h(
@@ -54,11 +58,14 @@ export function alarmList(alarms, { withSteps = true } = {}) {
       h(
         "div.row",
         run && badge(run.name),
-        h("strong", headline),
+        headline && h("strong", headline),
         withSteps && h("span.row.muted", steps.length > 1 ? "steps" : "step", recent, more),
         cause && h("a", { href: failed }, "Read them"),
       ),
-      h("p.text", detail.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase())),
+      h(
+        "p.text",
+        detail.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase()),
+      ),
     );
   };
   return alarms.length ? h("ul.alarms", { "aria-label": "Alarms" }, alarms.map(item)) : null;
@@ -68,5 +75,7 @@ export function pager(page, pages) {
   const button = (text, to) =>
     h("a.button", { href: to >= 0 && to < pages ? changed({ page: to || null }) : null }, text);
   const where = h("span.muted", `Page ${page + 1} of ${pages}`);
-  return pages > 1 ? h("nav.pager", button("‹ Back", page - 1), where, button("More ›", page + 1)) : null;
+  return pages > 1
+    ? h("nav.pager", button("‹ Back", page - 1), where, button("More ›", page + 1))
+    : null;
 }

@@ -1,7 +1,7 @@
 // A rollout as a conversation, alone or beside others.
 
 import { link } from "./address.js";
-import { badge, duration, h, number, percent, plural } from "./dom.js";
+import { badge, h, number, percent, plural } from "./dom.js";
 import { advantageOf, rewardOf, shortId, stateOf } from "./parts.js";
 
 const LONG_TEXT = 1500;
@@ -24,16 +24,20 @@ function text(words) {
 }
 
 const calls = (message) => message.calls.map((call) => h("div.call.text", call));
-const said = (message) => [message.reasoning && h("div.reasoning", text(message.reasoning)), text(message.text)];
+const said = (message) => [
+  message.reasoning && h("div.reasoning", text(message.reasoning)),
+  text(message.text),
+];
 
 export function message(each) {
   const kind = { tool: "tool", user: "user" }[each.role] ?? "";
-  const name = { tool: "tool result", assistant: "assistant, not sampled" }[each.role] ?? each.role;
+  const name =
+    { tool: "tool result", assistant: "assistant, from the agent" }[each.role] ?? each.role;
   return h(`div.message.${kind}`, h("div.role", name), said(each), calls(each));
 }
 
 export function shade(logprob) {
-  return { "--doubt": Math.min(1, logprob / DARKEST_LOGPROB) ** 0.6 || 0 };
+  return { "--doubt": Math.min(1, logprob / DARKEST_LOGPROB) ** 0.5 || 0 };
 }
 
 /** Tokens that spell one character between them are shown as one. */
@@ -71,7 +75,7 @@ export function reply(rollout, turn, count, withTokens) {
   const sampled = withTokens && turn.sampled?.ids.length ? turn.sampled : null;
   const advantage = rollout.advantages?.[count - 1];
   const reward = rollout.turns > 1 && rollout.rewards?.length === rollout.turns;
-  const about = [plural(turn.tokens, "token"), duration(turn.seconds)];
+  const about = [plural(turn.tokens, "token")];
   if (reward) about.push(`reward ${number(rollout.rewards[count - 1])}`);
   const blank = !turn.reply.text && !turn.reply.calls.length && h("div.muted", "An empty reply");
   return h(
@@ -92,14 +96,27 @@ export function reply(rollout, turn, count, withTokens) {
 
 export function split(turn) {
   if (!turn.split) return null;
-  const words = `${SPLITS[turn.split](turn)} It is trained as a new sequence.`;
+  const words = `${SPLITS[turn.split](turn)} A new sequence begins.`;
   return h("p.split", h("strong", "History splits here. "), words);
 }
 
 function offered(tools) {
   const names = tools.map((tool) => tool.function?.name ?? tool.type).join(", ");
   const summary = h("summary", `${plural(tools.length, "tool")} offered: ${names}`);
-  return tools.length ? h("details.offered", summary, h("pre", JSON.stringify(tools, null, 2))) : null;
+  return tools.length
+    ? h("details.small", summary, h("pre", JSON.stringify(tools, null, 2)))
+    : null;
+}
+
+/** A long opening would push the replies off the screen, so all but its last message is folded. */
+function opening({ tools }, messages) {
+  const folded = messages.length > 2 ? messages.slice(0, -1) : [];
+  const summary = h("summary", `${plural(folded.length, "earlier message")} in the prompt`);
+  return [
+    offered(tools),
+    folded.length > 0 && h("details.small", summary, h("div.talk", folded.map(message))),
+    messages.slice(folded.length).map(message),
+  ];
 }
 
 /** `skip` leaves out the opening that is shown elsewhere. */
@@ -107,40 +124,52 @@ export function talk(rollout, { withTokens = false, skip = 0 } = {}) {
   const turns = rollout.conversation.map((turn, n) => [
     split(turn),
     !turn.split && turn.parent && turn.parent !== n && h("p.split", `Back to turn ${turn.parent}.`),
-    (n > 0 || !skip) && offered(turn.tools),
-    turn.messages.slice(n ? 0 : skip).map(message),
+    n > 0 || skip
+      ? [n > 0 && offered(turn.tools), turn.messages.slice(n ? 0 : skip).map(message)]
+      : opening(turn, turn.messages),
     reply(rollout, turn, n + 1, withTokens),
   ]);
   const { failure, score, explanation } = rollout;
   return h(
     "div.talk",
     turns.length ? turns : h("p.muted", "No model call was recorded."),
-    failure && h("div.message.error", h("div.role", `Failed: ${failure.cause}`), text(failure.error)),
-    score !== null && h("div.message.judge", h("div.role", `Judge: ${number(score)}`), text(explanation ?? "")),
+    failure &&
+      h("div.message.error", h("div.role", `Failed: ${failure.cause}`), text(failure.error)),
+    score !== null &&
+      h("div.message.judge", h("div.role", `Judge: ${number(score)}`), text(explanation ?? "")),
   );
 }
 
 export function score(rollout) {
   const reward = rewardOf(rollout);
-  return [reward !== null && h("b.reward", { title: "Reward" }, number(reward)), advantageOf(rollout), stateOf(rollout)];
+  return [reward !== null && h("b.reward", number(reward)), advantageOf(rollout), stateOf(rollout)];
 }
 
 /** Columns of rollouts, under the messages that all of them open with. `titles` replace their ids. */
 export function sideBySide(rollouts, titles = []) {
   const openings = rollouts.flatMap((each) => each?.conversation.slice(0, 1) ?? []);
   const [first] = openings;
-  const alike = (pick) => openings.every((each) => JSON.stringify(pick(each)) === JSON.stringify(pick(first)));
+  const alike = (pick) =>
+    openings.every((each) => JSON.stringify(pick(each)) === JSON.stringify(pick(first)));
   let skip = 0;
   while (first?.messages[skip] && alike((each) => [each.tools, each.messages[skip]])) skip++;
   const column = (each, n) => {
-    if (!each) return h("article.panel", h("strong", titles[n]), h("p.muted", "No rollout was recorded."));
-    const name = h("a.stop", { href: link(["rollout", each.id]) }, titles[n] ?? h("code", shortId(each.id)));
-    return h("article.panel", h("div.row.top", score(each), name), talk(each, { skip }));
+    if (!each)
+      return h("article.panel", h("strong", titles[n]), h("p.muted", "No rollout was recorded."));
+    const name = h(
+      "a.stop",
+      { href: link(["rollout", each.id]) },
+      titles[n] ? h("strong", titles[n]) : h("code", shortId(each.id)),
+    );
+    return h("article.panel", h("div.top", name, h("div.row", score(each))), talk(each, { skip }));
   };
-  const opening = skip > 0 && [offered(first.tools), first.messages.slice(0, skip).map(message)];
-  const summary = h("summary", "How all of them begin");
   return [
-    opening && h("details.panel.opening", { open: true }, summary, h("div.talk", opening)),
+    skip > 0 &&
+      h(
+        "section.talk",
+        { "aria-label": "Shared prompt" },
+        opening(first, first.messages.slice(0, skip)),
+      ),
     h("div.columns", rollouts.map(column)),
   ];
 }

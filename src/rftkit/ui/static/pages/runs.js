@@ -1,6 +1,6 @@
 import { address, ask, changed, go, here } from "../address.js";
 import { sparkline } from "../charts.js";
-import { badge, empty, h, heading, number, statusBadge, table } from "../dom.js";
+import { badge, empty, h, heading, number, plural, statusBadge, table } from "../dom.js";
 import { measure } from "../parts.js";
 
 const COLUMNS = [
@@ -24,13 +24,20 @@ function row(run, onchange) {
   const when = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" };
   return [
     h("input", { type: "checkbox", value: run.name, checked, onchange, "aria-label": label }),
-    [h("a.stop.strong", { href: address(["run", run.name]) }, run.name), h("div.muted.breaks", run.model)],
+    [
+      h("a.stop.strong", { href: address(["run", run.name]) }, run.name),
+      h("div.muted.breaks", run.model),
+    ],
     statusBadge(run),
     [number(run.steps), run.planned > run.steps && h("span.muted", ` / ${number(run.planned)}`)],
-    h("div.row.tight", run.rewards.length > 1 && sparkline(run.rewards), number(run.rewards.at(-1))),
+    h(
+      "div.row.tight",
+      run.rewards.length > 1 && sparkline(run.rewards),
+      number(run.rewards.at(-1)),
+    ),
     run.best ? [h("span.muted", `${measure(run.before)} → `), h("b", measure(run.best))] : "–",
     number(run.rollouts),
-    run.warnings ? badge(number(run.warnings), "warn") : "–",
+    run.alarming_steps ? badge(plural(run.alarming_steps, "step"), "warn") : "–",
     run.started_at ? new Date(1000 * run.started_at).toLocaleString(undefined, when) : "–",
   ];
 }
@@ -49,7 +56,10 @@ export const runs = {
     return [
       heading("Runs", { beside: all.length > 1 && compare }),
       runs.length
-        ? table(COLUMNS, newest.map((run) => row(run, onchange)))
+        ? table(
+            COLUMNS,
+            newest.map((run) => row(run, onchange)),
+          )
         : empty("No run has begun here yet. This page will show it when it does."),
     ];
   },

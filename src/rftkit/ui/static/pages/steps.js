@@ -1,7 +1,20 @@
 // The list of steps, a step's groups, and a group's rollouts side by side.
 
 import { ask, link } from "../address.js";
-import { badge, duration, empty, facts, h, heading, number, plural, sum, table, tone } from "../dom.js";
+import {
+  badge,
+  duration,
+  empty,
+  facts,
+  fixed,
+  h,
+  heading,
+  number,
+  plural,
+  sum,
+  table,
+  tone,
+} from "../dom.js";
 import { alarmList, explainOutcome, outcomeBadge, pager, taskPanel } from "../parts.js";
 import { score, sideBySide } from "../talk.js";
 
@@ -18,22 +31,29 @@ const COLUMNS = [
   "number|Alarms",
 ];
 
-const counted = (counts) => Object.entries(counts).map(([name, count]) => `${count} ${name}`).join(", ");
-const spread = ({ mean, deviation }) => mean !== null && `mean ${number(mean)} ± ${number(deviation)}`;
+const OUTCOMES = ["trained", "flat", "failed"];
+
+const counted = (counts) =>
+  OUTCOMES.filter((name) => counts[name])
+    .map((name) => `${counts[name]} ${name}`)
+    .join(", ");
+const spread = ({ mean, deviation }) =>
+  mean !== null && `mean ${number(mean)} ± ${number(deviation)}`;
 
 function row(each) {
-  const part = (outcome) => h(`i.${outcome}`, { style: { "flex-grow": each.groups[outcome] ?? 0 } });
+  const part = (outcome) =>
+    h(`i.${outcome}`, { style: { "flex-grow": each.groups[outcome] ?? 0 } });
   const failures = sum(Object.values(each.failures));
   return [
     h("a.stop.strong", { href: link(["step", each.step]) }, `Step ${each.step}`),
-    number(each.reward_mean),
+    fixed(each.reward_mean),
     h(
       "div.row.tight",
-      h("span.shares", { title: counted(each.groups) }, ["trained", "flat", "failed"].map(part)),
+      h("span.shares", { title: counted(each.groups) }, OUTCOMES.map(part)),
       h("span.muted.optional", counted(each.groups)),
     ),
-    number(each.metrics.loss),
-    number(each.metrics.entropy),
+    fixed(each.metrics.loss),
+    fixed(each.metrics.entropy),
     number(each.trained_tokens),
     duration(each.seconds),
     failures ? badge(number(failures), "bad") : "–",
@@ -80,7 +100,10 @@ function groupPanel(each) {
       h("span.muted", spread(each)),
     ),
     h("p.text.clamp", each.rollouts[0].prompt),
-    h("div.tiles", each.rollouts.map((rollout) => tile(rollout, each.outcome))),
+    h(
+      "div.tiles",
+      each.rollouts.map((rollout) => tile(rollout, each.outcome)),
+    ),
   );
 }
 
@@ -95,7 +118,8 @@ export const step = {
         trail: [["Steps", link(["steps"])]],
         previous: step > 1 && link(["step", step - 1]),
         next: step < run.steps + run.live && link(["step", step + 1]),
-        beside: !record && badge(run.live ? "in progress" : "never finished", run.live ? "live" : "warn"),
+        beside:
+          !record && badge(run.live ? "in progress" : "never finished", run.live ? "live" : "warn"),
       }),
       record &&
         facts(
@@ -108,7 +132,13 @@ export const step = {
         ),
       alarmList(alarms, { withSteps: false }),
       groups.length
-        ? [h("p.muted", "Each rollout shows its reward, its advantage, and its first and last reply."), groups.map(groupPanel)]
+        ? [
+            h(
+              "p.muted",
+              "Each rollout shows its reward and its first and last reply. Open a group to read them side by side.",
+            ),
+            groups.map(groupPanel),
+          ]
         : empty("No rollout has begun."),
       pager(Number(query.page) || 0, pages),
     ];
@@ -127,12 +157,20 @@ export const group = {
     const everywhere = link(["rollouts"], { task: data.rollouts[0]?.slot.task_id });
     return [
       heading(`Group ${data.number}`, {
-        trail: [["Steps", link(["steps"])], [`Step ${data.step}`, link(["step", data.step])]],
+        trail: [
+          ["Steps", link(["steps"])],
+          [`Step ${data.step}`, link(["step", data.step])],
+        ],
         previous: beside(-1),
         next: beside(1),
         beside: [outcomeBadge(data.outcome), h("span.muted", spread(data))],
       }),
-      h("p.muted", explainOutcome(data.outcome), " ", h("a", { href: everywhere }, "See this task at every step.")),
+      h(
+        "p.muted",
+        explainOutcome(data.outcome),
+        " ",
+        h("a", { href: everywhere }, "See this task at every step."),
+      ),
       taskPanel(data.task),
       sideBySide(data.rollouts),
       pager(Number(query.page) || 0, data.pages),
