@@ -54,7 +54,40 @@ def decode(token_ids):
     return bytes(token for token in token_ids if token < END_OF_TURN).decode(errors="replace")
 
 
-class FakeVllm:
+class ThreadedServer:
+    """Serves its `routes()` on loopback."""
+
+    port = 0
+
+    def __enter__(self):
+        app = web.Application(client_max_size=1 << 30)
+        app.add_routes(self.routes())
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+        listener = socket.create_server(("127.0.0.1", self.port))
+        self.origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.url = f"{self.origin}/v1"
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._run(self._start(listener))
+        return self
+
+    def __exit__(self, *exception):
+        if not self._loop.is_closed():
+            self._run(self._runner.cleanup())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def _run(self, coroutine):
+        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    async def _start(self, listener):
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, backlog=2048).start()
+
+
+class FakeVllm(ThreadedServer):
     """Answers from its script, and then with `respond(request)`, which may be async.
 
     An answer is a text, a `Reply` or an `Error`. With `models`, other names get 404.
@@ -86,33 +119,12 @@ class FakeVllm:
     def script(self, *answers):
         self._script.extend(answers)
 
-    def __enter__(self):
-        app = web.Application(client_max_size=1 << 30)
-        app.router.add_post("/v1/chat/completions", self._chat)
-        app.router.add_post("/tokenize", self._tokenize)
-        app.router.add_get("/v1/models", self._models)
-        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
-        listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        self._run(self._start(listener))
-        return self
-
-    def __exit__(self, *exception):
-        if not self._loop.is_closed():
-            self._run(self._runner.cleanup())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
-
-    def _run(self, coroutine):
-        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
-
-    async def _start(self, listener):
-        await self._runner.setup()
-        await web.SockSite(self._runner, listener, backlog=2048).start()
+    def routes(self):
+        return [
+            web.post("/v1/chat/completions", self._chat),
+            web.post("/tokenize", self._tokenize),
+            web.get("/v1/models", self._models),
+        ]
 
     async def _models(self, request):
         names = self.models or ["base-model"]
@@ -136,10 +148,7 @@ class FakeVllm:
             self.abandoned += 1
             raise
         if isinstance(answer, Error):
-            error = {"message": answer.message, "type": answer.type, "param": answer.param}
-            return web.json_response(
-                {"error": {**error, "code": answer.status}}, status=answer.status
-            )
+            return error_response(answer)
         reply = self._completion(body, answer)
         if answer.edit:
             answer.edit(reply)
@@ -229,6 +238,11 @@ class FakeVllm:
             },
             "prompt_token_ids": prompt_ids if with_ids else None,
         }
+
+
+def error_response(error):
+    fields = {"message": error.message, "type": error.type, "param": error.param}
+    return web.json_response({"error": {**fields, "code": error.status}}, status=error.status)
 
 
 def _bad(message, param=None):

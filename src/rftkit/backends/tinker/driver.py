@@ -12,7 +12,7 @@ from art.tinker.renderers import get_renderer_name
 from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.protocol import Backend, Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
-from rftkit.backends.tinker.native import NativeBackend, without_key
+from rftkit.backends.tinker.native import NativeBackend, end_session, without_key
 from rftkit.errors import RftError, RunError, UsageError
 from rftkit.store import Policy
 from rftkit.store.groups import Group
@@ -68,8 +68,10 @@ class TinkerDriver(ArtDriver):
             await super().prune(keep)
 
     async def _check_model(self) -> None:
+        client = tinker.ServiceClient()
         # Connecting blocks, and the SDK goes on trying for longer than any deadline of ours.
-        offered = await asyncio.to_thread(lambda: tinker.ServiceClient().get_server_capabilities())
+        offered = await asyncio.to_thread(client.get_server_capabilities)
+        await end_session(client)
         names = [m.model_name or "" for m in offered.supported_models if m.trainable is not False]
         if self._model.base_model not in names:
             raise UsageError(

@@ -10,6 +10,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from rftkit.backends.tinker.front import front_door
 from rftkit.errors import UsageError
 
 _POINTER = "tinker.json"
+_CLOSING_SECONDS = 10
 # The mirror may be some steps behind, and another machine must be able to go on from it.
 _GRACE_SECONDS = 24 * 3600
 # The embedded learner's values.
@@ -32,6 +34,12 @@ _ADAM = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1, "grad_cl
 
 def without_key(error: BaseException) -> str:
     return str(error).replace(os.environ["TINKER_API_KEY"], "[hidden]")
+
+
+async def end_session(client: tinker.ServiceClient) -> None:
+    with suppress(tinker.TinkerError, TimeoutError):  # it also ends once its heartbeats stop
+        async with asyncio.timeout(_CLOSING_SECONDS):
+            await client.close("success")
 
 
 class NativeBackend(TinkerNativeBackend):
@@ -79,6 +87,11 @@ class NativeBackend(TinkerNativeBackend):
         if "loss:sum" in result.metrics:
             metrics["loss"] = result.metrics["loss:sum"] / tokens
         return art.TrainResult(result.step, metrics | await watched.agreement())
+
+    async def close(self) -> None:
+        await super().close()
+        for state in self._model_state.values():
+            await end_session(state.service_client)
 
     async def _build_model_state(self, model: Any) -> ModelState:
         self._state = state = await super()._build_model_state(model)
@@ -128,9 +141,13 @@ class NativeBackend(TinkerNativeBackend):
             await asyncio.sleep(0.01)
 
     async def _expire(self, steps: Iterable[int], seconds: int | None) -> None:
-        set_life = self._state.rest_client.set_checkpoint_ttl_from_tinker_path_async
-        paths = [path for step in steps for path in self._addresses(step).values()]
-        await asyncio.gather(*(set_life(path, seconds) for path in paths))
+        async def expire(path: str) -> None:
+            # One that has gone needs no date, and a compatible service may not take any.
+            with suppress(tinker.NotFoundError):
+                await rest.set_checkpoint_ttl_from_tinker_path_async(path, seconds)
+
+        rest = self._state.rest_client
+        await asyncio.gather(*(expire(p) for s in steps for p in self._addresses(s).values()))
 
     def _record(self, step: int) -> None:
         paths = {"sampler": self._state.sampler_checkpoint_paths[step]}

@@ -59,6 +59,7 @@ class VllmBackend:
         self._driver = ArtDriver(self._learner, model, learner, run_dir)
         self._driver.always_kept = set()  # the KL reference is the base model or init_adapter
         self._adapters: Adapters | None = None
+        self._reporting: asyncio.Task[None] | None = None
         self._warned = False
 
     async def start(self) -> Serving:
@@ -78,6 +79,8 @@ class VllmBackend:
         await self._adapters.clear()
         policy = await self.policy(self._step)
         self._processed = await client.reports_processed_logprobs(policy.model or "")
+        if isinstance(server, OwnServer):
+            self._reporting = asyncio.create_task(_report_end(server))
         return Serving(client.url, client.api_key, policy)
 
     async def policy(self, step: int) -> Policy:
@@ -102,6 +105,8 @@ class VllmBackend:
         await self._driver.watch()
 
     async def close(self) -> None:
+        if self._reporting:
+            self._reporting.cancel()
         if isinstance(self._server, OwnServer):
             await self._server.close()
         elif self._adapters:
@@ -129,6 +134,11 @@ class VllmBackend:
             for group in groups
         ]
         return groups, sum(len(turn.token_ids) for turn in unlike)
+
+
+async def _report_end(server: OwnServer) -> None:
+    """From another process, the trainer sees only that the server no longer answers."""
+    logger.error(await server.ended())
 
 
 def _users_server(url: str, timeout: float) -> Client:

@@ -1,0 +1,22 @@
+"""Tinker's cookbook caps transformers below the embedded backend's, so it has an environment."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.dispatch.peers import python_with
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+def test_the_tinker_backend_in_its_own_environment():
+    same_torch = f"torch=={torch.__version__.partition('+')[0]}"  # which uv already has
+    for_tests = "peft", "llguidance", "pytest-asyncio", "pytest-timeout"
+    python = python_with("tinker", "--editable", f"{ROOT}[tinker]", same_torch, *for_tests)
+    subprocess.run(
+        [python, "-m", "pytest", "-q", "tests/backends/tinker_cases.py"], cwd=ROOT, check=True
+    )
