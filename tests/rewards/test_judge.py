@@ -270,7 +270,9 @@ async def test_keys_come_from_the_environment(llm, monkeypatch):
         await judge_of(llm, api_base=None).start()
     monkeypatch.setenv("JUDGE_KEY", "secret")
     await judge_of(llm, api_key_env="JUDGE_KEY").score(group(0, 1))
-    assert llm.keys == ["secret"]
+    monkeypatch.setenv("OPENAI_API_KEY", "not for a server of your own")
+    await judge_of(llm).score(group(0, 1))
+    assert llm.keys == ["secret", "no-key"]
     with pytest.raises(ValidationError):
         JudgeSettings(model="m", api_key="secret")
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from rftkit import RolloutRequest, current_rollout, emit_reward, rft_handler
 from rftkit.errors import UsageError
-from rftkit.sdk.handler import is_background, is_rft_handler
+from rftkit.sdk.handler import is_rft_handler
 from rftkit.sdk.results import InvalidReward, rewards_of
 from tests.sdk.service import JOB_ARN, SECRET
 
@@ -286,8 +286,7 @@ def test_the_wrapper_looks_like_the_handler():
     assert inspect.signature(wrapped) == inspect.signature(triage)
     assert inspect.iscoroutinefunction(wrapped)
     assert [is_rft_handler(fn) for fn in (wrapped, Agent().method, triage)] == [True, True, False]
-    assert is_background(functools.partial(rft_handler(background=True)(triage)))
-    assert not is_background(wrapped)
+    assert is_rft_handler(functools.partial(rft_handler(background=True)(triage)))
 
 
 def test_misuse_of_the_decorator_names_the_fix():

@@ -1,7 +1,6 @@
 """`rftkit eval`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -52,8 +51,6 @@ def eval(
     loaded = load_config(config, [*(overrides or ()), *flags])
     folder, yardstick = run_folder(loaded, run_dir), None
     if model:
-        # Without this, importing LiteLLM downloads a price list.
-        os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
         from rftkit.training.yardstick import Yardstick
 
         yardstick = Yardstick(model, api_base, api_key_env)

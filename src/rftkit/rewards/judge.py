@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import os
 import random
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 import tenacity
 
 from rftkit.errors import RunError
+from rftkit.llm import Llm
 from rftkit.rewards.judge_errors import JudgeFailure, TooLong, Unavailable, Unusable
 from rftkit.rewards.judge_records import JudgeSettings, Spend, Verdict
 from rftkit.rewards.transcript import tools_of, transcript
@@ -148,11 +148,10 @@ class Judge:
 
 
 def _load_ruler(settings: JudgeSettings) -> "Ruler":
-    # Without this, importing LiteLLM downloads a price list.
-    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    llm = Llm(settings.model, settings.api_base, settings.api_key_env, "judge.model =")
     from rftkit.rewards.judge_ruler import Ruler
 
-    return Ruler(settings)
+    return Ruler(settings, llm)
 
 
 def _transcripts(group: list[Trajectory], limit: int) -> list[list[Json]]:

@@ -1,9 +1,7 @@
 """One attempt at ART's RULER. Importing this takes seconds, so the judge does it in a thread."""
 
 import json
-import os
 import re
-import warnings
 from typing import Any
 
 import litellm
@@ -12,7 +10,8 @@ from art.metrics import MetricsBuilder
 from art.rewards.ruler import DEFAULT_RUBRIC, ruler
 from pydantic import ValidationError
 
-from rftkit.errors import RunError, UsageError
+from rftkit.errors import RunError
+from rftkit.llm import Llm
 from rftkit.rewards.judge_errors import TooLong, Unavailable, Unusable
 from rftkit.rewards.judge_records import JudgeSettings, Spend
 from rftkit.store import Json
@@ -50,18 +49,12 @@ class Meter(MetricsBuilder):
 
 
 class Ruler:
-    def __init__(self, settings: JudgeSettings) -> None:
-        # LiteLLM prints advice to standard output, and its own logging warns about every reply.
-        litellm.suppress_debug_info = True
-        warnings.filterwarnings("ignore", r"(?s)Pydantic serializer warnings.*Expected `Message`")
-        self._settings = settings
-        provider = _provider(settings)
-        # ART meters only a model whose name has a provider in front.
-        self._model = settings.model if "/" in settings.model else f"{provider}/{settings.model}"
+    def __init__(self, settings: JudgeSettings, llm: Llm) -> None:
+        self._settings, self._llm, self._model = settings, llm, llm.model
         self._rubric = f"{settings.rubric or DEFAULT_RUBRIC}\n{_NOTES}"
         options = {
-            "api_base": settings.api_base,
-            "api_key": _api_key(settings, provider),
+            "api_base": llm.api_base,
+            "api_key": llm.api_key,
             "temperature": settings.temperature,
             "max_tokens": settings.max_tokens,
             "timeout": settings.timeout,
@@ -92,7 +85,7 @@ class Ruler:
         return [(each.score, each.explanation) for each in scores]
 
     def _explained(self, error: openai.OpenAIError) -> Exception:
-        status, text = getattr(error, "status_code", None), str(error)[:500]
+        status, text = getattr(error, "status_code", None), self._llm.explain(error)
         if isinstance(error, litellm.exceptions.ContextWindowExceededError):
             return TooLong("the group does not fit its context window", text)
         if status in (401, 403):
@@ -108,29 +101,6 @@ class Ruler:
         headers = getattr(error, "litellm_response_headers", None) or {}
         wait = str(headers.get("retry-after", ""))
         return Unavailable(text, float(wait) if re.fullmatch(r"\d+(\.\d+)?", wait) else 0)
-
-
-def _provider(settings: JudgeSettings) -> str:
-    try:
-        return str(litellm.utils.get_llm_provider(settings.model)[1])  # type: ignore[attr-defined]
-    except litellm.exceptions.BadRequestError:
-        raise UsageError(
-            f"LiteLLM does not know who serves `judge.model` {settings.model!r}. Put the provider "
-            f"in front. For a server of your own, write 'openai/{settings.model}' and set "
-            "`judge.api_base`."
-        ) from None
-
-
-def _api_key(settings: JudgeSettings, provider: str) -> str | None:
-    """The key to pass, or None for LiteLLM to find the provider's own."""
-    if provider != "openai" and not settings.api_key_env:
-        return None
-    variable = settings.api_key_env or "OPENAI_API_KEY"
-    if key := os.environ.get(variable):
-        return key
-    if settings.api_base and not settings.api_key_env:
-        return "none"  # A local server wants no key, but OpenAI's client insists on one.
-    raise UsageError(f"The judge {settings.model} needs a key. Set {variable} in the environment.")
 
 
 def _bare_json(reply: str) -> str:

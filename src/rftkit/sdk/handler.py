@@ -12,7 +12,7 @@ from rftkit.sdk.lifecycle import Lifecycle, lifecycle_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MARK = "__rftkit_background__"
+_MARK = "__rftkit_handler__"
 
 
 @overload
@@ -36,24 +36,16 @@ def rft_handler(func: F | None = None, *, background: bool = False) -> F | Calla
         )
     handler = _Handler(func, background)
     wrapper = functools.wraps(func)(_wrapper_for(handler))
-    setattr(wrapper, _MARK, background)
+    setattr(wrapper, _MARK, True)
     if handler.signature_with_context is not None:
         wrapper.__signature__ = handler.signature_with_context  # type: ignore[attr-defined]
     return cast(F, wrapper)
 
 
 def is_rft_handler(fn: object) -> bool:
-    return _mark_of(fn) is not None
-
-
-def is_background(fn: object) -> bool:
-    return _mark_of(fn) is True
-
-
-def _mark_of(fn: object) -> bool | None:
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return getattr(fn, _MARK, getattr(type(fn).__call__, _MARK, None))
+    return hasattr(fn, _MARK) or hasattr(type(fn).__call__, _MARK)
 
 
 class _Call(NamedTuple):

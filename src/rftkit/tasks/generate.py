@@ -196,7 +196,6 @@ def _load_generator(settings: TaskSettings) -> "Generator":
             "Writing tasks from a description needs a model. Set `tasks.model` to a LiteLLM "
             "name such as 'openai/gpt-4.1'."
         )
-    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     from rftkit.tasks.generator import Generator
 
     return Generator(settings)

@@ -1,18 +1,16 @@
-"""Asks a LiteLLM model for structured output. Importing this takes seconds."""
+"""Asks a LiteLLM model for structured output."""
 
 import asyncio
 import json
-import os
 import random
 import re
-import warnings
 from typing import TypeVar
 
-import litellm
 import openai
 from pydantic import BaseModel
 
-from rftkit.errors import RunError, UsageError
+from rftkit.errors import RunError
+from rftkit.llm import Llm
 from rftkit.tasks.settings import TaskSettings
 
 _Shape = TypeVar("_Shape", bound=BaseModel)
@@ -28,18 +26,9 @@ _LASTING = {
 
 class Generator:
     def __init__(self, settings: TaskSettings) -> None:
-        # Both keep LiteLLM's chatter out of the command's output.
-        litellm.suppress_debug_info = True
-        warnings.filterwarnings("ignore", r"(?s)Pydantic serializer warnings.*Expected `Message`")
-        try:
-            litellm.get_llm_provider(str(settings.model))
-        except openai.BadRequestError:
-            raise UsageError(
-                f"`tasks.model` needs its provider in front. If {settings.model!r} is on your own "
-                f"server, use 'openai/{settings.model}' with `tasks.api_base`."
-            ) from None
         self._settings = settings
-        self._key = _key(settings)
+        model = str(settings.model)
+        self._llm = Llm(model, settings.api_base, settings.api_key_env, "tasks.model =")
 
     async def ask(self, request: str, shape: type[_Shape]) -> _Shape:
         """A reply in this shape, or a `RunError` with the last thing that went wrong."""
@@ -48,7 +37,7 @@ class Generator:
             try:
                 reply = await self._complete(request, shape)
             except openai.OpenAIError as error:
-                problem = str(error)[:500]
+                problem = self._llm.explain(error)
                 if advice := _LASTING.get(getattr(error, "status_code", 0)):
                     raise RunError(
                         f"{settings.model} refused to write tasks. Check {advice}: {problem}"
@@ -67,27 +56,13 @@ class Generator:
         )
 
     async def _complete(self, request: str, shape: type[BaseModel]) -> str:
-        response = await litellm.acompletion(
-            model=self._settings.model,
+        response = await self._llm.complete(
             messages=[{"role": "user", "content": request}],
             response_format=shape,
-            api_base=self._settings.api_base,
-            api_key=self._key,
             timeout=self._settings.timeout,
             max_retries=0,
         )
         return "".join(choice.message.content or "" for choice in response.choices[:1])
-
-
-def _key(settings: TaskSettings) -> str | None:
-    if name := settings.api_key_env:
-        if not os.environ.get(name):
-            raise UsageError(f"`tasks.api_key_env` names {name}, which is not set. Set it.")
-        return os.environ[name]
-    # OpenAI's client will not call even a local server without some key.
-    if settings.api_base and str(settings.model).startswith("openai/"):
-        return os.environ.get("OPENAI_API_KEY") or "none"
-    return None
 
 
 def _parse(reply: str, shape: type[_Shape]) -> _Shape | None:

@@ -26,7 +26,7 @@ _LOGIT_ROWS = 64
 
 @dataclass
 class _Tree:
-    """Nodes are numbered depth first, so examples come sorted. A branch's path lists node numbers."""
+    """Nodes are numbered depth first, from sorted examples. A path lists node numbers."""
 
     tokens: list[int]
     branches: list[Branch]
