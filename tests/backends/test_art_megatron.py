@@ -1,6 +1,7 @@
 """What `art-megatron` gives ART, checked by ART's own types. No trainer can run here."""
 
 import inspect
+import shutil
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -196,3 +197,7 @@ async def test_a_batch_is_one_step_with_the_runs_loss_and_becomes_a_checkpoint(
     assert sorted(path.name for path in driver._folder.glob("checkpoints/*")) == ["0000", "0002"]
     assert Checkpoints(tmp_path).steps() == [2]
     assert (Checkpoints(tmp_path).open(2) / "adapter_model.safetensors").read_text() == "2"
+
+    shutil.rmtree(tmp_path / "art")
+    with pytest.raises(UsageError, match=r"Megatron's own state.*train\.init_adapter"):
+        await create().start()

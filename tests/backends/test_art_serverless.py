@@ -4,6 +4,8 @@ import asyncio
 from statistics import fmean
 
 import art
+import boto3
+import moto
 import pytest
 
 from rftkit import rft_handler
@@ -13,6 +15,7 @@ from rftkit.backends.remote import RemoteRecord
 from rftkit.errors import RunError, UsageError
 from rftkit.training import train
 from rftkit.training.checkup import check
+from rftkit.training.config import RunSettings
 from rftkit.training.evaluation import evaluate
 from rftkit.training.run import run
 from tests.backends.contract import RATE, Contract, a_batch, noisy, started
@@ -173,6 +176,7 @@ async def test_it_refuses_before_any_rollout(create, service, tmp_path):
             pass
 
 
+@pytest.mark.full
 async def test_runs_of_the_same_name_get_models_of_their_own_and_check_leaves_none(
     create, configure, service, tmp_path
 ):
@@ -182,6 +186,20 @@ async def test_runs_of_the_same_name_get_models_of_their_own_and_check_leaves_no
     checkup = await check(configure(), 1, agent=noisy, backends=lambda _, folder: create(folder))
     assert not checkup.problems
     assert len(service.models) == 2
+
+
+@pytest.mark.full
+async def test_another_machine_finds_the_runs_model_through_the_mirror(
+    create, configure, service, tmp_path
+):
+    mirror = {"run": RunSettings(mirror="s3://runs/one")}
+    with moto.mock_aws():
+        boto3.client("s3", region_name="us-east-1").create_bucket(Bucket="runs")
+        for steps, folder in enumerate((tmp_path / "first", tmp_path / "second"), 1):
+            config = configure(steps=steps).model_copy(update=mirror)
+            summary = await run(config, folder, create(folder), noisy)
+    assert [step.policy_step for step in summary.steps] == [1, 2]
+    assert len(service.models) == 1
 
 
 async def test_an_object_of_the_users_gets_the_same_care(service, llama, tmp_path, capsys):

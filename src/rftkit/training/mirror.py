@@ -58,6 +58,8 @@ class Mirror:
 
     async def _copy(self) -> None:
         run_dir, self._reading = self._store.run_dir, None
+        if (record := run_dir / remote.FILE_NAME).is_file():
+            await self._store.set_run(remote=record.read_text())  # it travels in the store
         with _scratch(run_dir) as scratch:
             await self._store.backup(scratch / FILE_NAME)
             # The run has moved on meanwhile, so only the copy knows which checkpoints go with it.
@@ -66,8 +68,6 @@ class Mirror:
             latest = steps[-1].policy_step if steps else 0
             self._reading = {latest, best.policy_step if best else latest}
             files = {FILE_NAME: scratch / FILE_NAME}
-            if (record := run_dir / remote.FILE_NAME).is_file():
-                files[record.name] = Path(shutil.copy(record, scratch))
             for folder in (run_dir / "tasks", *map(self._checkpoints.path, self._reading)):
                 files |= {
                     path.relative_to(run_dir).as_posix(): path
@@ -111,6 +111,9 @@ def _download(url: str, run_dir: Path) -> bool:
     with _scratch(run_dir) as scratch:
         for name, digest in files.items():
             bucket.download(digest, scratch / name)
+        with Store.read(scratch) as copy:
+            if record := copy.run().get("remote"):
+                (run_dir / remote.FILE_NAME).write_text(record)
         # The store comes last: without it the folder holds no run, and is restored again.
         for name in sorted(files, key=lambda name: name == FILE_NAME):
             (run_dir / name).parent.mkdir(parents=True, exist_ok=True)

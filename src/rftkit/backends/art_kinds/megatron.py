@@ -94,7 +94,10 @@ class MegatronDriver(OnDiskDriver):
     ) -> None:
         # It connects in `start`, once there is a mesh of hosts to give it.
         unconnected: Any = None
-        self._cluster, self._runtime = cluster, cluster and ArtRuntime(unconnected, cluster)
+        self._cluster, self._runtime = (
+            cluster,
+            ArtRuntime(unconnected, cluster) if cluster else None,
+        )
         backend = OneStepMegatron(
             path=str(art_folder(run_dir)),
             # Replay needs each token's experts, which our recorded turns do not hold.
@@ -107,6 +110,12 @@ class MegatronDriver(OnDiskDriver):
         self.always_kept = {0}
 
     async def start(self) -> Serving:
+        if any(self._checkpoints.steps()) and not self._art_checkpoint(0).is_dir():
+            raise UsageError(
+                f"The run cannot go on without Megatron's own state in {self._folder}, which the "
+                "mirror does not hold. Restore that folder, or start a new run with this one's "
+                "`latest` as train.init_adapter."
+            )
         if self._cluster and self._runtime:
             cluster = self._cluster.cluster
             self._runtime.host_mesh = await attach_controller(

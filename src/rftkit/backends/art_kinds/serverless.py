@@ -41,8 +41,8 @@ class ServerlessDriver(ArtDriver):
     ) -> None:
         for key in learner.model_dump(include={"lora_rank", "lora_alpha"}, exclude_defaults=True):
             raise UsageError(f"train.{key} is set, but the service chooses it. Remove the setting.")
-        self._record = RemoteRecord(run_dir)
-        super().__init__(backend, model, learner, run_dir, run_name=self._record.state.name)
+        super().__init__(backend, model, learner, run_dir)
+        self._run_dir = run_dir
         self.serves_while_training = True
         self._client, self._timeout = backend._client, timeout
         self._create_job = self._client.training_jobs.create
@@ -54,7 +54,10 @@ class ServerlessDriver(ArtDriver):
             }
 
     async def start(self) -> Serving:
+        # Read only now, since the mirror may have just restored it.
+        self._record = RemoteRecord(self._run_dir)
         self._record.save()
+        self._model.run_name = self._record.state.name
         async with self._explained("starting", UsageError):
             serving = await super().start()
         async with self._explained("finishing the last update"):
@@ -92,7 +95,7 @@ class ServerlessDriver(ArtDriver):
             await super().prune({*keep, self._step})
 
     async def close(self) -> None:
-        if self._record.state.throwaway and self._model.id:
+        if self._model.id and self._record.state.throwaway:
             with suppress(openai.APIError, TimeoutError):
                 await asyncio.wait_for(self._client.models.delete(model_id=self._model.id), 30)
         await super().close()
