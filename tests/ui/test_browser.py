@@ -2,12 +2,15 @@
 
 import asyncio
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import Error, expect
 
 from rftkit.store import Step, Store
+from rftkit.ui.launch import listen
+from rftkit.ui.server import Dashboard
 from tests.ui.runs import MARKUP
 from tests.ui.support import ask, chromium, dashboard
 
@@ -164,12 +167,31 @@ def test_runs_are_overlaid_and_a_drag_zooms(page, url):
     page.goto(f"{url}/#/run/tiny")
     arrive(page, "tiny")
     area = curve.locator(".u-over")
-    third = area.bounding_box()["width"] / 3
-    area.hover(position={"x": third, "y": 20})
+    middle = area.bounding_box()["width"] / 2  # of steps 1 to 3
+    area.hover(position={"x": 5, "y": 20})
     page.mouse.down()
-    area.hover(position={"x": 2 * third, "y": 20})
+    area.hover(position={"x": middle, "y": 20})
     page.mouse.up()
     expect(page).to_have_url(f"{url}/#/run/tiny?from=1&to=2")
+
+
+def test_a_search_goes_on_until_it_has_covered_the_run(page, made, monkeypatch):
+    monkeypatch.setattr("rftkit.ui.search.SECONDS", -1)  # one rollout for each request
+    done = threading.Event()
+
+    async def serve():
+        async with Dashboard([made.folder]).serving(listener):
+            await asyncio.to_thread(done.wait)
+
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as server:
+        port = listener.getsockname()[1]
+        server.submit(asyncio.run, serve())
+        try:
+            page.goto(f"http://127.0.0.1:{port}/#/run/scripted/rollouts?q=held+out&order=lowest")
+            expect(page.locator("main")).to_contain_text("2 found, all 21 searched")
+            expect(page.locator("tbody b")).to_have_text(["0", "1"])
+        finally:
+            done.set()
 
 
 def test_a_live_run_behind_a_token_updates_until_the_dashboard_stops(page, tmp_path):

@@ -107,7 +107,8 @@ def _essence(message: Json) -> tuple[str, str]:
 def _parts(message: Json) -> list[Json]:
     """One message, or the several tool results that were written into it as text."""
     role, text = message["role"], as_text(message.get("content") or "")
-    results, position = [], 0
+    results: list[Json] = []
+    position = 0
     while role == "user" and (result := _RESULT.match(text, position)):
         results.append({"role": "tool", "text": result[1], "calls": []})
         position = result.end()

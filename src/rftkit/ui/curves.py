@@ -67,7 +67,7 @@ def alarms(steps: list[Step]) -> list[Json]:
                 )
             elif len(headline) > _LONGEST_HEADLINE:
                 headline, detail = "", warning
-            new = {"detail": detail, "cause": cause, "steps": []}
+            new: Json = {"detail": detail, "cause": cause, "steps": []}
             kind = kinds.setdefault(cause or headline or warning, new)
             kind["headline"] = headline
             kind["steps"].append(step.step)
@@ -75,7 +75,7 @@ def alarms(steps: list[Step]) -> list[Json]:
 
 
 def _flat(table: Json, prefix: str = "") -> Json:
-    flat = {}
+    flat: Json = {}
     for key, value in table.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{key}.")

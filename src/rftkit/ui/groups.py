@@ -77,7 +77,7 @@ def _group(run: Run, number: int, step: Step | None) -> Json:
 def _credit(run: Run, trajectories: Sequence[Trajectory]) -> dict[str, Json]:
     """By rollout id: its reward, and its advantage or one for each turn."""
     comparison = compare(trajectories, run.rules)
-    by_turn = {}
+    by_turn: dict[int, float] = {}
     for group in comparison.groups:
         rewards = [member.reward for member in group]
         mean, scale = fmean(rewards), pstdev(rewards) + _EPSILON

@@ -41,7 +41,7 @@ async def on_demand(run_dir: Path, port: int | None) -> AsyncIterator[None]:
                 [sys.executable, "-P", "-m", "rftkit.ui", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],
-                start_new_session=True,  # Ctrl-C is for the trainer, which then ends this
+                process_group=0,  # Ctrl-C is for the trainer, which then ends this
             )
         except OSError as error:
             _warn(error)

@@ -27,7 +27,8 @@ class NotFound(Exception):
 def find_runs(folders: Sequence[Path]) -> dict[str, Path]:
     """Each run by the shortest ending of its path that tells it from the others."""
     left = {run for folder in folders for run in _runs_in(folder.resolve())}
-    named, length = {}, 1
+    named: dict[str, Path] = {}
+    length = 1
     while left:
         endings = {run: "/".join(run.parts[-length:]) for run in left}
         uses = Counter(endings.values())
