@@ -16,7 +16,7 @@ from typing import Any
 
 import art
 import numpy as np
-import tinker
+import tinker  # type: ignore[import-not-found, unused-ignore]
 from art.tinker_native import TinkerNativeBackend
 from art.tinker_native.backend import ModelState
 
@@ -65,7 +65,7 @@ class NativeBackend(TinkerNativeBackend):
         low = epsilon if epsilon is not None else 0.2 if ppo else 1.0
         high = epsilon_high if epsilon_high is not None else low if ppo else 4.0
         client, watched = state.training_client, _Watched(state.training_client)
-        state.training_client = watched  # type: ignore[assignment]
+        state.training_client = watched
         try:
             result = await super().train(
                 model,
