@@ -15,7 +15,6 @@ def show(
 ) -> None:
     """Show a run's steps, validations, warnings and reward curve."""
     from rftkit.store import Store
-    from rftkit.training.chart import reward_chart
     from rftkit.training.progress import printable
     from rftkit.training.summary import Summary
 
@@ -24,6 +23,8 @@ def show(
     if as_json:
         print(json.dumps(summary.to_json(), indent=2))
         return
+    from rftkit.training.chart import reward_chart
+
     lines = summary.history()
     can_draw = (sys.stdout.encoding or "").lower().startswith("utf")
     if can_draw and (chart := reward_chart(summary, shutil.get_terminal_size().columns)):
