@@ -1,9 +1,9 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
-EXTRAS := train,aws,strands,langchain,litellm,ray,datasets
+EXTRAS := train,aws,strands,langchain,litellm,ray,datasets,tensorboard
 SEED ?= 0
 
-.PHONY: demo install test test-full lint constraints
+.PHONY: demo install test test-full lint browser constraints
 
 demo: .venv/.train
 	$(BIN)/rftkit train examples/calculator --set train.seed=$(SEED) \
@@ -11,10 +11,10 @@ demo: .venv/.train
 
 install: .venv/.train
 
-test: lint
+test: lint browser
 	$(BIN)/pytest
 
-test-full: lint
+test-full: lint browser
 	$(BIN)/pytest -m "full or not full"
 
 lint: .venv/.dev
@@ -23,10 +23,15 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+browser:
+	@command -v chromium chromium-browser >/dev/null \
+		|| { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; } >/dev/null \
+		|| { echo "The dashboard's tests need chromium on the PATH. Install it first." >&2; exit 1; }
+
 # Pins stay as they are unless pyproject.toml rules them out or you pass UPGRADE=--upgrade.
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate \
-		--all-extras --group dev --no-emit-package rftkit $(UPGRADE) pyproject.toml -o constraints.txt
+		--extra $(EXTRAS) --group dev --no-emit-package rftkit $(UPGRADE) pyproject.toml -o constraints.txt
 
 .venv/.train: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing into .venv (with torch, several GB the first time)."

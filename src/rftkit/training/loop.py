@@ -20,7 +20,8 @@ from rftkit.training.progress import Progress
 from rftkit.training.schedule import Schedule
 from rftkit.training.services import Services
 from rftkit.training.status import Totals, set_status
-from rftkit.training.summary import best_of, describe_eval, describe_step
+from rftkit.store.standing import best_of
+from rftkit.training.summary import describe_eval, describe_step
 from rftkit.training.validation import Validator
 
 # Fewer failed groups in a row than this could be bad rows, which must not end a run.

@@ -13,7 +13,7 @@ from rftkit.errors import RunError, UsageError
 from rftkit.store import Step, Store
 from rftkit.store.database import FILE_NAME
 from rftkit.training.bucket import Bucket, Unavailable
-from rftkit.training.summary import best_of
+from rftkit.store.standing import best_of
 
 
 class Mirror:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rftkit.store import Eval, Json, Step, Store
-from rftkit.store.standing import best_of as best_of
+from rftkit.store.standing import best_of
 from rftkit.store.standing import standing
 
 
