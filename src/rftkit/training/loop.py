@@ -9,6 +9,7 @@ from statistics import fmean
 from rftkit.backends import Checkpoints, Update
 from rftkit.errors import RunError
 from rftkit.store import Failure, Step, Store
+from rftkit.store.standing import best_of
 from rftkit.tasks import TaskSet
 from rftkit.training import alarms
 from rftkit.training.collector import Collected, Collector
@@ -20,7 +21,6 @@ from rftkit.training.progress import Progress
 from rftkit.training.schedule import Schedule
 from rftkit.training.services import Services
 from rftkit.training.status import Totals, set_status
-from rftkit.store.standing import best_of
 from rftkit.training.summary import describe_eval, describe_step
 from rftkit.training.validation import Validator
 

@@ -12,8 +12,8 @@ from rftkit.backends import Checkpoints, remote
 from rftkit.errors import RunError, UsageError
 from rftkit.store import Step, Store
 from rftkit.store.database import FILE_NAME
-from rftkit.training.bucket import Bucket, Unavailable
 from rftkit.store.standing import best_of
+from rftkit.training.bucket import Bucket, Unavailable
 
 
 class Mirror:

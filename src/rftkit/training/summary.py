@@ -4,8 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rftkit.store import Eval, Json, Step, Store
-from rftkit.store.standing import best_of
-from rftkit.store.standing import standing
+from rftkit.store.standing import best_of, standing
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, redirect_stdout
 from pathlib import Path
 
-import tinker  # type: ignore[import-not-found, unused-ignore]
+import tinker
 from art.tinker.renderers import get_renderer_name
 
 from rftkit.backends.art_driver import ArtDriver

@@ -16,7 +16,7 @@ from typing import Any
 
 import art
 import numpy as np
-import tinker  # type: ignore[import-not-found, unused-ignore]
+import tinker
 from art.tinker_native import TinkerNativeBackend
 from art.tinker_native.backend import ModelState
 
