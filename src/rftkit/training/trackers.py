@@ -91,7 +91,11 @@ class WandB:
             raise LookupError("Set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline.")
 
     def _is_logged_in(self) -> bool:
-        return bool(self._library.login(prompt=False, verify=False))
+        """It cannot ask for a key, since this process has no terminal for its input."""
+        try:
+            return bool(self._library.login(verify=False))
+        except self._library.errors.UsageError:
+            return False
 
     def open(self, earlier: str | None, settings: Json) -> str:
         target, _, id_ = (earlier or "").rpartition("/")
