@@ -127,11 +127,11 @@ async def test_each_loss_has_arts_gradient_on_a_stale_batch(
     tmp_path, monkeypatch, architecture, settings, options
 ):
     model = save_model(tmp_path / "model", architecture)
-    # Weights published in 16 bits and two threads, as on a laptop, in many small chunks.
+    # Weights published in 16 bits, as most are, and many small chunks.
     AutoModelForCausalLM.from_pretrained(model).bfloat16().save_pretrained(model)
     monkeypatch.setattr(learner, "_MAX_GRADIENT_NORM", 1e9)
     settings = LearnerSettings(**settings)
-    async with served(model, tmp_path, settings, threads=2, memory_gb=1e-6) as server:
+    async with served(model, tmp_path, settings, memory_gb=1e-6) as server:
         groups = await collect(server)
         await server.train(groups)
         metrics = (await server.train(groups)).metrics

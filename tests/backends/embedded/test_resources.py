@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rftkit.backends.embedded import threads
+from rftkit.backends.embedded import cores
 from rftkit.backends.embedded.tree_model import TreeModel
 from rftkit.errors import RunError
 from rftkit.store.groups import Member
@@ -28,29 +28,15 @@ def test_cores_that_others_use_are_given_up_and_taken_back(monkeypatch):
         cpu_count=lambda: 4,
         cpu_times=lambda percpu: [SimpleNamespace(user=clock.busy / 4, nice=0, system=0)] * 4,
     )
-    monkeypatch.setattr(threads, "time", time)
-    monkeypatch.setattr(threads, "psutil", psutil)
-    cores, chosen = threads.Cores(None), []
+    monkeypatch.setattr(cores, "time", time)
+    monkeypatch.setattr(cores, "psutil", psutil)
+    share, chosen = cores.Cores(None), []
     for own, others in ((4, 0), (3, 1), (0.5, 3.5), (1, 0.2)):
         clock.wall, clock.own = clock.wall + 2, clock.own + 2 * own
         clock.busy += 2 * (own + others)
-        cores.adjust()
+        share.adjust()
         chosen.append(torch.get_num_threads())
     assert chosen == [4, 3, 1, 4]
-
-
-def test_jobs_side_by_side_split_the_threads_and_pass_on_errors():
-    seen = []
-
-    def job():
-        seen.append((torch.get_num_threads(), torch.is_grad_enabled()))
-
-    with torch.no_grad():
-        threads.side_by_side([job, job])
-    with pytest.raises(ZeroDivisionError):
-        threads.side_by_side([job, lambda: 1 / 0])
-    assert seen == [(2, False), (2, False), (2, True)]
-    assert torch.get_num_threads() == 4
 
 
 async def test_running_out_of_memory_says_what_to_lower(llama, tmp_path, monkeypatch):

@@ -58,7 +58,6 @@ class Batch:
         )
         self._sequences = torch.repeat_interleave(lengths) + 1
         self._slopes: Tensor | None = None
-        # No running totals, because two threads may be in `loss` at once.
         self._gaps, self._entropies = torch.zeros(2, len(tokens))
         self._losses: list[float] = []
         self._kl: dict[str, float] = {}

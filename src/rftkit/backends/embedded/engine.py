@@ -14,9 +14,9 @@ import torch
 from llguidance import LLMatcher
 
 from rftkit.backends.embedded.chat import BadRequest
+from rftkit.backends.embedded.cores import Cores
 from rftkit.backends.embedded.distribution import Distribution, LogProbs
 from rftkit.backends.embedded.network import Context, Decoder
-from rftkit.backends.embedded.threads import Cores
 
 T = TypeVar("T")
 

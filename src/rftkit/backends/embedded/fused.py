@@ -76,8 +76,7 @@ class _FusedLayer(nn.Module):
         return self._narrow(gated).add_(rows)
 
 
-# Every layer of a pass is given the same two tensors, and two passes may be under way.
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=1)  # every layer of a pass is given the same two tensors
 def _as_complex(cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1] // 2
     return torch.complex(cos[0, :, None, :half], sin[0, :, None, :half])

@@ -9,7 +9,6 @@ owns those tokens runs. So only one chunk's activations exist at a time, however
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from torch import Tensor
 
 from rftkit.backends.embedded.attention import Branch, Slots, shared_length
 from rftkit.backends.embedded.network import Example, Objective
-from rftkit.backends.embedded.threads import side_by_side
 from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel
 
 # Logits are as wide as the vocabulary, so only this many rows of them exist at once.
@@ -26,7 +24,7 @@ _LOGIT_ROWS = 64
 
 @dataclass
 class _Tree:
-    """Nodes are numbered depth first, from sorted examples. A path lists node numbers."""
+    """Nodes are numbered depth first. A branch's path lists node numbers."""
 
     tokens: list[int]
     branches: list[Branch]
@@ -36,8 +34,9 @@ class _Tree:
     def of(cls, examples: Sequence[Example]) -> "_Tree":
         tree = cls([], [], defaultdict(list))
         previous = path = np.empty(0, np.int64)
-        for example in examples:
-            tokens, targets = example.tokens, example.targets
+        # The last trained token is only predicted, and nothing after it matters.
+        inputs = [(e.tokens[: max(e.targets)], e.targets) for e in examples if e.targets]
+        for tokens, targets in sorted(inputs, key=lambda pair: pair[0]):
             shared = shared_length(previous, previous := np.array(tokens))
             path = np.append(path[:shared], len(tree.tokens) + np.arange(len(tokens) - shared))
             if new := tokens[shared:]:
@@ -116,27 +115,7 @@ class _ChunkMemory:
 def backpropagate_tree(
     model: TreeModel, examples: Sequence[Example], objective: Objective, chunk_tokens: int
 ) -> None:
-    # The last trained token is only predicted, and nothing after it matters.
-    inputs = [Example(e.tokens[: max(e.targets)], e.targets) for e in examples if e.targets]
-    inputs.sort(key=lambda example: example.tokens)
-    two_cores = model.device.type == "cpu" and torch.get_num_threads() % 2 == 0
-    trees = [_Tree.of(part) for part in (_halves(inputs) if two_cores else [inputs])]
-    limit = chunk_tokens // len(trees)
-    side_by_side([partial(_backpropagate, model, tree, objective, limit) for tree in trees])
-
-
-def _halves(examples: list[Example]) -> list[list[Example]]:
-    """Two parts of about equal work, unless too much would be computed in both."""
-    tokens = [np.array(example.tokens) for example in examples]
-    shared = np.array([0, *map(shared_length, tokens, tokens[1:])])
-    own = np.array([len(each) for each in tokens]) - shared
-    before = own.cumsum() - own
-    longer = np.maximum(before, own.sum() - before + shared)
-    cut = int(longer.argmin())
-    return [examples[:cut], examples[cut:]] if longer[cut] < 0.6 * own.sum() else [examples]
-
-
-def _backpropagate(model: TreeModel, tree: _Tree, objective: Objective, chunk_tokens: int) -> None:
+    tree = _Tree.of(examples)
     trunk = _Trunk(model, tree, chunk_tokens)
     for chunk in reversed(list(tree.chunks(chunk_tokens))):
         path, tokens = chunk[0]

@@ -1,12 +1,10 @@
-"""How many of the CPU's cores torch uses, and for what.
+"""How many of the CPU's cores torch uses.
 
-Torch's threads meet at the end of every operation. Small operations therefore gain little from
-them, and a single thread that must wait for a core holds up all the others, thousands of times.
+Torch's threads meet at the end of every operation. One thread that must wait for a core therefore
+holds up all the others, thousands of times a second, and fewer threads are far faster.
 """
 
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
@@ -40,22 +38,3 @@ class Cores:
         ours = [times[cpu] for cpu in self._cpus if cpu < len(times)]
         busy = sum(cpu.user + cpu.nice + cpu.system for cpu in ours)
         return float(time.monotonic() * len(self._cpus) - busy + time.process_time())
-
-
-def side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
-    """Run jobs at once, each with its share of this thread's cores."""
-    threads, gradients = torch.get_num_threads(), torch.is_grad_enabled()
-
-    def run(job: Callable[[], None]) -> None:
-        torch.set_num_threads(threads // len(jobs))
-        with torch.set_grad_enabled(gradients):
-            job()
-
-    try:
-        with ThreadPoolExecutor(thread_name_prefix="rftkit-learner") as pool:
-            others = [pool.submit(run, job) for job in jobs[1:]]
-            run(jobs[0])
-        for other in others:
-            other.result()
-    finally:
-        torch.set_num_threads(threads)
