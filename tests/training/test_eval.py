@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +13,7 @@ from rftkit.training.evaluation import evaluate
 from tests.fake_llm import FakeLLM, last_reply
 from tests.fake_vllm import Reply
 from tests.training.agents import graded, in_turn, unrewarded
-from tests.training.support import ScriptedBackend, ask, config_for, run_with
+from tests.training.support import ScriptedBackend, ask, config_for, run_with, varied
 
 
 @pytest.mark.parametrize(
@@ -40,11 +39,12 @@ def test_pass_rates_equal_the_average_over_every_draw(k, passes):
 @pytest.fixture
 async def run_dir(tmp_path, backend):
     """A run whose best checkpoint is 1 and whose latest is 2."""
-    await run_with(tmp_path, backend, graded(len), validation="wxyz", train={"steps": 0})
+    await run_with(tmp_path, backend, varied, validation="wxyz", train={"steps": 2})
     checkpoints = Checkpoints(tmp_path / "run")
     for step, name in ((1, "best"), (2, "latest")):
         with checkpoints.writing(step) as folder:
             (folder / "adapter_config.json").write_text(json.dumps({"r": step, "lora_alpha": 16}))
+            (folder / "adapter_model.safetensors").touch()
         checkpoints.link(name, step)
     return tmp_path / "run"
 
@@ -87,7 +87,7 @@ async def test_the_table_matches_values_worked_out_by_hand(run_dir, vllm):
         assert text in str(card)
 
 
-@pytest.mark.parametrize(("name", "step"), [("best", 1), ("latest", 2), ("0002", 2)])
+@pytest.mark.parametrize(("name", "step"), [("best", 1), ("latest", 2), ("2", 2)])
 async def test_any_checkpoint_is_read_and_the_run_is_unchanged(run_dir, vllm, name, step):
     def contents():
         # SQLite makes two side files for any reader.
@@ -97,7 +97,8 @@ async def test_any_checkpoint_is_read_and_the_run_is_unchanged(run_dir, vllm, na
     backends = serving(vllm, **{f"step{n}": dict.fromkeys("wxyz", str(n)) for n in range(3)})
     config, before = config_for(run_dir.parent, validation="wxyz"), contents()
     card = await evaluate(config, run_dir, name, agent=graded(float), backends=backends)
-    assert (card.models[1].reward.mean, int(Path(card.models[1].source).name)) == (step, step)
+    assert card.models[1].reward.mean == step
+    assert card.models[1].source == f"{run_dir} after step {step}"
     assert "is better than the base model" in str(card)
     assert contents() == before
 

@@ -96,6 +96,11 @@ class LearnerSettings(BaseModel):
     clip_high: float | None = Field(default=None, ge=0)
     kl_penalty: float = Field(default=0, ge=0)
 
+    @property
+    def vllm_rank(self) -> int:
+        """vLLM takes only these as `max_lora_rank`, and by default refuses a rank above 16."""
+        return min(rank for rank in (8, 16, 32, 64, 128, 256, 320, 512) if rank >= self.lora_rank)
+
     def loss_keywords(self) -> dict[str, Any]:
         """The loss settings that differ from the defaults, as keywords of ART's `train`."""
         changed = self.model_dump(include=set(LOSS_KEYWORDS), exclude_defaults=True)

@@ -16,8 +16,8 @@ def eval(
         Path | None,
         typer.Option(help="The run to read.", show_default="runs/default beside the config"),
     ] = None,
-    checkpoint: Annotated[
-        str | None, typer.Option(help="best, latest or a checkpoint's number.", show_default="best")
+    step: Annotated[
+        str | None, typer.Option(help="best, latest or a number.", show_default="best")
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="A LiteLLM model to measure too, as a yardstick.")
@@ -55,7 +55,7 @@ def eval(
 
         yardstick = Yardstick(model, api_base, api_key_env)
     # A yardstick is of use before there is any run.
-    run = folder if run_dir or checkpoint or not model or (folder / "best").exists() else None
-    work = evaluate(loaded, run, checkpoint or "best", yardstick=yardstick, limit=limit)
+    run = folder if run_dir or step or not model or (folder / "best").exists() else None
+    work = evaluate(loaded, run, step or "best", yardstick=yardstick, limit=limit)
     card = run_until_stopped(work)
     print(json.dumps(card.to_json(), indent=2) if as_json else printable(str(card)))

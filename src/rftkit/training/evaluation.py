@@ -1,14 +1,14 @@
 """Compares the base model with a checkpoint or a yardstick, in a scratch folder."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rftkit.backends import Backend, Checkpoints
+from rftkit.backends import Backend
 from rftkit.backends.kinds import KINDS
 from rftkit.backends.remote import RemoteRecord
 from rftkit.errors import RunError, UsageError
@@ -23,6 +23,7 @@ from rftkit.training.progress import Progress
 from rftkit.training.run import backend_for
 from rftkit.training.scorecard import Score, Scorecard, by_reward, task_means
 from rftkit.training.services import Agent, Services, start_services
+from rftkit.training.trained import trained
 from rftkit.training.validation import Samples, Validator, floor_of, has_rewards, marks, wins
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class _Entrant:
 async def evaluate(
     config: Config,
     run_dir: Path | None,
-    checkpoint: str = "best",
+    step: str = "best",
     *,
     yardstick: "Yardstick | None" = None,
     limit: int | None = None,
@@ -48,18 +49,23 @@ async def evaluate(
     backends: Callable[[Config, Path], Backend] = backend_for,
 ) -> Scorecard:
     """Measure the base model, a checkpoint of the run if one is named, and the yardstick if any."""
-    with tempfile.TemporaryDirectory(prefix="rftkit-eval-") as name, Progress() as progress:
-        scratch, recorded = Path(name), _identity_of(run_dir, config)
-        if run_dir:
-            _require_adapters(run_dir, recorded, config)
-        source = run_dir and _find_checkpoint(run_dir, checkpoint)
-        tuned = source and _with_adapter(config, source, scratch / "adapter")
-        tasks = await _validation_tasks(config, run_dir, scratch, recorded, progress)
-        trial = _Trial(tasks[:limit], scratch, progress, agent, backends)
+    recorded = _identity_of(run_dir, config)
+    if run_dir:
+        _require_adapters(run_dir, recorded, config)
+    with (
+        tempfile.TemporaryDirectory(prefix="rftkit-eval-") as name,
+        trained(run_dir, step) if run_dir else nullcontext() as model,
+        Progress() as progress,
+    ):
+        tasks = await _validation_tasks(config, run_dir, Path(name), recorded, progress)
+        trial = _Trial(tasks[:limit], Path(name), progress, agent, backends)
         plain = _with_train(config, init_adapter=None)
         entrants = await trial.run(plain, "base", config.model, yardstick)
-        if tuned:
-            entrants[1:1] = await trial.run(tuned, "tuned", str(source), None)
+        if model:
+            shape = {"lora_rank": model.rank, "lora_alpha": model.alpha}
+            tuned = _with_train(config, init_adapter=str(model.adapter), **shape)
+            source = f"{run_dir} after step {model.step}"
+            entrants[1:1] = await trial.run(tuned, "tuned", source, None)
         scores = await _scores(entrants, config)
         return Scorecard(len(trial.tasks), config.eval.samples, config.eval.temperature, scores)
 
@@ -90,33 +96,6 @@ def _require_adapters(run_dir: Path, recorded: Json, config: Config) -> None:
             f"The {config.backend.kind} backend cannot load the adapters in {run_dir}. "
             f'Measure them with backend.kind = "{trained_on}".'
         )
-
-
-def _find_checkpoint(run_dir: Path, name: str) -> Path:
-    checkpoints = Checkpoints(run_dir)
-    step = (run_dir / name).resolve().name if name in ("best", "latest") else name
-    if step.isdecimal() and int(step) in checkpoints.steps():
-        return checkpoints.open(int(step))
-    if not (kept := checkpoints.steps()):
-        raise UsageError(
-            f"{run_dir} has no checkpoint yet. Run `rftkit train` first. If an art.Backend of your "
-            "own holds the weights, `rftkit show` has the run's validation results."
-        )
-    raise UsageError(
-        f"{run_dir} has no checkpoint {name!r}. "
-        f"Choose best, latest or one of these: {', '.join(map(str, kept))}."
-    )
-
-
-def _with_adapter(config: Config, source: Path, copy: Path) -> Config:
-    """The adapter is copied, since a run that is still training may delete it."""
-    try:
-        shutil.copytree(source, copy, ignore=shutil.ignore_patterns("optimizer*"))
-        shape = json.loads((copy / "adapter_config.json").read_bytes())
-        rank, alpha = shape["r"], shape["lora_alpha"]
-    except (OSError, ValueError, KeyError) as error:
-        raise UsageError(f"Cannot read the checkpoint {source}: {error}") from None
-    return _with_train(config, init_adapter=str(copy), lora_rank=rank, lora_alpha=alpha)
 
 
 def _with_train(config: Config, **changes: object) -> Config:

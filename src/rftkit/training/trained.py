@@ -1,4 +1,4 @@
-"""One checkpoint of a run, taken out to be exported or served."""
+"""One checkpoint of a run, taken out to be measured, exported or served."""
 
 import json
 import shutil
@@ -83,7 +83,7 @@ def _take(run_dir: Path, which: str, copy: Path) -> Trained:
     return Trained(
         copy,
         # Unlike the config's, this name does not depend on where the config was.
-        shape["base_model_name_or_path"] or config["model"],
+        shape.get("base_model_name_or_path") or config["model"],
         shape["r"],
         shape["lora_alpha"],
         config,

@@ -9,8 +9,6 @@ from rftkit.backends.kinds import KINDS
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.errors import UsageError
 
-# The only values that vLLM takes for `max_lora_rank`. Its default of 16 refuses larger adapters.
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _OURS = {
     "model": "model",
     "served_model_name": "model",
@@ -46,9 +44,7 @@ def model_config(settings: BackendSettings, learner: LearnerSettings, window: in
     """An `art.dev.InternalModelConfig`."""
     for key in sorted(_OURS.keys() & settings.engine_args):
         raise UsageError(f"backend.engine_args.{key} follows from {_OURS[key]}. Remove it.")
-    engine: dict[str, Any] = {
-        "max_lora_rank": min(r for r in _VLLM_RANKS if r >= learner.lora_rank)
-    }
+    engine: dict[str, Any] = {"max_lora_rank": learner.vllm_rank}
     config: dict[str, Any] = {"engine_args": engine, "init_args": {}}
     if window:
         engine["max_model_len"] = config["init_args"]["max_seq_length"] = window

@@ -14,7 +14,6 @@ from rftkit.backends.vllm.client import Client
 from rftkit.errors import UsageError
 
 _OURS = ("--host", "--port", "--uds", "--api-key", "--model", "--served-model-name")
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
 _LOG_LINES = 20
 
 
@@ -92,7 +91,7 @@ class OwnServer:
     def _arguments(self, port: int, window: int) -> list[str]:
         defaults: dict[str, list[object]] = {
             "--enable-lora": [],
-            "--max-lora-rank": [next(r for r in _RANKS if r >= self._learner.lora_rank)],
+            "--max-lora-rank": [self._learner.vllm_rank],
             "--max-loras": [2],  # with overlap, two policy steps are sampled at once
             "--max-model-len": [window],
             "--seed": [self._learner.seed % 2**32],
