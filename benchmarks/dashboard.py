@@ -7,8 +7,8 @@ The run is synthetic, and written through the real store: each rollout has two t
 
 pages     From the change of address until Chromium has drawn the page. The slowest of three.
 training  The real loop goes on with that run, over a scripted model, so its steps are all CPU time
-          in the trainer. In alternate spells nobody browses, or a client asks for every page and
-          search in turn without a pause, from the dashboard that `rftkit train` serves.
+          in the trainer. In turn nobody browses, or a client asks for every page and search from
+          the dashboard that `rftkit train` serves: first one a second, then without a pause.
 """
 
 import argparse
@@ -50,6 +50,8 @@ DRAW = """address => new Promise(done => {
 
 chance = random.Random(0)
 WORDS = sorted({"".join(chance.choices(string.ascii_lowercase, k=5)) for _ in range(5000)})
+
+PAUSES = {"nobody browsing": 0.1, "a page every second": 1, "pages without a pause": 0}
 
 
 def two_turns():
@@ -169,7 +171,7 @@ def time_training(folder, steps, requests, spells, seconds):
     with listen("127.0.0.1", 0) as free:
         port = free.getsockname()[1]
     trainer = multiprocessing.get_context("spawn").Process(target=train, args=(folder, steps, port))
-    upcoming, answers, spans = itertools.cycle(requests), [], {False: [], True: []}
+    upcoming, answers, spans = itertools.cycle(requests), [], {pace: [] for pace in PAUSES}
 
     def browse():
         began = time.perf_counter()
@@ -184,22 +186,24 @@ def time_training(folder, steps, requests, spells, seconds):
             while latest() < steps + 2:
                 assert trainer.is_alive()
                 time.sleep(0.1)
-            for browsing in [False, True] * spells:
+            for pace in [*PAUSES] * spells:
                 first, end = latest(), time.monotonic() + seconds
                 while time.monotonic() < end or latest() < first + 2:
                     assert trainer.is_alive()
-                    browse() if browsing else time.sleep(0.1)
-                spans[browsing] += range(first + 2, latest() + 1)
+                    if pace != "nobody browsing":
+                        browse()
+                    time.sleep(PAUSES[pace])
+                spans[pace] += range(first + 2, latest() + 1)
             taken = {step.step: step.seconds for step in store.steps()}
         children = psutil.Process(trainer.pid).children()
         megabytes = sum(child.memory_info().rss for child in children) / 2**20
     finally:
         trainer.kill()
         trainer.join()
-    alone, browsed = (median(taken[step] for step in spans[key]) for key in (False, True))
-    print(f"step with nobody browsing: {alone:.3f} s, the median of {len(spans[False])}")
-    print(f"step while browsing: {browsed:.3f} s, the median of {len(spans[True])}")
-    print(f"ratio: {browsed / alone:.2f} (target: 1, within noise)")
+    typical = {pace: median(taken[step] for step in spans[pace]) for pace in PAUSES}
+    for pace, step_seconds in typical.items():
+        ratio = step_seconds / typical["nobody browsing"]
+        print(f"{pace}: {step_seconds:.3f} s a step ({ratio:.2f}), median of {len(spans[pace])}")
     print(f"first answer, which starts the dashboard: {1000 * answers[0]:.0f} ms")
     print(f"slowest of {len(answers) - 1} later answers: {1000 * max(answers[1:]):.0f} ms")
     print(f"the dashboard's process: {megabytes:.0f} MB")

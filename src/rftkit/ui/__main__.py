@@ -17,5 +17,5 @@ async def _serve(run_dir: Path, listener: socket.socket, trainer: int) -> None:
 
 
 if __name__ == "__main__":
-    os.nice(5)  # Where cores are short, training comes first, though not so far that pages stall.
+    os.nice(10)  # Where cores are short, training comes first, but not so far that pages stall.
     asyncio.run(_serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])))

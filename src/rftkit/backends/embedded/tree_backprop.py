@@ -19,7 +19,7 @@ from rftkit.backends.embedded.network import Example, Objective
 from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel
 
 # Logits are as wide as the vocabulary, so only this many rows of them exist at once.
-_LOGIT_ROWS = 64
+_LOGIT_ROWS = 128
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Finds the function that `agent.target` names."""
 
+import contextlib
 import hashlib
 import importlib
 import importlib.machinery
@@ -27,6 +28,10 @@ def load_handler(target: str, root: Path) -> Handler:
     """Import `file.py:function` or `module:function`, either of them relative to `root`."""
     source, _, name = target.rpartition(":")
     module = _import(source, root)
+    if "openai" in sys.modules:
+        # Its client imports half a second of modules on first use. Now, the model is still loading.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("openai.resources")
     handler: Any = module
     for part in name.split("."):
         if not hasattr(handler, part):
