@@ -39,7 +39,7 @@ def test_pass_rates_equal_the_average_over_every_draw(k, passes):
 @pytest.fixture
 async def run_dir(tmp_path, backend):
     """A run whose best checkpoint is 1 and whose latest is 2."""
-    await run_with(tmp_path, backend, varied, validation="wxyz", train={"steps": 2})
+    await run_with(tmp_path, backend, varied(), validation="wxyz", train={"steps": 2})
     checkpoints = Checkpoints(tmp_path / "run")
     for step, name in ((1, "best"), (2, "latest")):
         with checkpoints.writing(step) as folder:

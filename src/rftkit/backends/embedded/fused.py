@@ -45,13 +45,11 @@ class _FusedLayer(nn.Module):
         order = torch.arange(sum(self._heads) * self._head_size).view(-1, self._head_size)
         order[: -self._heads[2]] = order[: -self._heads[2], paired]
         self._head_norms = [
-            norm and (norm.weight.data[paired], norm.variance_epsilon)
-            for norm in (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+            _rms_norm(getattr(attention, name), paired)
+            for name in ("q_norm", "k_norm")
+            if hasattr(attention, name)
         ]
-        self._norms = [
-            (norm.weight.data, norm.variance_epsilon)
-            for norm in (layer.input_layernorm, layer.post_attention_layernorm)
-        ]
+        self._norms = [_rms_norm(layer.input_layernorm), _rms_norm(layer.post_attention_layernorm)]
         self._to_heads = lora.join(inputs, order.flatten()).project
         self._from_heads: Callable[[Tensor], Tensor] = attention.o_proj.project
         self._widen = lora.join([mlp.gate_proj, mlp.up_proj]).project
@@ -66,13 +64,17 @@ class _FusedLayer(nn.Module):
         **unused: object,
     ) -> Tensor:
         rows = states.flatten(0, -2)
-        heads = self._to_heads(_norm(rows, *self._norms[0])).view(len(rows), -1, self._head_size)
-        query, key, value = heads.split_with_sizes(self._heads, 1)
-        turn = _as_complex(*position_embeddings)
-        query, key = map(_rotated, (query, key), self._head_norms, (turn, turn))
+        heads = self._to_heads(self._norms[0](rows)).view(len(rows), -1, self._head_size)
+        queries, keys, values = self._heads
+        both, value = heads.split_with_sizes([queries + keys, values], 1)
+        if self._head_norms:
+            parts = zip(self._head_norms, both.split_with_sizes([queries, keys], 1), strict=True)
+            both = torch.cat([norm(part) for norm, part in parts], 1)
+        both = _rotated(both, _as_complex(*position_embeddings))
+        query, key = both.split_with_sizes([queries, keys], 1)
         attended = tree_pass.attend(query, key, value, self._scale).flatten(1)
         rows = self._from_heads(attended).add_(rows)
-        gated = _gate(self._widen(_norm(rows, *self._norms[1])))
+        gated = _gate(self._widen(self._norms[1](rows)))
         return self._narrow(gated).add_(rows)
 
 
@@ -82,25 +84,29 @@ def _as_complex(cos: Tensor, sin: Tensor) -> Tensor:
     return torch.complex(cos[0, :, None, :half], sin[0, :, None, :half])
 
 
-def _rotated(heads: Tensor, norm: tuple[Tensor, float] | None, turn: Tensor) -> Tensor:
-    if norm:
-        heads = _norm(heads, *norm)
+def _rotated(heads: Tensor, turn: Tensor) -> Tensor:
     pairs = torch.view_as_complex(heads.view(*heads.shape[:2], -1, 2))
     return torch.view_as_real(pairs * turn).flatten(2)
 
 
-def _norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if rows.requires_grad:
-        normed: Tensor = _Norm.apply(rows, weight, epsilon)
-        return normed
-    return (rows * _inverse_rms(rows, epsilon)).mul_(weight)
+def _rms_norm(norm: Any, order: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """The square root of the width is moved into the constants, which saves two operations."""
+    weight = norm.weight.data if order is None else norm.weight.data[order]
+    floor = torch.tensor((len(weight) * norm.variance_epsilon) ** 0.5)
+    weight = weight * len(weight) ** 0.5
+
+    def normed(rows: Tensor) -> Tensor:
+        if rows.requires_grad:
+            result: Tensor = _Norm.apply(rows, weight, floor)
+            return result
+        return (rows * weight).div_(_length(rows, floor))
+
+    return normed
 
 
-def _inverse_rms(rows: Tensor, epsilon: float) -> Tensor:
+def _length(rows: Tensor, floor: Tensor) -> Tensor:
     length: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-    return (
-        torch.full_like(length, epsilon).addcmul_(length, length, value=1 / rows.shape[-1]).rsqrt_()
-    )
+    return length.hypot_(floor)
 
 
 def _gate(both: Tensor) -> Tensor:
@@ -113,17 +119,17 @@ def _gate(both: Tensor) -> Tensor:
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = _inverse_rms(rows, epsilon)
-        ctx.save_for_backward(rows, scale, weight)
-        return (rows * scale).mul_(weight)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, floor: Tensor) -> Tensor:
+        length = _length(rows, floor)
+        ctx.save_for_backward(rows, length, weight)
+        return (rows * weight).div_(length)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        rows, scale, weight = ctx.saved_tensors
+        rows, length, weight = ctx.saved_tensors
         gradient = gradients[0] * weight
-        along = (gradient * rows).mean(-1, keepdim=True).mul_(scale.square())
-        return gradient.addcmul_(rows, along, value=-1).mul_(scale), None, None
+        along = (gradient * rows).sum(-1, keepdim=True).div_(length.square())
+        return gradient.addcmul_(rows, along, value=-1).div_(length), None, None
 
 
 class _Gate(torch.autograd.Function):
