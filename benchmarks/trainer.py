@@ -134,6 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(shared.WORK)}")
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--rounds", type=int, default=3, help="of ours; the median one counts")
     parser.add_argument("--scaling", action="store_true", help="leave TRL out")
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -145,8 +146,13 @@ def main() -> None:
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         for work in works:
-            mine = results[work] = ours(work, steps, Path(scratch, work))
-            report(work, "rftkit", mine)
+            # Our run is over in half a minute, so one busy spell of a shared host could decide it.
+            rounds = range(1 if options.scaling else options.rounds)
+            runs = [ours(work, steps, Path(scratch, f"{work}-{round_}")) for round_ in rounds]
+            for run in runs:
+                report(work, "rftkit", run)
+            runs.sort(key=lambda run: sum(run.seconds))
+            mine = results[work] = runs[len(runs) // 2]
             if not options.scaling:
                 peer = trl(work, steps, Path(scratch, f"{work}-trl"))
                 report(work, "TRL", peer)
