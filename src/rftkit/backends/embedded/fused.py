@@ -96,10 +96,12 @@ def _rms_norm(norm: Any, order: Tensor | None = None) -> Callable[[Tensor], Tens
     weight = weight * len(weight) ** 0.5
 
     def normed(rows: Tensor) -> Tensor:
+        result: Tensor
         if rows.requires_grad:
-            result: Tensor = _Norm.apply(rows, weight, floor)
-            return result
-        return (rows * weight).div_(_length(rows, floor))
+            result = _Norm.apply(rows, weight, floor)
+        else:
+            result = (rows * weight).div_(_length(rows, floor))
+        return result
 
     return normed
 
