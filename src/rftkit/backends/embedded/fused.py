@@ -107,8 +107,8 @@ def _rms_norm(norm: Any, order: Tensor | None = None) -> Callable[[Tensor], Tens
 
 
 def _length(rows: Tensor, floor: Tensor) -> Tensor:
-    length: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-    return length.hypot_(floor)
+    length: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).hypot_(floor)
+    return length
 
 
 def _gate(both: Tensor) -> Tensor:
