@@ -91,17 +91,15 @@ def _rotated(heads: Tensor, turn: Tensor) -> Tensor:
 
 def _rms_norm(norm: Any, order: Tensor | None = None) -> Callable[[Tensor], Tensor]:
     """The square root of the width is moved into the constants, which saves two operations."""
-    weight = norm.weight.data if order is None else norm.weight.data[order]
+    weight: Tensor = norm.weight.data if order is None else norm.weight.data[order]
     floor = torch.tensor((len(weight) * norm.variance_epsilon) ** 0.5)
     weight = weight * len(weight) ** 0.5
 
     def normed(rows: Tensor) -> Tensor:
-        result: Tensor
         if rows.requires_grad:
-            result = _Norm.apply(rows, weight, floor)
-        else:
-            result = (rows * weight).div_(_length(rows, floor))
-        return result
+            result: Tensor = _Norm.apply(rows, weight, floor)
+            return result
+        return (rows * weight).div_(_length(rows, floor))
 
     return normed
 
