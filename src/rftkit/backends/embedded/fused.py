@@ -99,7 +99,7 @@ def _rms_norm(norm: Any, order: Tensor | None = None) -> Callable[[Tensor], Tens
         if rows.requires_grad:
             result: Tensor = _Norm.apply(rows, weight, floor)
             return result
-        return (rows * weight).div_(_length(rows, floor))
+        return rows.mul(weight).div_(_length(rows, floor))
 
     return normed
 
