@@ -83,20 +83,22 @@ class Batch:
 
     def loss(self, logits: Tensor, predicts: list[list[int]]) -> Tensor:
         """These targets' share of the batch's loss, or something with the same gradient."""
-        targets, current, entropy = self._score(logits, predicts)
+        targets, current, logprobs = self._score(logits, predicts)
         gap = current.detach() - self._sampled_logprobs[targets]
-        self._gaps[targets], self._entropies[targets] = gap, entropy.cpu()
+        self._gaps[targets], self._entropies[targets] = gap, logprobs.entropy().cpu()
         if self._slopes is None:
             return self._art_loss(targets, current, None)
         return current @ self._slopes[targets]
 
-    def _score(self, logits: Tensor, predicts: list[list[int]]) -> tuple[list[int], Tensor, Tensor]:
-        """The targets that these logits predict, with their logprobs and entropies."""
+    def _score(
+        self, logits: Tensor, predicts: list[list[int]]
+    ) -> tuple[list[int], Tensor, LogProbs]:
+        """The targets that these logits predict, their logprobs, and the distributions."""
         targets = [target for some in predicts for target in some]
         tokens = self._tokens[targets].to(logits.device)
         pairs = [(row, self._distributions[t]) for row, some in enumerate(predicts) for t in some]
         logprobs = LogProbs(logits, pairs, tokens)
-        return targets, logprobs.of(tokens).cpu(), logprobs.entropy()
+        return targets, logprobs.of(tokens).cpu(), logprobs
 
     @torch.no_grad()
     def _scores(self, run: Pass) -> Tensor:
