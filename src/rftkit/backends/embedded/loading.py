@@ -136,7 +136,7 @@ def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
         second, _ = tree.states([Branch(np.arange(8), one[2:]), fork], memory)
         found = tree.logits(torch.cat([first, second])).float()
     error = (found - expected).norm() / expected.norm()
-    if not memory.layers or not error < (5e-4 if model.dtype == torch.float32 else 5e-2):
+    if not memory.layers or not error < (1e-4 if model.dtype == torch.float32 else 5e-2):
         raise NotImplementedError("a tree mask changes its output")
     return tree, memory.bytes_per_slot + first[0].nbytes
 
