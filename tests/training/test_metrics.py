@@ -4,14 +4,17 @@ import json
 import struct
 import subprocess
 import sys
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
 
 from rftkit.errors import UsageError
 from rftkit.training import metrics
+from rftkit.training.checkup import check
+from rftkit.training.run import run
 from tests.dispatch.peers import python_with
-from tests.training.support import ScriptedBackend, run_with, varied
+from tests.training.support import ScriptedBackend, config_for, run_with, varied
 
 BROKEN = """
 import time
@@ -114,11 +117,26 @@ async def test_a_broken_tracker_stops_nothing_and_catches_up_later(
     assert tensorboard_curves(tmp_path / "run") == curves_of(summary)
 
 
-async def test_a_missing_package_is_named_before_any_rollout(tmp_path, vllm, monkeypatch):
+@pytest.mark.parametrize("command", ["train", "check"])
+async def test_a_missing_package_is_named_before_the_model_loads(
+    tmp_path, backend, monkeypatch, command
+):
     stand_in(tmp_path, monkeypatch, "raise ModuleNotFoundError('No module named tensorboardX')")
+    config = config_for(tmp_path, metrics={"tensorboard": True})
+    backend.start = AsyncMock(wraps=backend.start)
     with pytest.raises(UsageError, match=r"pip install 'rftkit\[tensorboard\]'"):
-        await train(tmp_path, vllm, 1, tensorboard=True)
-    assert not vllm.requests
+        if command == "train":
+            await run(config, tmp_path / "run", backend, varied())
+        else:
+            await check(config, agent=varied(), backends=lambda *_: backend)
+    assert not backend.start.called
+
+
+async def test_a_check_sends_nothing(tmp_path, backend, monkeypatch):
+    stand_in(tmp_path, monkeypatch, f"SummaryWriter = lambda *_, **__: open('{tmp_path}/w', 'x')")
+    config = config_for(tmp_path, metrics={"tensorboard": True})
+    found = await check(config, agent=varied(), backends=lambda *_: backend)
+    assert not found.problems and not (tmp_path / "w").exists()
 
 
 @pytest.mark.full

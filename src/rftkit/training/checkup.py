@@ -19,6 +19,7 @@ from rftkit.training.collector import Collected, Collector
 from rftkit.training.concurrency import first_of
 from rftkit.training.config import Config
 from rftkit.training.failures import explain
+from rftkit.training.metrics import require_trackers
 from rftkit.training.progress import Progress
 from rftkit.training.run import backend_for, require_overlap, sampling_warnings
 from rftkit.training.schedule import Schedule
@@ -80,6 +81,7 @@ async def check(
 ) -> Checkup:
     with tempfile.TemporaryDirectory(prefix="rftkit-check-") as name, Progress() as progress:
         scratch, small = Path(name), _scaled_down(config, groups)
+        await require_trackers(config, scratch)
         tasks = await load_tasks(
             small.tasks, root=config.root, run_dir=scratch, seed=config.train.seed
         )

@@ -30,15 +30,31 @@ _QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 _SENT_LATER = "Run the same command later to send what it lacks."
 
 
+async def require_trackers(config: Config, run_dir: Path) -> None:
+    """Raises `UsageError` if a tracker lacks its package, its address or its key."""
+
+    async def require(kind: str, target: object) -> None:
+        child = _Child(kind, target, run_dir)
+        try:
+            await child.spawn()
+        except _Trouble as trouble:
+            fix = f" Run: pip install 'rftkit[{kind}]'" if trouble.missing else ""
+            raise UsageError(f"metrics.{kind} cannot be used. {trouble}.{fix}") from None
+        finally:
+            await child.kill()
+
+    await all_of(require(kind, target) for kind, target in config.metrics if target)
+
+
 class Metrics:
-    """Keeps the configured trackers up to date while its `async with` block runs."""
+    """Keeps the configured trackers up to date while the block of `sending` runs."""
 
     def __init__(self, config: Config, store: Store, warn: Callable[[str], None]) -> None:
-        wanted = {kind: target for kind, target in config.metrics if target}
         self._store, self._points = store, list[Json]()
         self._feeds = [
             _Feed(kind, target, _settings(config), self._points, store, warn)
-            for kind, target in wanted.items()
+            for kind, target in config.metrics
+            if target
         ]
 
     def add(self, record: Step | Eval) -> None:
@@ -50,13 +66,13 @@ class Metrics:
 
     @asynccontextmanager
     async def sending(self) -> AsyncIterator[None]:
-        """Raises `UsageError` at once if a tracker lacks its package or its key."""
         records: list[Step | Eval] = [*self._store.steps(), *self._store.evals()]
         for record in sorted(records, key=lambda each: each.step):
             self.add(record)
+        for feed in self._feeds:
+            feed.start()
         status = "failed"
         try:
-            await all_of(feed.start() for feed in self._feeds)
             yield
             status = "completed"
         except asyncio.CancelledError:
@@ -70,6 +86,50 @@ class _Trouble(Exception):
     def __init__(self, error: str, missing: bool = False) -> None:
         super().__init__(scrub(error).rstrip("."))
         self.missing = missing
+
+
+class _Child:
+    """The process that runs one tracker's library."""
+
+    def __init__(self, kind: str, target: object, run_dir: Path) -> None:
+        self._setup = {"kind": kind, "target": target, "run_dir": str(run_dir.resolve())}
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def spawn(self) -> None:
+        """The child imports its library and checks its set-up. It sends nothing yet."""
+        try:
+            # In a session of its own, so that Ctrl-C leaves it time to say how the run ended.
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", _SCRIPT),
+                env={**_QUIET, **os.environ},
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise _Trouble(f"Its process could not start: {error}") from None
+        await self.ask(self._setup)
+
+    async def ask(self, message: Json) -> Any:
+        assert self._process and self._process.stdin and self._process.stdout
+        try:
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            await self._process.stdin.drain()
+            answer = json.loads(await self._process.stdout.readline())
+        except (OSError, ValueError):
+            raise _Trouble("Its process ended") from None
+        if "error" in answer:
+            raise _Trouble(**answer)
+        return answer["result"]
+
+    async def kill(self) -> None:
+        process, self._process = self._process, None
+        if process and process.stdin:
+            process.stdin.close()
+            if process.returncode is None:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
 
 
 class _Feed:
@@ -86,20 +146,14 @@ class _Feed:
     ) -> None:
         self._kind, self._settings, self._points = kind, settings, points
         self._store, self._warn = store, warn
-        self._setup = {"kind": kind, "target": target, "run_dir": str(store.run_dir.resolve())}
+        self._child = _Child(kind, target, store.run_dir)
         self._place: Json = store.run().get(kind, {"id": None, "sent": 0})
         self._sent_before = self._place["sent"]
-        self._process: asyncio.subprocess.Process | None = None
         self._task: asyncio.Task[None] | None = None
         self._status: str | None = None
         self._closing, self.news = asyncio.Event(), asyncio.Event()
 
-    async def start(self) -> None:
-        try:
-            await self._spawn()
-        except _Trouble as trouble:
-            fix = f" Run: pip install 'rftkit[{self._kind}]'" if trouble.missing else ""
-            raise UsageError(f"metrics.{self._kind} cannot be used. {trouble}.{fix}") from None
+    def start(self) -> None:
         self._task = asyncio.create_task(self._keep_sending())
 
     async def close(self, status: str) -> None:
@@ -114,7 +168,7 @@ class _Feed:
             if self._kind == "wandb":  # It takes points at once, and uploads them when it can.
                 await self._remember(sent=self._sent_before)
         finally:
-            await self._kill()
+            await self._child.kill()
 
     async def _keep_sending(self) -> None:
         warned = False
@@ -127,67 +181,31 @@ class _Feed:
                     then = _SENT_LATER if is_last else "Training goes on, and it is tried again."
                     self._warn(f"Could not send metrics to {self._kind}: {trouble}. {then}")
                 warned = True
-            await self._kill()
+            await self._child.kill()
             if is_last:
                 return None
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), RETRY_SECONDS)
 
     async def _send_all(self) -> None:
-        if self._process is None:
-            await self._spawn()
-        id_ = await self._ask({"earlier": self._place["id"], "settings": self._settings})
+        await self._child.spawn()
+        id_ = await self._child.ask({"earlier": self._place["id"], "settings": self._settings})
         if id_ != self._place["id"]:
             self._sent_before = 0
             await self._remember(id=id_, sent=0)
         while (sent := self._place["sent"]) < len(self._points) or not self._status:
             if sent < len(self._points):
-                await self._ask(self._points[sent])
+                await self._child.ask(self._points[sent])
                 await self._remember(sent=sent + 1)
             else:
                 self.news.clear()
                 await self.news.wait()
-        await self._ask({"status": self._status})
+        await self._child.ask({"status": self._status})
 
     async def _remember(self, **changes: object) -> None:
         self._place |= changes
         with suppress(RunError):  # A full disk is for the loop to report.
             await self._store.set_run(**{self._kind: self._place})
-
-    async def _spawn(self) -> None:
-        try:
-            # In a session of its own, so that Ctrl-C leaves it time to say how the run ended.
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", _SCRIPT),
-                env={**_QUIET, **os.environ},
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise _Trouble(f"Its process could not start: {error}") from None
-        await self._ask(self._setup)
-
-    async def _ask(self, message: Json) -> Any:
-        assert self._process and self._process.stdin and self._process.stdout
-        try:
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-            await self._process.stdin.drain()
-            answer = json.loads(await self._process.stdout.readline())
-        except (OSError, ValueError):
-            raise _Trouble("Its process ended") from None
-        if "error" in answer:
-            raise _Trouble(**answer)
-        return answer["result"]
-
-    async def _kill(self) -> None:
-        process, self._process = self._process, None
-        if process and process.stdin:
-            process.stdin.close()
-            if process.returncode is None:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
 
 
 def _values(record: Step | Eval) -> dict[str, float]:

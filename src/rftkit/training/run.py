@@ -16,6 +16,7 @@ from rftkit.training.concurrency import first_of
 from rftkit.training.config import Config
 from rftkit.training.config_file import ConfigSource, load_config
 from rftkit.training.loop import Loop
+from rftkit.training.metrics import require_trackers
 from rftkit.training.mirror import mirrored, restore
 from rftkit.training.once import TrainedOnce
 from rftkit.training.progress import Progress
@@ -89,6 +90,7 @@ async def run(
     own_backend: bool = False,
 ) -> Summary:
     require_overlap(config, backend)
+    await require_trackers(config, run_dir)
     url = config.run.mirror
     restored = url and await restore(url, run_dir)
     with Store.open(run_dir) as store, Progress() as progress:
