@@ -76,13 +76,14 @@ async def test_one_that_does_not_come_up_is_explained(create, program, flag, tim
         assert await gone((await record_of(program))["pids"])
 
 
-async def test_its_death_is_reported(create, program, caplog):
-    async with started(create()) as server:
+@pytest.mark.parametrize("maker", [vllm.create, create_backend], ids=["here", "in a child"])
+async def test_its_death_is_reported(create, program, maker):
+    async with started(create(create=maker)) as server:
         pids = (await record_of(program))["pids"]
         psutil.Process(pids[0]).kill()
         with pytest.raises(RunError, match=r"(?s)status 137.*vllm\.log"):
-            await server.driver.watch()
-    assert "status 137" in caplog.text and await gone(pids)
+            await asyncio.wait_for(server.driver.watch(), 20)
+    assert await gone(pids)
 
 
 async def test_one_that_ignores_sigterm_ends_when_its_starter_is_killed(program):

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -44,9 +45,18 @@ def _create(
     return backend
 
 
-async def _serve(link: socket.socket) -> None:
+async def _exit_with_backend(backend: Backend, last_words: int) -> None:
+    try:
+        await backend.watch()
+    except RunError as error:
+        with suppress(OSError):
+            os.write(last_words, str(error).encode(errors="replace"))
+        os._exit(1)
+
+
+async def _serve(link: socket.socket, last_words: int) -> None:
     reader, writer = await asyncio.open_connection(sock=link)
-    backend = None
+    backend = watching = None
     while True:
         message = await receive(reader)
         result: object = None
@@ -54,7 +64,12 @@ async def _serve(link: socket.socket) -> None:
             if backend is None:
                 backend = _create(*message)
             else:
-                result = await getattr(backend, message[0])(*message[1:])
+                method, *arguments = message
+                if method == "close" and watching:  # an end that was asked for is no failure
+                    watching.cancel()
+                result = await getattr(backend, method)(*arguments)
+                if method == "start":
+                    watching = asyncio.create_task(_exit_with_backend(backend, last_words))
         except RftError as error:
             result = error
         except Exception as error:  # may not survive pickling, and its traceback would not
@@ -67,6 +82,6 @@ if __name__ == "__main__":
     _link = socket.socket(fileno=int(sys.argv[1]))
     threading.Thread(target=_exit_with_parent, args=[_link.dup()], daemon=True).start()
     try:
-        asyncio.run(_serve(_link))
+        asyncio.run(_serve(_link, int(sys.argv[2])))
     except (asyncio.IncompleteReadError, ConnectionError):
         os._exit(0)

@@ -1,7 +1,8 @@
 """A backend in a process of its own.
 
 Agents then never wait for the model's hold on the interpreter, and ART and torch are imported only
-once, there. Calls and their results cross a private socket pair as pickles.
+once, there. Calls and their results cross a private socket pair as pickles. A backend can
+also fail between calls, so the child then leaves the reason in a nameless file, and exits.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import os
 import pickle
 import socket
 import sys
+import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +24,7 @@ from rftkit.store import Policy
 from rftkit.store.groups import Group
 
 _CLOSE_SECONDS = 60
+_GO_ON = "Run the same command to go on from the last step."
 
 
 async def send(writer: asyncio.StreamWriter, value: object) -> None:
@@ -52,13 +55,15 @@ class BackendProcess:
     async def start(self) -> Serving:
         ours, theirs = socket.socketpair()
         self._reader, self._writer = await asyncio.open_connection(sock=ours)
+        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
+        shared = theirs.fileno(), self._last_words.fileno()
         with theirs:
             # -P keeps the user's files from shadowing our imports. A session of its own keeps
             # Ctrl-C away, so that the trainer decides how the engine stops.
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "rftkit.backends.child", str(theirs.fileno())),
+                *(sys.executable, "-P", "-m", "rftkit.backends.child", *map(str, shared)),
                 env={**self._kind.environment, **os.environ},
-                pass_fds=[theirs.fileno()],
+                pass_fds=shared,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=2,
                 start_new_session=True,
@@ -82,12 +87,12 @@ class BackendProcess:
     async def watch(self) -> NoReturn:
         assert self._process is not None
         status = await self._process.wait()
+        self._last_words.seek(0)
+        if reason := self._last_words.read().decode(errors="replace"):
+            raise RunError(f"{reason}\n{_GO_ON}")
         bounded = status < 0 and "memory_gb" in self._kind.keys
         hint = "If the machine ran out of memory, lower backend.memory_gb. " if bounded else ""
-        raise RunError(
-            f"The model's process ended with status {status}. {hint}"
-            "Run the same command to go on from the last step."
-        )
+        raise RunError(f"The model's process ended with status {status}. {hint}{_GO_ON}")
 
     async def close(self) -> None:
         if self._process is None:
@@ -101,6 +106,7 @@ class BackendProcess:
             if self._process.returncode is None:
                 self._process.kill()
             self._writer.close()
+            self._last_words.close()
             await self._process.wait()
 
     async def _exchange(self, message: object) -> Any:
