@@ -123,8 +123,9 @@ async def test_any_other_call_is_sent_once(tmp_path, fake, monkeypatch, target, 
 
 
 @pytest.mark.parametrize("target", [AGENTCORE_ARN, LAMBDA_ARN])
+@pytest.mark.parametrize("host", ["127.0.0.1", "LocalHost", "[::1]", "0.0.0.0"])
 async def test_a_runtime_that_aws_cannot_reach_is_refused_before_any_call(
-    fake, monkeypatch, target
+    fake, monkeypatch, target, host
 ):
     def as_if_on_aws(service, **options):
         client = connect(service, **options)
@@ -133,7 +134,7 @@ async def test_a_runtime_that_aws_cannot_reach_is_refused_before_any_call(
 
     monkeypatch.setattr("rftkit.dispatch.aws.connect", as_if_on_aws)
     with pytest.raises(UsageError, match=r"runtime\.public_url"):
-        await start(target=target)
+        await start(endpoint=f"http://{host}:9", target=target)
 
 
 async def test_missing_credentials_are_one_clear_error(fake, monkeypatch):

@@ -1,6 +1,5 @@
 """What the AWS dispatchers share: a client that sends each call once, and words for its errors."""
 
-import ipaddress
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -18,6 +17,7 @@ from tenacity import (
 from rftkit.dispatch.bodies import CHUNK_BYTES, Body
 from rftkit.dispatch.settings import MAX_CONCURRENCY, AgentSettings
 from rftkit.errors import UsageError
+from rftkit.sdk.trust import is_loopback
 
 T = TypeVar("T")
 
@@ -98,9 +98,5 @@ def read_body(stream: Any, content_type: str) -> Any:
 
 
 def _is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
+    """The address that means "listen everywhere" also leads a caller to its own machine."""
+    return is_loopback(url.lower()) or urlsplit(url).hostname in ("0.0.0.0", "::")
