@@ -29,6 +29,10 @@ def prompts(tasks):
     return [task.row["prompt"] for task in tasks.train + tasks.validation]
 
 
+def system_prompts(tasks):
+    return {task.row["system_prompt"] for task in tasks.train + tasks.validation}
+
+
 def inputs(*texts):
     return json.dumps({"inputs": texts})
 
@@ -37,7 +41,7 @@ async def test_tasks_are_written_split_saved_and_reused(llm, load, tmp_path):
     tasks = await load()
     assert (len(tasks.train), len(tasks.validation), tasks.warnings) == (8, 2, [])
     assert len(set(prompts(tasks))) == 10
-    assert tasks.system_prompt == tasks.validation[0].row["system_prompt"] == SYSTEM_PROMPT
+    assert system_prompts(tasks) == {SYSTEM_PROMPT}
     saved = (tmp_path / "run/tasks/train.jsonl").read_text().splitlines()
     assert list(map(json.loads, saved)) == [task.row for task in tasks.train]
     asked = [request["messages"][0]["content"] for request in llm.requests]
@@ -91,7 +95,7 @@ async def test_an_interrupted_generation_keeps_what_it_paid_for(llm, load):
     llm.always, llm.system_prompt = None, "Another"
     tasks = await load()
     assert {"a", "b", "c", "d"} < set(prompts(tasks)) and len(prompts(tasks)) == 10
-    assert tasks.system_prompt == SYSTEM_PROMPT
+    assert system_prompts(tasks) == {SYSTEM_PROMPT}
 
 
 @pytest.mark.parametrize(

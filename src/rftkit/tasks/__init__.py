@@ -1,7 +1,6 @@
 """Tasks: read from the files that people have, or written from a description."""
 
 from rftkit.tasks.generate import generate_tasks
-from rftkit.tasks.rows import Rows
 from rftkit.tasks.settings import TaskSettings
 from rftkit.tasks.sources import read_rows
 from rftkit.tasks.taskset import TaskSet, load_tasks
@@ -12,7 +11,6 @@ BUILT_IN_AGENT = "rftkit.tasks.agent:respond"
 
 __all__ = [
     "BUILT_IN_AGENT",
-    "Rows",
     "TaskSet",
     "TaskSettings",
     "decode_text",

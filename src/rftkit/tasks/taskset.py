@@ -23,7 +23,6 @@ class TaskSet:
     validation: list[Task]
     warnings: list[str]
     fingerprint: str
-    system_prompt: str | None = None
 
 
 async def load_tasks(settings: TaskSettings, *, root: Path, run_dir: Path, seed: int) -> TaskSet:
@@ -65,7 +64,6 @@ def _load(settings: TaskSettings, generated: Generated | None, root: Path, seed:
     elif settings.validation_fraction and not generated:
         train, validation = split(train, read.prompt_column, settings.validation_fraction, seed)
 
-    system_prompt = None
     if generated:
         # The files are the user's to edit, so they win over the record of what was generated.
         system_prompt = str(train[0].get("system_prompt", generated.system_prompt))
@@ -73,7 +71,7 @@ def _load(settings: TaskSettings, generated: Generated | None, root: Path, seed:
             row.setdefault("system_prompt", system_prompt)
     tasks = _tasks(train + validation)
     fingerprint = _digest([read.prompt_column, len(train), [task.id for task in tasks]])
-    return TaskSet(tasks[: len(train)], tasks[len(train) :], warnings, fingerprint, system_prompt)
+    return TaskSet(tasks[: len(train)], tasks[len(train) :], warnings, fingerprint)
 
 
 def _tasks(rows: list[Json]) -> list[Task]:
