@@ -2,21 +2,33 @@
 
 import argparse
 import csv
+import json
 import random
 import shutil
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
 from rftkit.errors import UsageError
-from rftkit.tasks import read_rows
 
 HELD_OUT = 0.2
 
 
+def rows_of(source):
+    """As training would read them, whatever the file's separator and encoding."""
+    show = [sys.executable, "-m", "rftkit", "tasks", "show", "--prompt-column", "text", source]
+    shown = subprocess.run(show, stdout=subprocess.PIPE)
+    if shown.returncode:  # It has said what is wrong.
+        sys.exit(shown.returncode)
+    rows = map(json.loads, shown.stdout.splitlines())
+    return [{name.strip().lower(): cell for name, cell in row.items()} for row in rows]
+
+
 def texts_by_team(source, wanted):
-    rows = [{k.strip().lower(): v for k, v in row.items()} for row in read_rows(source).rows]
-    if not {"text", "category"} <= rows[0].keys():
-        raise UsageError(f"{source} needs the columns text and category, not {', '.join(rows[0])}.")
+    rows = rows_of(source)
+    if "category" not in rows[0]:
+        raise UsageError(f"{source} needs a column named category, beside text.")
     categories = sorted({row["category"] for row in rows})
     teams = {c: team or c for c, _, team in (w.partition("=") for w in wanted or categories)}
     texts, seen = defaultdict(list), set()
