@@ -1,5 +1,7 @@
 """The two kinds of failure that the command line tells apart."""
 
+__all__ = ["RunError", "UsageError"]
+
 
 class RftError(Exception):
     """A failure whose message names the cause and the fix, so it needs no traceback."""

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from rftkit.errors import UsageError
@@ -57,3 +60,9 @@ def test_paths_are_relative_to_the_file(tmp_path):
     assert load(tmp_path, MINIMAL).model_source == "m"
     (tmp_path / "m").mkdir()
     assert load(tmp_path, MINIMAL).model_source == str(tmp_path / "m")
+
+
+def test_importing_without_the_extra_gives_the_command():
+    code = "import sys; sys.modules['aiohttp'] = None; import rftkit.training"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert said.strip().endswith("pip install 'rftkit[train]'")

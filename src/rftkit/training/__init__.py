@@ -1,6 +1,13 @@
 """Training from a script or a notebook: `await rftkit.training.train("rft.toml")`."""
 
-from rftkit.training.run import train
-from rftkit.training.summary import Summary
+try:
+    from rftkit.training.run import train
+    from rftkit.training.summary import Summary
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"rftkit.training needs {error.name}. On Python 3.12 or newer, run: "
+        "pip install 'rftkit[train]'",
+        name=error.name,
+    ) from None
 
 __all__ = ["Summary", "train"]
