@@ -3,6 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rftkit import hermes
 from rftkit.rewards.transcript import tools_of, transcript
 from rftkit.store import Turn
 
@@ -49,6 +50,25 @@ def test_a_growing_conversation_is_shown_as_it_ended():
         {"role": "tool", "content": "found", "name": "search"},
         assistant("Here"),
     ]
+
+
+def test_a_call_that_came_back_as_text_is_shown_once():
+    """For a template without tools, the gateway records requests with their calls written out."""
+    first, second = {**call('{"a": 1, "b": 2}'), "content": "Looking."}, call('{"a": 3}')
+    resent = {**call('{"b":2,"a":1}'), "content": "Looking."}
+    history = [user("Find it"), resent, result("no"), second, result("found")]
+    turns = [
+        turn(hermes.tools_in_prompt(history[:length], None), reply)
+        for length, reply in ((1, first), (3, second), (5, "Here"))
+    ]
+    no, found = (f"<tool_response>\n{text}\n</tool_response>" for text in ("no", "found"))
+    assert texts(turns) == ["Find it", "Looking.", no, "", found, "Here"]
+
+
+def test_a_call_that_was_only_ever_text_stays_text():
+    written = '<tool_call>{"name": "search", "arguments": {}}</tool_call>'
+    turns = [turn([user("Go")], written), turn([user("Go"), assistant(written), user("No")], "Oh")]
+    assert texts(turns) == ["Go", written, "No", "Oh"]
 
 
 def test_a_loop_is_not_hidden():

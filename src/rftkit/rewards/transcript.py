@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rftkit import hermes
 from rftkit.store import Json, Turn
 
 # Below this length a cut text tells the judge nothing, so whole messages are dropped instead.
@@ -60,7 +61,7 @@ class _Merger:
         self._tip = self._conversations
 
     def add(self, turn: Turn) -> None:
-        history = _history(turn.request.get("messages") or [])
+        history = [self._as_replied(each) for each in _history(turn.request.get("messages") or [])]
         node, kept = self._conversations, 0
         while kept < len(history) and history[kept] in node:
             node, kept = node[history[kept]], kept + 1
@@ -79,6 +80,13 @@ class _Merger:
             node = node.setdefault(message, {})
             self._seen.add(message)
         self._tip = node
+
+    def _as_replied(self, message: _Message) -> _Message:
+        """Where the chat template has no tools, a reply's calls come back written into its text."""
+        if message.role != "assistant" or message.calls or message in self._seen:
+            return message
+        text, calls = hermes.parse_tool_calls(message.text)
+        return _message({"role": "assistant", "content": text, "tool_calls": calls}, {})
 
     def _show_change(self, history: list[_Message], kept: int) -> None:
         # What follows the last reply is the call's new input, even if its text has come up before.
