@@ -31,9 +31,8 @@ class Judge:
     """Safe to call from many tasks of one event loop. `spend` includes failed attempts."""
 
     def __init__(self, settings: JudgeSettings, seed: int) -> None:
-        self.settings = settings
         self.spend = Spend()
-        self._seed = seed
+        self._settings, self._seed = settings, seed
         self._ruler: Ruler | None = None
         self._starting = asyncio.Lock()
         self._slots = asyncio.Semaphore(settings.concurrency)
@@ -58,7 +57,7 @@ class Judge:
 
         Both orders are judged and added up, so a liking for either position cancels out.
         """
-        limit = self.settings.max_transcript_chars
+        limit = self._settings.max_transcript_chars
         if transcript(tuned.turns, limit) == transcript(base.turns, limit):
             return 0.5
         first = await self._judge([tuned, base], shuffle=False)
@@ -78,7 +77,7 @@ class Judge:
 
     async def _started(self) -> "Ruler":
         async with self._starting:
-            self._ruler = self._ruler or await asyncio.to_thread(_load_ruler, self.settings)
+            self._ruler = self._ruler or await asyncio.to_thread(_load_ruler, self._settings)
             return self._ruler
 
     async def _judge(self, group: list[Trajectory], shuffle: bool) -> list[Verdict] | None:
@@ -103,7 +102,7 @@ class Judge:
         first = group[0].rollout
         order = random.Random(f"{self._seed} {first.slot or first.id}") if shuffle else None
         tools = tools_of([turn for each in group for turn in each.turns])
-        limit = self.settings.max_transcript_chars
+        limit = self._settings.max_transcript_chars
 
         async def attempt() -> list[tuple[float, str]]:
             nonlocal limit
@@ -117,7 +116,7 @@ class Judge:
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(JudgeFailure),
-            stop=tenacity.stop_after_attempt(self.settings.retries + 1),
+            stop=tenacity.stop_after_attempt(self._settings.retries + 1),
             wait=self._pause,
             reraise=True,
         )
@@ -127,7 +126,7 @@ class Judge:
         failure = state.outcome and state.outcome.exception()
         if not isinstance(failure, Unavailable):
             return 0
-        ceiling = self.settings.backoff * 2.0 ** min(state.attempt_number - 1, 20)
+        ceiling = self._settings.backoff * 2.0 ** min(state.attempt_number - 1, 20)
         return min(_LONGEST_WAIT, max(failure.retry_after, random.uniform(ceiling / 2, ceiling)))
 
     def _give_up(self, failure: JudgeFailure, others_scored: bool) -> None:
@@ -141,7 +140,7 @@ class Judge:
         never_spoke = not self._scored and not failure.reply.strip()
         if never_spoke or self._unusable_in_a_row >= _PATIENCE:
             raise RunError(
-                f"The judge {self.settings.model} gives no usable scores: {reason}\n"
+                f"The judge {self._settings.model} gives no usable scores: {reason}\n"
                 "Choose a `judge.model` that supports structured output and has room for a "
                 "whole group, and check that `judge.rubric` asks for scores from 0 to 1."
             ) from failure
