@@ -7,14 +7,15 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from rftkit import rft_handler
-from rftkit.store import Cause, Store, Turn
+from rftkit.store import Cause, Rollout, Slot, Status, Store, Task, Turn
 from rftkit.ui import search
 from rftkit.ui.conversation import conversation
 from rftkit.ui.groups import step_page
 from rftkit.ui.runs import Run, find_runs
 from rftkit.ui.tokens import find_tokenizer, pieces
+from rftkit.ui.validation import task_page, validation_page
 from tests import tiny_models
-from tests.fake_vllm import FakeVllm, call
+from tests.fake_vllm import FakeVllm, Reply, call
 from tests.training import support
 from tests.ui.runs import user
 from tests.ui.support import ask
@@ -82,6 +83,32 @@ def test_validation_agrees_with_the_recorded_results(url):
     assert [side["policy_step"] for side in task["sides"]] == [0, 2]
 
 
+async def test_validation_gives_failures_the_rewards_that_were_recorded(tmp_path):
+    @rft_handler
+    async def agent(payload):
+        if payload["prompt"] == "no call":
+            return {"reward": -9}
+        await support.ask(payload["prompt"])
+        if payload["prompt"] == "raises":
+            raise ValueError("The tool broke.")
+        return {} if payload["prompt"] == "cut short" else {"reward": 1}
+
+    def respond(request):
+        cut = request["messages"][0]["content"] == "cut short"
+        return Reply("Well", finish_reason="length" if cut else "stop")
+
+    held_out = ("solved", "raises", "cut short", "no call")
+    with FakeVllm(respond) as vllm:
+        tables = {"validation": held_out, "agent": {"error_reward": -2, "retries": 0}}
+        await support.run_with(tmp_path, support.ScriptedBackend(vllm), agent, **tables)
+    with Store.read(tmp_path / "run") as store:
+        run = Run("run", store)
+        page, cut_short = validation_page(run), task_page(run, 2)
+    assert [each.reward_mean for each in page["evals"]] == [fmean([1, -2, -2])] * 2
+    assert [task["rewards"] for task in page["tasks"]] == [[each] * 2 for each in (1, -2, -2, None)]
+    assert cut_short["history"] == [[0, -2], [1, -2]]
+
+
 @pytest.mark.parametrize(
     ("query", "where", "count"),
     [
@@ -104,6 +131,15 @@ def test_search_finds_words_and_not_the_names_of_fields(scripted, monkeypatch, q
     assert [(m["where"], m["parts"][1].lower()) for m in matches] == [
         (where, query.lower())
     ] * count
+
+
+async def test_search_marks_the_match_after_a_letter_that_grows_in_lower_case(tmp_path):
+    rollout = Rollout("r", Slot("t", "train", 1, 0, 0), 0, Status.PENDING, None, None, False, 0, 0)
+    with Store.open(tmp_path) as store:
+        await store.add_tasks([Task("t", {"prompt": "İzmir İçin No Route found"})])
+        await store.recorder().add_rollout(rollout, None)
+        (found,) = search.search_page(Run("run", store), "no route")["rollouts"]
+    assert found["match"]["parts"] == ["İzmir İçin ", "No Route", " found"]
 
 
 def turn(messages, reply, prompt_ids, ids, finish_reason="stop"):

@@ -46,7 +46,7 @@ def search_page(
     searched = offset if ids else total
     for rollout in _in_batches(run, ids):
         searched += 1
-        if row := _row(run, rollout, q.lower(), cause):
+        if row := _row(run, rollout, q, cause):
             found.append(row)
         if len(found) == PAGE or time.monotonic() > deadline:
             break
@@ -64,9 +64,9 @@ def _in_batches(run: Run, ids: list[str]) -> Iterator[Rollout]:
         yield from run.queries.rollouts(ids[start : start + _BATCH])
 
 
-def _row(run: Run, rollout: Rollout, lowered: str, cause: Cause | None) -> Json | None:
-    match = _first_match(run, rollout, lowered) if lowered else None
-    if lowered and not match:
+def _row(run: Run, rollout: Rollout, phrase: str, cause: Cause | None) -> Json | None:
+    match = _first_match(run, rollout, phrase) if phrase else None
+    if phrase and not match:
         return None
     row = card(run, run.queries.outline(rollout))
     if cause and not (row["failure"] and row["failure"].cause is cause):
@@ -74,10 +74,12 @@ def _row(run: Run, rollout: Rollout, lowered: str, cause: Cause | None) -> Json 
     return {**row, "match": match}
 
 
-def _first_match(run: Run, rollout: Rollout, lowered: str) -> Json | None:
+def _first_match(run: Run, rollout: Rollout, phrase: str) -> Json | None:
+    lowered = phrase.lower()
     for where, text in _texts(run, rollout, lowered):
-        if (at := text.lower().find(lowered)) >= 0:
-            end = at + len(lowered)
+        # `in` is much faster, but lowering a text can move the positions in it.
+        if lowered in text.lower() and (found := re.search(re.escape(phrase), text, re.I)):
+            at, end = found.span()
             before = "…" * (at > _CONTEXT) + text[:at][-_CONTEXT:]
             return {"where": where, "parts": [before, text[at:end], text[end : end + 3 * _CONTEXT]]}
     return None

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Literal
 
-from rftkit.store import Cause, Json, Rollout
+from rftkit.rewards.validation import floor_of, reward_of
+from rftkit.store import Json, Rollout, Trajectory
 from rftkit.store.standing import best_of
 from rftkit.ui.conversation import card, conversation
 from rftkit.ui.runs import Count, NotFound, Run
@@ -23,11 +24,7 @@ def validation_page(
     page: Count = 0,
 ) -> Json:
     chosen = _chosen(run, before, after)
-    sides = [
-        _by(run.store.rollouts(split="validation", step=chosen[side]), "group")
-        for side in ("before", "after")
-    ]
-    floor = _floor(each for side in sides for samples in side.values() for each in samples)
+    sides, floor = _compared(run, chosen)
     rewards = {
         task: [_mean(run, side.get(task, []), floor) for side in sides]
         for task in sorted({*sides[0], *sides[1]})
@@ -39,10 +36,7 @@ def validation_page(
             "number": task,
             "rewards": rewards[task],
             "change": changes[task],
-            "samples": [
-                card(run, run.queries.outline(side[task][0])) if task in side else None
-                for side in sides
-            ],
+            "samples": [card(run, side[task][0]) if task in side else None for side in sides],
         }
         for task in tasks[page * _PAGE :][:_PAGE]
     ]
@@ -60,11 +54,13 @@ def task_page(
     rollouts = list(run.store.rollouts(split="validation", group=number))
     if not rollouts:
         raise NotFound(f"{run.name} has no validation task {number}.")
-    chosen, by_step, floor = _chosen(run, before, after), _by(rollouts, "step"), _floor(rollouts)
+    chosen, by_step = _chosen(run, before, after), _by(run, rollouts, "step")
+    # The floor takes every other task to find, and only a failure has a use for it.
+    floor = _compared(run, chosen)[1] if any(each.failure for each in rollouts) else 0.0
     sides = []
     for side in ("before", "after"):
         samples = by_step.get(chosen[side], [])[sample:]
-        trajectory = run.store.trajectory(samples[0].id) if samples else None
+        trajectory = run.store.trajectory(samples[0].rollout.id) if samples else None
         sides.append(
             trajectory and {**card(run, trajectory), "conversation": conversation(trajectory.turns)}
         )
@@ -89,32 +85,32 @@ def _chosen(run: Run, before: int | None, after: int | None) -> Json:
     }
 
 
-def _by(rollouts: Iterable[Rollout], field: str) -> dict[int, list[Rollout]]:
+def _compared(run: Run, chosen: Json) -> tuple[list[dict[int, list[Trajectory]]], float]:
+    """The samples of each task before and after, and one floor for both, as in `rftkit eval`."""
+    sides = [
+        _by(run, run.store.rollouts(split="validation", step=chosen[side]), "group")
+        for side in ("before", "after")
+    ]
+    everything = (each for side in sides for samples in side.values() for each in samples)
+    return sides, floor_of(everything, run.rules)
+
+
+def _by(run: Run, rollouts: Iterable[Rollout], field: str) -> dict[int, list[Trajectory]]:
     """The last attempt at each sample, under a field of its slot."""
     attempts: dict[int, dict[int, Rollout]] = defaultdict(dict)
     for rollout in rollouts:
         if rollout.slot:
             attempts[getattr(rollout.slot, field)][rollout.slot.index] = rollout
-    return {key: [each[index] for index in sorted(each)] for key, each in attempts.items()}
+    return {
+        key: [run.queries.outline(each[index]) for index in sorted(each)]
+        for key, each in attempts.items()
+    }
 
 
-def _floor(rollouts: Iterable[Rollout]) -> float:
-    """As in validation, a failure that the model caused gets the lowest reward, and at most 0."""
-    return min(
-        [0.0, *(sum(each.rewards) for each in rollouts if each.rewards and not each.failure)]
-    )
-
-
-def _mean(run: Run, samples: list[Rollout], floor: float) -> float | None:
-    rewards = []
-    for rollout in samples:
-        if not rollout.failure:
-            rewards += [sum(rollout.rewards)] if rollout.rewards else []
-        elif rollout.failure.cause.blames_model:
-            rewards.append(floor)
-        elif rollout.failure.cause is Cause.AGENT_ERROR and run.rules.error_reward is not None:
-            rewards.append(run.rules.error_reward)
-    return fmean(rewards) if rewards else None
+def _mean(run: Run, samples: list[Trajectory], floor: float) -> float | None:
+    rewards = (reward_of(each, floor, run.rules) for each in samples)
+    counted = [reward for reward in rewards if reward is not None]
+    return fmean(counted) if counted else None
 
 
 def _change(before: float | None, after: float | None) -> Change:
