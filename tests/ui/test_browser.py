@@ -145,6 +145,11 @@ def test_the_keyboard_alone_gets_everywhere(page, url):
 
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.keyboard.press("Escape")
+    for closing in ("Escape", "Enter"):
+        page.keyboard.press("?")
+        expect(page.get_by_role("dialog")).to_contain_text("Up a level")
+        page.keyboard.press(closing)
+        expect(page.get_by_role("dialog")).to_be_hidden()
     page.keyboard.press("t")
     page.reload()
     arrive(page, "Rollouts")

@@ -31,7 +31,7 @@ export function changed(values) {
 
 export const go = (href) => location.assign(href);
 
-export class Refused extends Error {
+class Refused extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;

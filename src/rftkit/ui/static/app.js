@@ -104,10 +104,15 @@ function signIn() {
     "form.panel.notice",
     { onsubmit },
     h("h1", "Admin token"),
-    h("p", "Enter the value of RFT_ADMIN_TOKEN that the dashboard was started with."),
-    sessionStorage.getItem("token") && h("p.bad", { role: "alert" }, "That token was refused."),
+    h(
+      "p",
+      "Enter the value of ",
+      h("code", "RFT_ADMIN_TOKEN"),
+      " that the dashboard was started with. It is kept until you close this tab.",
+    ),
     h("label.field", h("span", "Token"), input),
-    h("button.primary", "Open"),
+    sessionStorage.getItem("token") && h("p.bad", { role: "alert" }, "That token was refused."),
+    h("button.primary", "Open the dashboard"),
   );
 }
 

@@ -109,7 +109,7 @@ export function curves(runs, query) {
       h(
         "div.row",
         zoomed && h("a.button", { href: changed({ from: null, to: null }) }, "Show all steps"),
-        h("label.row.muted", "Smoothing", slider, h("span.amount", number(smoothing))),
+        h("label.row.muted", "Smoothing", slider, h("span", number(smoothing))),
       ),
     ),
     h(
