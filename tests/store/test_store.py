@@ -1,6 +1,8 @@
 import asyncio
 import math
+import os
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -130,3 +132,64 @@ def test_reading_what_is_not_a_run_creates_nothing(tmp_path):
         with pytest.raises(UsageError, match="is not a run"):
             Store.read(folder)
     assert list(tmp_path.iterdir()) == []
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+async def finished(store):
+    await store.set_run(status="completed")
+    await store.add_tasks(Task(str(n), {"prompt": "x" * 500}) for n in range(100))
+    store.close()
+    # An hour ago, since a file's clock is too coarse to tell this from what a test does next.
+    os.utime(store.run_dir / "store.db", (time.time() - 3600,) * 2)
+    return store.run_dir
+
+
+async def test_reading_a_finished_run_leaves_its_folder_as_it_is(finished, tmp_path):
+    before = files_in(finished)
+    with Store.read(finished) as reader:
+        assert reader.run() == {"status": "completed"}
+        await reader.backup(tmp_path / "copy.db")
+        assert files_in(finished) == before
+    assert files_in(finished) == before
+
+
+@pytest.mark.parametrize("ends_again", [False, True])
+async def test_a_reader_follows_a_run_that_is_resumed(finished, ends_again):
+    with Store.read(finished) as reader, Store.open(finished) as resumed:
+        assert reader.run() == {"status": "completed"}
+        await resumed.set_run(status="running")
+        await resumed.add_tasks(Task(f"{n}b", {"prompt": "y" * 500}) for n in range(100))
+        if ends_again:
+            resumed.close()
+        assert reader.run() == {"status": "running"}
+        assert reader.task("99b").row == {"prompt": "y" * 500}
+
+
+async def test_a_reader_that_may_not_write_follows_a_resumed_run(finished, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+    finished.chmod(0o555)
+    with Store.read(finished) as reader:
+        assert reader.run() == {"status": "completed"}
+        finished.chmod(0o755)
+        with Store.open(finished) as resumed:
+            await resumed.set_run(status="running")
+            assert reader.run() == {"status": "running"}
+
+
+async def test_a_linked_store_is_read_with_its_log(store, tmp_path):
+    await store.set_run(status="running")
+    (tmp_path / "store.db").symlink_to(store.run_dir / "store.db")
+    with Store.read(tmp_path) as reader:
+        assert reader.run() == {"status": "running"}
+
+
+async def test_a_closed_reader_stays_closed(finished):
+    (reader := Store.read(finished)).close()
+    with Store.open(finished) as resumed:
+        await resumed.set_run(status="running")
+        with pytest.raises(RunError, match="closed"):
+            reader.run()

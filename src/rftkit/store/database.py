@@ -1,14 +1,18 @@
 """The SQLite file of a run: its tables, its version, and how it is opened."""
 
-import os
 import sqlite3
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rftkit.errors import RunError, UsageError
 
+T = TypeVar("T")
+
 FILE_NAME = "store.db"
+LOCK_NAME = "store.lock"
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"rftk", "big")
 
@@ -68,34 +72,71 @@ def connect_to_write(path: Path) -> sqlite3.Connection:
 
 
 class Reader:
-    """Queries that see the latest commit, from any thread."""
+    """Queries that see the latest commit, from any thread.
+
+    SQLite's ordinary reader makes two side files and leaves them behind, so a file at rest is read
+    as immutable instead. That takes no locks: a result counts only if the file is still at rest,
+    and unchanged, afterwards.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._file = path.resolve()  # The log lies beside a link's target.
         self._lock = threading.Lock()
-        self._connection = self.connect()
+        self._open()
         try:
-            _check_format(self._connection, path)
+            self._read(lambda connection: _check_format(connection, path))
         except BaseException:
-            self._connection.close()
+            self.close()
             raise
 
-    def connect(self) -> sqlite3.Connection:
-        # Reading makes side files, which a read-only folder forbids. Nor can it have a writer.
-        frozen = not os.access(self.path.parent, os.W_OK) and not Path(f"{self.path}-wal").exists()
-        return _connect(self.path, "immutable=1" if frozen else "mode=ro")
-
     def rows(self, query: str, *values: object) -> list[Any]:
-        # Fetching everything ends the read, so that it cannot pin an old state of the file.
-        with self._lock:
-            try:
-                return self._connection.execute(query, values).fetchall()
-            except sqlite3.DatabaseError as error:
-                raise RunError(f"Could not read {self.path}: {error}") from error
+        try:
+            # Fetching everything ends the read, so that it cannot pin an old state of the file.
+            return self._read(lambda connection: connection.execute(query, values).fetchall())
+        except sqlite3.DatabaseError as error:
+            raise RunError(f"Could not read {self.path}: {error}") from error
+
+    def copy_to(self, copy: sqlite3.Connection) -> None:
+        self._read(lambda connection: connection.backup(copy))
 
     def close(self) -> None:
         with self._lock:
             self._connection.close()
+
+    def _open(self) -> None:
+        stamp = _stamp_at_rest(self._file)
+        self._connection = _connect(self._file, "immutable=1" if stamp else "mode=ro")
+        self._stamp = stamp
+
+    def _read(self, read: Callable[[sqlite3.Connection], T]) -> T:
+        with self._lock:
+            while True:
+                try:
+                    result = read(self._connection)
+                    if self._stamp is None or self._stamp == _stamp_at_rest(self._file):
+                        return result
+                except sqlite3.DatabaseError as error:
+                    # A writer that came or went meanwhile can make a sound file look damaged.
+                    misused = isinstance(error, sqlite3.ProgrammingError)
+                    if misused or self._stamp == _stamp_at_rest(self._file):
+                        raise
+                outdated = self._connection
+                self._open()
+                outdated.close()
+
+
+def _stamp_at_rest(file: Path) -> tuple[int, int, int] | None:
+    """What tells this state of the file from a later one, or None if the log holds records."""
+    # The log comes first, because a writer changes the file only while the log holds something.
+    with suppress(OSError):
+        if Path(f"{file}-wal").stat().st_size:
+            return None
+    try:
+        found = file.stat()
+    except OSError:
+        return None  # SQLite will say what is wrong.
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _connect(path: Path, options: str) -> sqlite3.Connection:

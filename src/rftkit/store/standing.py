@@ -3,6 +3,7 @@
 import fcntl
 from pathlib import Path
 
+from rftkit.store.database import LOCK_NAME
 from rftkit.store.records import Eval, Json
 from rftkit.store.store import Store
 
@@ -23,7 +24,7 @@ def standing(store: Store) -> tuple[str, Json]:
 def _has_writer(run_dir: Path) -> bool:
     """Whether a process holds the store's lock, which the system frees however that one ends."""
     try:
-        with (run_dir / "store.lock").open("rb") as lock:
+        with (run_dir / LOCK_NAME).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)

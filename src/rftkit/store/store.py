@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 
 from rftkit.errors import RunError, UsageError
-from rftkit.store.database import FILE_NAME, Reader, connect_to_write
+from rftkit.store.database import FILE_NAME, LOCK_NAME, Reader, connect_to_write
 from rftkit.store.queries import Queries
 from rftkit.store.records import Eval, Json, Rollout, Split, Step, Task, Trajectory
 from rftkit.store.rollouts import COLUMNS, Recorder, rollout_from
@@ -49,7 +49,7 @@ class Store:
 
     @classmethod
     def read(cls, run_dir: str | os.PathLike[str]) -> "Store":
-        """Read a run, whether or not it is still being written."""
+        """Read a run, even as it is written or resumed. A finished one's folder is unchanged."""
         folder = Path(run_dir)
         path = folder / FILE_NAME
         with _explained(path), ExitStack() as resources:
@@ -158,8 +158,9 @@ class Store:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             partial = Path(scratch, FILE_NAME)
-            with closing(self._reader.connect()) as live, closing(sqlite3.connect(partial)) as copy:
-                live.backup(copy)
+            # A reader of its own, so that queries need not wait for the copy.
+            with closing(Reader(self._reader.path)) as own, closing(sqlite3.connect(partial)) as db:
+                own.copy_to(db)
             partial.replace(path)
 
     def _records(self, table: str) -> list[Json]:
@@ -182,7 +183,7 @@ class Store:
 @contextmanager
 def _sole_writer(folder: Path) -> Iterator[None]:
     # The system frees this lock when its process dies, so there is never a stale one to remove.
-    lock = filelock.FileLock(folder / "store.lock", thread_local=False)
+    lock = filelock.FileLock(folder / LOCK_NAME, thread_local=False)
     try:
         lock.acquire(timeout=1)  # a reader that asks whether the run is live holds it briefly
     except filelock.Timeout:

@@ -2,17 +2,15 @@
 
 import json
 import shutil
-import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from rftkit.backends import Checkpoints
 from rftkit.errors import UsageError
 from rftkit.store import Eval, Json, Step, Store
-from rftkit.store.database import FILE_NAME, Reader
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _ATTEMPTS = 3
@@ -51,7 +49,7 @@ def trained(run_dir: Path, which: str) -> Iterator[Trained]:
             try:
                 found = _take(run_dir, which, Path(scratch))
                 break
-            except (OSError, ValueError, KeyError, sqlite3.Error) as error:
+            except (OSError, ValueError, KeyError) as error:
                 # `best` and `latest` may have moved on just as we read them.
                 if not attempts_left:
                     raise UsageError(f"Cannot read the checkpoint in {run_dir}: {error}") from None
@@ -59,7 +57,7 @@ def trained(run_dir: Path, which: str) -> Iterator[Trained]:
 
 
 def _take(run_dir: Path, which: str, copy: Path) -> Trained:
-    with _reading(run_dir) as store:
+    with Store.read(run_dir) as store:
         # The link is read first, so that the steps below include the one that it names.
         linked = _policy_step_at(run_dir / which) if which in ("best", "latest") else None
         config, steps, evals = store.run().get("config"), store.steps(), store.evals()
@@ -78,6 +76,7 @@ def _take(run_dir: Path, which: str, copy: Path) -> Trained:
         )
     for name in _ADAPTER_FILES:
         shutil.copyfile(checkpoints.path(policy_step) / name, copy / name)
+    # After the copy, so that a checkpoint deleted just now leads to another attempt.
     checkpoints.open(policy_step)
     shape = json.loads((copy / _ADAPTER_FILES[0]).read_bytes())
     return Trained(
@@ -90,20 +89,6 @@ def _take(run_dir: Path, which: str, copy: Path) -> Trained:
         [step for step in steps if step.policy_step <= policy_step],
         [evaluation for evaluation in evals if evaluation.policy_step <= policy_step],
     )
-
-
-class _RestingReader(Reader):
-    def connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(f"{self.path.absolute().as_uri()}?immutable=1", uri=True)
-
-
-def _reading(run_dir: Path) -> Store:
-    """A store that has no log is at rest, and an ordinary reader would leave one beside it."""
-    path = run_dir / FILE_NAME
-    if not path.is_file() or Path(f"{path}-wal").exists():
-        return Store.read(run_dir)
-    resources = ExitStack()
-    return Store(run_dir, resources.enter_context(closing(_RestingReader(path))), None, resources)
 
 
 def _policy_step_at(link: Path) -> int | None:
