@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from rftkit.errors import UsageError
+from rftkit.keys import read_key, without_key
 
 
 class Llm:
@@ -30,12 +31,14 @@ class Llm:
         self.model = model if "/" in model else f"{provider}/{model}"
         self.api_base, self.api_key = api_base, None
         if variable := api_key_env or (provider == "openai" and not api_base and "OPENAI_API_KEY"):
-            self.api_key = os.environ.get(variable)
+            self.api_key = read_key(variable)
             if not self.api_key:
                 raise UsageError(f"{model} needs a key. Set {variable} in the environment.")
         elif provider == "openai":
             # Your own server gets no key that you did not name, but OpenAI's client insists on one.
             self.api_key = "no-key"
+        # Given none, LiteLLM finds the provider's key by itself.
+        self._sent_key = self.api_key or os.environ.get(f"{provider.upper()}_API_KEY", "").strip()
 
     async def complete(self, **options: Any) -> Any:
         import litellm
@@ -46,4 +49,4 @@ class Llm:
 
     def explain(self, error: Exception) -> str:
         """The start of an error's text, in which a provider may have quoted the key."""
-        return (str(error).replace(self.api_key, "[hidden]") if self.api_key else str(error))[:500]
+        return without_key(str(error), self._sent_key)[:500]

@@ -81,12 +81,13 @@ async def test_the_run_can_be_read_on_loopback_but_not_by_a_web_page(h):
     assert (await h.send("/rollouts")).status == 403
 
 
-@pytest.mark.parametrize("token", [None, "admin-secret"])
-async def test_behind_a_public_url_reading_needs_the_admin_token(tmp_path, token):
+@pytest.mark.parametrize("token", ["", "admin-secret", "admin-secret\n"])
+async def test_behind_a_public_url_reading_needs_the_admin_token(tmp_path, monkeypatch, token):
+    monkeypatch.setenv("RFT_ADMIN_TOKEN", token)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    async with running(tmp_path, port=port, public_url=url + "/", admin_token=token) as h:
+    async with running(tmp_path, port=port, public_url=url + "/") as h:
         live = await h.open()
         assert (h.runtime.url, (await h.get("/health")).status) == (url, 200)
         assert (await h.chat(live)).status == 200

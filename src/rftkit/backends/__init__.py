@@ -1,6 +1,5 @@
 """Backends serve the policy and update it. Importing this package loads neither ART nor torch."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from rftkit.backends.process import BackendProcess
 from rftkit.backends.protocol import Backend, Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.errors import UsageError
+from rftkit.keys import read_key
 
 __all__ = [
     "Backend",
@@ -40,11 +40,8 @@ def create_backend(
             f"train.init_adapter is set, but the {settings.kind} backend cannot load an adapter "
             "from this machine. Remove it, or use another backend.kind."
         )
-    if kind.key_variable:
-        key = os.environ.get(kind.key_variable, "").strip()
-        if not (key and key.isascii() and key.isprintable()):
-            raise UsageError(
-                f"The {settings.kind} backend needs your API key, as one line of ASCII text, in "
-                f"the environment variable {kind.key_variable}."
-            )
+    if kind.key_variable and not read_key(kind.key_variable):
+        raise UsageError(
+            f"The {settings.kind} backend needs a key. Set {kind.key_variable} in the environment."
+        )
     return BackendProcess(model, settings, learner, run_dir)

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import re
 import secrets
 import signal
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rftkit.errors import UsageError
+from rftkit.keys import read_key
 
 if TYPE_CHECKING:
     from rftkit.runtime import Runtime
@@ -148,9 +148,7 @@ def _serve_trained(
     from rftkit.training.serving import serve_trained
     from rftkit.training.trained import trained
 
-    given = os.environ.get("RFT_SERVE_API_KEY", "").strip()
-    if not (given.isascii() and given.isprintable()):
-        raise UsageError("RFT_SERVE_API_KEY must be one line of ASCII text.")
+    given = read_key("RFT_SERVE_API_KEY")
     if device and not re.fullmatch(r"cpu|mps|cuda(:[0-9]+)?", device):
         raise UsageError(f"--device must be cpu, mps, cuda or cuda:N, not {device!r}.")
     key = given or f"rft-{secrets.token_urlsafe(24)}"
@@ -191,7 +189,7 @@ async def _record_until_stopped(runtime: "Runtime", store: "Store", upstream: st
     logging.basicConfig(format="%(message)s")
     logging.getLogger("rftkit").setLevel(logging.INFO)
     stop = _stop_signal()
-    runtime.set_upstream(upstream, os.environ.get("RFT_UPSTREAM_API_KEY"))
+    runtime.set_upstream(upstream, read_key("RFT_UPSTREAM_API_KEY"))
     async with runtime:
         await store.set_run(status="serving")
         gc.freeze()  # Spares the collector from walking every imported module, again and again.

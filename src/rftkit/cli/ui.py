@@ -1,7 +1,6 @@
 """`rftkit ui`."""
 
 import asyncio
-import os
 import signal
 import socket
 import sys
@@ -11,6 +10,7 @@ from typing import Annotated
 import typer
 
 from rftkit.errors import UsageError
+from rftkit.keys import read_key
 
 
 def ui(
@@ -47,7 +47,7 @@ def ui(
                 f"{folder} {reason}. Name a folder that `rftkit train` or `rftkit serve` wrote, "
                 "or one up to two levels above it."
             )
-    token, names = os.environ.get("RFT_ADMIN_TOKEN"), set()
+    token, names = read_key("RFT_ADMIN_TOKEN"), set()
     if allow_host or not is_loopback(host):
         if not token:
             raise UsageError(

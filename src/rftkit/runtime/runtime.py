@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, get_args
 from aiohttp import web
 
 from rftkit.errors import UsageError
+from rftkit.keys import read_key
 from rftkit.runtime import listening
 from rftkit.runtime.access import Access, is_loopback
 from rftkit.runtime.gateway import Gateway
@@ -28,7 +29,7 @@ _OTLP_SETTINGS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDP
 class Runtime:
     """Serves agents on the caller's event loop while its `async with` block runs.
 
-    `url` is the endpoint to give them. `admin_token` defaults to `RFT_ADMIN_TOKEN`.
+    `url` is the endpoint to give them.
     """
 
     url: str
@@ -43,7 +44,6 @@ class Runtime:
         tls_cert: listening.PathLike | None = None,
         tls_key: listening.PathLike | None = None,
         tools: ToolMode = "auto",
-        admin_token: str | None = None,
         standalone: Standalone | None = None,
     ) -> None:
         if tools not in get_args(ToolMode):
@@ -65,8 +65,7 @@ class Runtime:
         self._rollouts = Rollouts(self._recorder, standalone, self._ended)
         self._metrics = Metrics(self._rollouts.__len__)
         self._gateway = Gateway(self._recorder, self._metrics)
-        token = admin_token or os.environ.get("RFT_ADMIN_TOKEN")
-        self._access = Access(self.job_arn, exposed, is_open, token)
+        self._access = Access(self.job_arn, exposed, is_open, read_key("RFT_ADMIN_TOKEN"))
         self._traces: Traces | None = None
 
     async def __aenter__(self) -> "Runtime":

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from rftkit.errors import UsageError
+from rftkit.keys import checked_key, without_key
 from rftkit.runtime.connections import Connections, Reply
 from rftkit.runtime.refusals import Refusal
 from rftkit.store import Json
@@ -110,11 +110,9 @@ class Measured(Protocol):
 class Upstream:
     def __init__(self, base_url: str, api_key: str | None) -> None:
         headers = {"Content-Type": "application/json", "User-Agent": "rftkit"}
-        self._api_key = api_key = (api_key or "").strip()
-        if not (api_key.isascii() and api_key.isprintable()):
-            raise UsageError("The model server's API key must be one line of ASCII text.")
-        if api_key:
-            headers["Authorization"] = f"Bearer {api_key}"
+        self._api_key = checked_key(api_key or "", "The model server's API key")
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
         self._connections = Connections(base_url, headers)
         self._path = urlsplit(base_url).path
         self._first_model: str | None = None
@@ -176,16 +174,13 @@ class Upstream:
             ) from None
 
     def _failure(self, status: int, body: bytes) -> UpstreamFailure:
-        detail = self._hide_key(_error_text(body))
+        detail = without_key(_error_text(body), self._api_key)
         if status in (400, 413, 422) and _OVERFLOW.search(detail):
             return Overflow(detail)
         message = f"The model server answered {status}: {detail}"
         if status in (400, 413, 422, 429):
             return UpstreamFailure(message, 429 if status == 429 else 400, retry=status == 429)
         return UpstreamFailure(message, 502, retry=status >= 500 or status == 408)
-
-    def _hide_key(self, text: str) -> str:
-        return text.replace(self._api_key, "[hidden]") if self._api_key else text
 
 
 def _checked(request: Json, body: bytes) -> Sample:

@@ -4,6 +4,8 @@ import hashlib
 import re
 import secrets
 
+from rftkit.keys import HIDDEN
+
 # The prefix lets a secret be found in any text, whichever rollout it belongs to.
 _PREFIX = "rfts_"
 _SECRET = rf"{_PREFIX}[0-9a-f]{{32}}"
@@ -15,7 +17,6 @@ _CREDENTIAL = re.compile(
 )
 _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]{0,255}")
 _LONGEST_KEY_AS_ID = 64
-_HIDDEN = "[hidden]"
 
 
 def new_id() -> str:
@@ -48,9 +49,9 @@ def key_may_be_id(api_key: str) -> bool:
 
 def scrub(text: str) -> str:
     """An error's text without secrets or keys, and without characters that UTF-8 lacks."""
-    return _CREDENTIAL.sub(_HIDDEN, text).encode(errors="backslashreplace").decode()
+    return _CREDENTIAL.sub(HIDDEN, text).encode(errors="backslashreplace").decode()
 
 
 def scrub_body(body: bytes) -> bytes:
     """A request without rollout secrets, for the agent that puts its whole payload in a prompt."""
-    return _SECRET_BYTES.sub(_HIDDEN.encode(), body)
+    return _SECRET_BYTES.sub(HIDDEN.encode(), body)

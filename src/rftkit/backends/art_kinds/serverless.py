@@ -20,6 +20,7 @@ from rftkit.backends.protocol import Backend, Serving, Update, sampled_tokens
 from rftkit.backends.remote import Job, RemoteRecord
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.errors import RftError, RunError, UsageError
+from rftkit.keys import read_key, without_key
 from rftkit.store.groups import Group
 
 _POLL_SECONDS = 2.0
@@ -29,8 +30,9 @@ _AGAIN = "Run the same command to go on."
 def create(
     model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
 ) -> Backend:
+    key = read_key("WANDB_API_KEY")
     # Left in the environment, it would also make ART open a run at Weights & Biases.
-    key = os.environ.pop("WANDB_API_KEY").strip()
+    del os.environ["WANDB_API_KEY"]
     backend = art.ServerlessBackend(api_key=key, base_url=settings.url)
     return ServerlessDriver(backend, model, settings.timeout, learner, run_dir)
 
@@ -166,7 +168,7 @@ class ServerlessDriver(ArtDriver):
         )
 
     def _hidden(self, text: str) -> str:
-        return text.replace(self._client.api_key, "[hidden]")[:1000]
+        return without_key(text, self._client.api_key)[:1000]
 
 
 def _never_accepted(error: openai.APIError) -> bool:

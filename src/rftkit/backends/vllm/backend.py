@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +17,7 @@ from rftkit.backends.vllm.client import Client
 from rftkit.backends.vllm.launch import OwnServer
 from rftkit.backends.vllm.learner import LearnerOnly, needs_rescoring
 from rftkit.errors import RunError, UsageError
+from rftkit.keys import read_key
 from rftkit.store import Policy
 from rftkit.store.groups import Group, Member
 
@@ -59,7 +59,6 @@ class VllmBackend:
         self._driver = ArtDriver(self._learner, model, learner, run_dir)
         self._driver.always_kept = set()  # the KL reference is the base model or init_adapter
         self._adapters: Adapters | None = None
-        self._reporting: asyncio.Task[None] | None = None
         self._warned = False
 
     async def start(self) -> Serving:
@@ -78,9 +77,7 @@ class VllmBackend:
         self._adapters = Adapters(client, self._run_dir, self._settings.server_run_dir)
         await self._adapters.clear()
         policy = await self.policy(self._step)
-        self._processed = await client.reports_processed_logprobs(policy.model or "")
-        if isinstance(server, OwnServer):
-            self._reporting = asyncio.create_task(_report_end(server))
+        self._processed = await client.reports_processed_logprobs(policy.model)
         return Serving(client.url, client.api_key, policy)
 
     async def policy(self, step: int) -> Policy:
@@ -105,8 +102,6 @@ class VllmBackend:
         await self._driver.watch()
 
     async def close(self) -> None:
-        if self._reporting:
-            self._reporting.cancel()
         if isinstance(self._server, OwnServer):
             await self._server.close()
         elif self._adapters:
@@ -136,16 +131,9 @@ class VllmBackend:
         return groups, sum(len(turn.token_ids) for turn in unlike)
 
 
-async def _report_end(server: OwnServer) -> None:
-    """From another process, the trainer sees only that the server no longer answers."""
-    logger.error(await server.ended())
-
-
 def _users_server(url: str, timeout: float) -> Client:
     parts = urlsplit(url)
     if parts.query:
         raise UsageError("backend.url takes no query. Put the server's key in VLLM_API_KEY.")
-    key = os.environ.get("VLLM_API_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError("VLLM_API_KEY must be one line of ASCII text.")
+    key = read_key("VLLM_API_KEY")
     return Client(url.rstrip("/") + ("" if parts.path.strip("/") else "/v1"), key, timeout)

@@ -8,6 +8,7 @@ from typing import Any
 import aiohttp
 
 from rftkit.errors import RunError, UsageError
+from rftkit.keys import without_key
 from rftkit.store import Json
 
 _PROBE = {
@@ -136,9 +137,7 @@ class Client:
             raise RunError(
                 f"The server at {self.url} answered {status}. Set VLLM_API_KEY to its key."
             )
-        return status, text.replace(
-            self.api_key, "[hidden]"
-        ) if status != 200 and self.api_key else text
+        return status, text if status == 200 else without_key(text, self.api_key)
 
 
 def _message(text: str) -> str:

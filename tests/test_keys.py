@@ -1,0 +1,37 @@
+import pytest
+
+from rftkit.errors import UsageError
+from rftkit.keys import read_key, without_key
+from rftkit.llm import Llm
+
+
+def test_a_key_is_trimmed_and_an_unset_one_is_empty(monkeypatch):
+    monkeypatch.setenv("SOME_KEY", " hush\r\n")
+    assert read_key("SOME_KEY") == "hush"
+    monkeypatch.delenv("SOME_KEY")
+    assert read_key("SOME_KEY") == ""
+
+
+@pytest.mark.parametrize("key", ["hush\nhush", "hush\x1b", "“hush”"])
+def test_a_key_that_no_header_can_carry_is_named_and_not_shown(monkeypatch, key):
+    monkeypatch.setenv("SOME_KEY", key)
+    with pytest.raises(UsageError, match="SOME_KEY must be one line") as refusal:
+        read_key("SOME_KEY")
+    assert "hush" not in str(refusal.value)
+
+
+def test_without_a_key_nothing_is_hidden():
+    assert without_key("hush, hush", "hush") == "[hidden], [hidden]"
+    assert without_key("hush", "") == without_key("hush", None) == "hush"
+
+
+def test_a_named_key_for_litellm_is_trimmed(monkeypatch):
+    monkeypatch.setenv("SOME_KEY", "hush\n")
+    llm = Llm("openai/any", "http://127.0.0.1:9/v1", "SOME_KEY", "--model")
+    assert (llm.api_key, llm.explain(ValueError("not hush"))) == ("hush", "not [hidden]")
+
+
+def test_the_key_that_litellm_finds_itself_is_hidden_too(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "hush")
+    llm = Llm("anthropic/any", "http://127.0.0.1:9", None, "--model")
+    assert llm.explain(ValueError("not hush")) == "not [hidden]"
