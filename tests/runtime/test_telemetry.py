@@ -1,3 +1,4 @@
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -20,7 +21,10 @@ def attributes(span):
     return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in span.attributes}
 
 
-async def test_rollouts_are_exported_over_otlp(tmp_path, monkeypatch):
+@pytest.mark.parametrize("queue_size", [None, ""])
+async def test_rollouts_are_exported_over_otlp(tmp_path, monkeypatch, queue_size):
+    if queue_size is not None:
+        monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", queue_size)
     spans = []
 
     async def collect(request):

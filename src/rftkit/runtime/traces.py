@@ -16,6 +16,7 @@ from rftkit.errors import RunError
 from rftkit.store import Json, Rollout, Status, Store, Turn
 
 _log = logging.getLogger(__name__)
+_QUEUED_SPANS = 16384  # A step's rollouts end together, and spans beyond this are dropped.
 
 
 class Traces:
@@ -28,7 +29,8 @@ class Traces:
             resource = resource.merge(Resource({"service.name": "rftkit"}))
         # Not the global provider, which belongs to an agent that shares this process.
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        queue_size = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", 16384))
+        # With None, the SDK reads the variable itself.
+        queue_size = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _QUEUED_SPANS
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(), queue_size))
         self._tracer = self._provider.get_tracer("rftkit")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rftkit-traces")
@@ -64,9 +66,8 @@ class Traces:
             ).end(_nanoseconds(turn.ended_at))
         if rollout.status is Status.REWARD_RECEIVED and rollout.rewards:
             reward = _reward_attributes(rollout.rewards)
-            self._tracer.start_span("reward", inside, attributes=reward, start_time=ended).end(
-                ended
-            )
+            span = self._tracer.start_span("reward", inside, attributes=reward, start_time=ended)
+            span.end(ended)
         if rollout.failure:
             root.set_attribute("error.type", rollout.failure.cause.value)
             root.set_status(trace.StatusCode.ERROR, rollout.failure.error)
