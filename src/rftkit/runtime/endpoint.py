@@ -18,7 +18,7 @@ from rftkit.runtime.bodies import MAX_BODY_BYTES, convert, parse_object
 from rftkit.runtime.delivery import Delivery, json_response, refusal_response
 from rftkit.runtime.gateway import completion, with_logprobs
 from rftkit.runtime.refusals import Refusal
-from rftkit.runtime.routes import SHAPES, health, listed_model, no_route, read_body
+from rftkit.runtime.routes import SHAPES, health, listed_model, model_list, no_route, read_body
 from rftkit.runtime.shapes import Question, Shape
 from rftkit.runtime.upstream import Upstream
 from rftkit.store import Json, Sampling
@@ -83,9 +83,7 @@ class Endpoint:
             )
 
     async def _models(self, request: web.Request) -> web.Response:
-        return json_response(
-            {"object": "list", "data": [listed_model(self.name)], "has_more": False}
-        )
+        return json_response(model_list(self.name))
 
     async def _one_model(self, request: web.Request) -> web.Response:
         return json_response(listed_model(self.name))
@@ -108,13 +106,12 @@ class Endpoint:
 
     async def _sample(self, question: Question, chosen: _Chosen) -> Json:
         started, defaults = time.time(), self.defaults
+        temperature = defaults.temperature if chosen.temperature is None else chosen.temperature
         request = {
             "model": self.model,
             "messages": tools.without_broken_calls(question.messages),
             **question.options,
-            "temperature": defaults.temperature
-            if chosen.temperature is None
-            else chosen.temperature,
+            "temperature": temperature,
             "top_p": chosen.top_p or defaults.top_p,
             "max_tokens": question.max_tokens or defaults.max_tokens,
             # Otherwise a server that is started again would draw the same replies again.

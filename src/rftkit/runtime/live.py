@@ -195,6 +195,7 @@ class LiveRollout:
         )
         late = [call.number for call in self._in_flight]
         await self._recorder.update_rollout(record, receipts, late)
+        # Not the record's status, if that is our own verdict: the agent's next report is in order.
         self.record, self.status, self._receipts, self._recent = record, status, receipts, []
         self._wake()
 

@@ -121,9 +121,7 @@ class Routes:
 
     async def _models(self, request: web.Request) -> web.Response:
         # Any name is served by the rollout's policy, and this is the one that AWS's agents use.
-        return json_response(
-            {"object": "list", "data": [listed_model("default")], "has_more": False}
-        )
+        return json_response(model_list("default"))
 
     async def _metrics(self, request: web.Request) -> web.Response:
         self.access.require_admin(request)
@@ -149,6 +147,10 @@ class Routes:
         return json_response(
             {"id": live.id, "wire_id": live.wire_id, "job_arn": self.access.job_arn}
         )
+
+
+def model_list(name: str) -> Json:
+    return {"object": "list", "data": [listed_model(name)], "has_more": False}
 
 
 def listed_model(name: str) -> Json:
