@@ -192,6 +192,12 @@ async def test_a_missing_or_wrong_key_is_named_and_not_shown(service, start):
         start()
 
 
+async def test_a_key_may_end_in_a_newline(service, start):
+    os.environ["TINKER_API_KEY"] = f"{KEY}\n"
+    async with start():
+        pass
+
+
 async def test_a_service_that_is_down_is_given_up_on(service, tmp_path):
     service.__exit__()
     settings = BackendSettings(kind="tinker", url=service.origin, timeout=2)

@@ -20,6 +20,7 @@ import tinker
 from art.tinker_native import TinkerNativeBackend
 from art.tinker_native.backend import ModelState
 
+from rftkit import keys
 from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.tinker.front import front_door
 from rftkit.errors import UsageError
@@ -33,7 +34,7 @@ _ADAM = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1, "grad_cl
 
 
 def without_key(error: BaseException) -> str:
-    return str(error).replace(os.environ["TINKER_API_KEY"], "[hidden]")
+    return keys.without_key(str(error), os.environ["TINKER_API_KEY"])
 
 
 async def end_session(client: tinker.ServiceClient) -> None:
@@ -46,6 +47,8 @@ class NativeBackend(TinkerNativeBackend):
     """A checkpoint in the run folder holds the addresses of Tinker's, so both wind back as one."""
 
     def __init__(self, run_dir: Path) -> None:
+        # Tinker's SDK would send it untrimmed, and ART prints a key that is passed to it.
+        os.environ["TINKER_API_KEY"] = keys.read_key("TINKER_API_KEY")
         super().__init__(path=str(run_dir / "art"))
         self._checkpoints = Checkpoints(run_dir)
 
