@@ -14,6 +14,7 @@ from rftkit.backends.embedded import learner, loading
 from rftkit.backends.embedded.batch import Batch
 from rftkit.backends.embedded.grammar import Grammars
 from rftkit.backends.embedded.matmul import CompactMatmul, DenseMatmul, PackedMatmul
+from rftkit.backends.embedded.native import library
 from rftkit.backends.trajectories import to_art
 from rftkit.store.groups import Member
 from tests.backends.support import plain_logprobs, plain_peft, reply_of, served
@@ -73,7 +74,9 @@ def gradients(lora):
 
 
 @pytest.mark.parametrize(("architecture", "device"), CASES)
-async def test_logprobs_loss_and_gradients_equal_plain_passes(tmp_path, architecture, device):
+async def test_logprobs_loss_and_gradients_equal_plain_passes(
+    tmp_path, monkeypatch, architecture, device
+):
     model = save_model(tmp_path / "model", architecture)
     async with served(model, tmp_path, device=device, dtype="float32") as server:
         # A new adapter is zero and would hide any mistake in applying it.
@@ -88,8 +91,15 @@ async def test_logprobs_loss_and_gradients_equal_plain_passes(tmp_path, architec
 
     art_groups = [to_art(group) for group in groups]
     expected_loss = None
-    # The whole tree at once, and cut so finely that every prompt spans several chunks.
-    for memory_gb, kernel in ((1.0, PackedMatmul), (1e-6, DenseMatmul)):
+    # The whole tree at once, and cut so finely that every prompt spans several chunks. Then as on
+    # a machine without a C compiler.
+    for memory_gb, kernel, compiled in (
+        (1.0, PackedMatmul, library.compiled),
+        (1e-6, DenseMatmul, library.compiled),
+        (1.0, DenseMatmul, lambda: None),
+        (1e-6, DenseMatmul, lambda: None),
+    ):
+        monkeypatch.setattr(library, "compiled", compiled)
         settings = BackendSettings(device=device, dtype="float32", memory_gb=memory_gb)
         with pytest.MonkeyPatch.context() as patch:
             if device == "cpu" and torch.backends.mkldnn.is_available():

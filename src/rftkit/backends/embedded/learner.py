@@ -1,7 +1,7 @@
 """The adapter being trained: its optimiser, its checkpoints and its earlier steps."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -78,13 +78,14 @@ class Learner:
         self._served = {s: weights for s, weights in self._served.items() if s in self.steps}
 
     def _score(self, batch: Batch, as_at_first: bool, objective: Objective) -> None:
-        weights = self._lora.weights
-        if as_at_first and self._init:
-            weights = self._lora.read(Path(self._init))
-        elif as_at_first:
-            weights = {key: torch.zeros_like(weight) for key, weight in weights.items()}
-        self._lora.select(weights)
+        self._lora.select(self._first_weights if as_at_first else self._lora.weights)
         self._network.backpropagate(batch.examples, objective)
+
+    @cached_property
+    def _first_weights(self) -> Weights:
+        if self._init:
+            return self._lora.read(Path(self._init))
+        return {key: torch.zeros_like(weight) for key, weight in self._lora.weights.items()}
 
     def _save(self, step: int) -> None:
         # One tensor for each kind of state: writing a thousand small ones takes far longer.

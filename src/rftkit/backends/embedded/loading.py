@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rftkit.backends.embedded.attention import Branch
+from rftkit.backends.embedded.blocks import Branch
 from rftkit.backends.embedded.fused import fuse_layers
 from rftkit.backends.embedded.lora import Lora
 from rftkit.backends.embedded.matmul import fastest_kernel

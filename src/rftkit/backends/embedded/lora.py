@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rftkit.backends.embedded.matmul import DenseMatmul, Kernel, Matmul
+from rftkit.backends.embedded.native.adapter import add_low_rank, correlate
 from rftkit.errors import UsageError
 
 Weights = dict[str, Tensor]
@@ -23,34 +24,30 @@ _WEIGHTS_FILE = "adapter_model.safetensors"
 _UNADAPTABLE = ("mixer.out_proj", "mixer.dt_proj", "mamba.out_proj", "mamba.dt_proj")
 
 
-def _project(rows: Tensor, frozen: Matmul, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    narrow = rows.mm(a)
-    return frozen.forward(rows).addmm_(narrow, b), narrow
-
-
 class _Projection(torch.autograd.Function):
     """Autograd cannot see through a packed weight, so the backward pass is written out."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, frozen: Matmul, a: Tensor, b: Tensor) -> Tensor:
-        output, narrow = _project(rows, frozen, a, b)
+    def forward(ctx: Any, rows: Tensor, frozen: Matmul, down: Tensor, up: Tensor) -> Tensor:
+        output = frozen.forward(rows)
         ctx.frozen = frozen
-        ctx.save_for_backward(rows, narrow, a, b)
+        ctx.save_for_backward(rows, add_low_rank(output, rows, down, up), down, up)
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor]:
-        rows, narrow, a, b = ctx.saved_tensors
+        rows, narrow, down, up = ctx.saved_tensors
         gradient = gradients[0].contiguous()
-        of_narrow = gradient.mm(b.T)
-        of_rows = None
         if ctx.needs_input_grad[0]:
-            of_rows = ctx.frozen.backward(gradient).addmm_(of_narrow, a.T)
-        return of_rows, None, of_narrow.T.mm(rows).T, narrow.T.mm(gradient)
+            of_rows = ctx.frozen.backward(gradient)
+            of_narrow = add_low_rank(of_rows, gradient, up, down)
+        else:
+            of_rows, of_narrow = None, gradient.mm(up.T)
+        return of_rows, None, correlate(of_narrow, rows), correlate(narrow, gradient)
 
 
 class LoraLinear(nn.Module):
-    """A frozen projection plus `rows @ a @ b`, from whichever adapter is selected.
+    """A frozen projection plus `rows @ down.T @ up`, from whichever adapter is selected.
 
     The adapter is not folded into the weight: several policy steps can then share one copy of the
     model, and nothing is repacked after an update.
@@ -75,15 +72,17 @@ class LoraLinear(nn.Module):
         )
         up = torch.block_diag(*ups) * scale
         up = up if self._order is None else up[self._order]
-        self.adapter = torch.cat(downs).to(self.weight.dtype).T, up.to(self.weight.dtype).T
+        self.adapter = tuple(m.to(self.weight.dtype) for m in (torch.cat(downs), up.T.contiguous()))
 
     def project(self, rows: Tensor) -> Tensor:
-        if not self.adapter:
-            return self.frozen.forward(rows)
-        if torch.is_grad_enabled():
-            output: Tensor = _Projection.apply(rows, self.frozen, *self.adapter)
+        output: Tensor
+        if self.adapter and torch.is_grad_enabled():
+            output = _Projection.apply(rows, self.frozen, *self.adapter)
             return output
-        return _project(rows, self.frozen, *self.adapter)[0]
+        output = self.frozen.forward(rows)
+        if self.adapter:
+            add_low_rank(output, rows, *self.adapter)
+        return output
 
     def forward(self, states: Tensor) -> Tensor:
         return self.project(states.reshape(-1, states.shape[-1])).view(*states.shape[:-1], -1)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from rftkit.backends.embedded.attention import Slots
+from rftkit.backends.embedded.blocks import Slots
 
 
 class PrefixCache:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rftkit.backends.embedded.attention import Branch, Slots, shared_length
+from rftkit.backends.embedded.blocks import Branch, Slots, shared_length
 from rftkit.backends.embedded.network import Example, Objective
 from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel
 

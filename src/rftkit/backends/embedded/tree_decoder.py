@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rftkit.backends.embedded.attention import Branch, Slots, shared_length
+from rftkit.backends.embedded.blocks import Branch, Slots, shared_length
 from rftkit.backends.embedded.network import Context
 from rftkit.backends.embedded.prefix_cache import PrefixCache
 from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rftkit.backends.embedded.attention import IMPLEMENTATION, Branch, Memory, TreePass
+from rftkit.backends.embedded.attention import IMPLEMENTATION, Memory, TreePass
+from rftkit.backends.embedded.blocks import Branch
 from rftkit.backends.embedded.matmul import Kernel, Matmul
 
 

@@ -1,0 +1,204 @@
+/* Attention of blocks of queries over listed slots, with its gradient. See attention.py.
+ *
+ * A task is one block under one key head. Its rows are the block's queries times the query heads
+ * that share that key head. Rows lie along the vectors' lanes, so a softmax needs no sums across
+ * lanes, and keys are taken a tile at a time, so the scores stay in the processor's cache.
+ */
+
+#include <math.h>
+#include <string.h>
+
+#include "vectors.h"
+
+#define TILE 48
+#define PADDED(n) (((n) + LANES - 1) / LANES * LANES)
+
+typedef struct { int64_t first_query, queries, first_key, keys; } Block;
+/* Bit i of seen_by is set if the block's query i attends to this key. */
+typedef struct { uint32_t slot, seen_by; } Key;
+typedef struct {
+    const Block *block;
+    long head, key_heads, repeats, size;
+    long rows, lanes, width; /* lanes and width are rows and size, padded to whole vectors */
+} Task;
+
+static Task task_of(const Block *block, long head, long key_heads, long repeats, long size) {
+    long rows = block->queries * repeats;
+    return (Task){block, head, key_heads, repeats, size, rows, PADDED(rows), PADDED(size)};
+}
+
+/* Where a row stands in a [token, query head] array. */
+INLINED long place(Task t, long row) {
+    long token = t.block->first_query + row / t.repeats;
+    return (token * t.key_heads + t.head) * t.repeats + row % t.repeats;
+}
+
+INLINED void copy_padded(Task t, const float *from, float *to) {
+    long d = 0;
+    for (; d + LANES <= t.size; d += LANES) AT(to + d) = AT(from + d);
+    for (; d < t.width; d++) to[d] = d < t.size ? from[d] : 0;
+}
+
+/* The task's rows of a tensor, scaled, as [size, lanes]. */
+static void take_columns(Task t, const float *tensor, float scale, float *columns) {
+    memset(columns, 0, t.size * t.lanes * sizeof(float));
+    for (long row = 0; row < t.rows; row++) {
+        const float *from = tensor + place(t, row) * t.size;
+        for (long d = 0; d < t.size; d++) columns[d * t.lanes + row] = from[d] * scale;
+    }
+}
+
+static void gather(Task t, const float *tensor, const Key *keys, long count, float *tile) {
+    for (long k = 0; k < count; k++)
+        copy_padded(t, tensor + (keys[k].slot * t.key_heads + t.head) * t.size, tile + k * t.width);
+}
+
+static void scatter_add(Task t, const float *tile, const Key *keys, long count, float *tensor) {
+    for (long k = 0; k < count; k++, tile += t.width) {
+        float *to = tensor + (keys[k].slot * t.key_heads + t.head) * t.size;
+        long d = 0;
+        for (; d + LANES <= t.size; d += LANES) AT(to + d) += AT(tile + d);
+        for (; d < t.size; d++) to[d] += tile[d];
+    }
+}
+
+/* Each row's bit in Key.seen_by. Padding sees nothing. */
+static void mark_rows(Task t, uint32_t *marks) {
+    for (long row = 0; row < t.lanes; row++) marks[row] = row < t.rows ? 1u << row / t.repeats : 0;
+}
+
+INLINED floats where(bits chosen, floats these, floats others) {
+    return (floats)((chosen & (bits)these) | (~chosen & (bits)others));
+}
+
+INLINED floats masked(floats scores, const uint32_t *marks, Key key) {
+    return where((bits)((*(bits *)marks & key.seen_by) != 0), scores, (floats){0} - INFINITY);
+}
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, to float32's precision. */
+INLINED floats exponential(floats x) {
+    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    floats r = x - n * 0x1.62ep-1f - n * 3.19461849e-5f; /* ln 2 in two parts */
+    floats series = r * (1.f / 5040) + 1.f / 720;
+    series = ((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + .5f) * r + 1;
+    floats result = (series * r + 1) * (floats)(((bits)shifted + 127) << 23);
+    /* Such weights change no sum, and their products could be denormal, which is slow. */
+    return where((bits)(x < -60), (floats){0}, result);
+}
+
+static void forward(Task t, const Key *keys, const float *query, const float *key,
+                    const float *value, float scale, float *output, float *log_mass) {
+    _Alignas(64) float queries[t.size * t.lanes], sums[t.rows * t.width], tile[TILE * t.width],
+        scores[TILE * t.lanes], peak[t.lanes], mass[t.lanes], decay[t.lanes];
+    uint32_t marks[t.lanes];
+    mark_rows(t, marks);
+    take_columns(t, query, scale, queries);
+    memset(sums, 0, sizeof sums);
+    for (long row = 0; row < t.lanes; row++) peak[row] = -1e30f, mass[row] = 0;
+
+    for (long left = t.block->keys, count; left; left -= count, keys += count) {
+        count = MIN(left, TILE);
+        gather(t, key, keys, count, tile);
+        multiply(count, t.lanes, t.size, (Strided){tile, t.width, 1}, queries, scores, t.lanes, 0);
+        for (long row = 0; row < t.lanes; row += LANES) {
+            floats top = AT(peak + row), added = {0};
+            for (long k = 0; k < count; k++) {
+                float *score = scores + k * t.lanes + row;
+                AT(score) = masked(AT(score), marks + row, keys[k]);
+                top = where((bits)(AT(score) > top), AT(score), top);
+            }
+            for (float *score = scores + row; score < scores + count * t.lanes; score += t.lanes)
+                added += AT(score) = exponential(AT(score) - top);
+            AT(decay + row) = exponential(AT(peak + row) - top);
+            AT(mass + row) = AT(mass + row) * AT(decay + row) + added;
+            AT(peak + row) = top;
+        }
+        for (long row = 0; row < t.rows; row++)
+            for (long d = 0; d < t.width; d += LANES) AT(sums + row * t.width + d) *= decay[row];
+        gather(t, value, keys, count, tile);
+        multiply(t.rows, t.width, count, (Strided){scores, 1, t.lanes}, tile, sums, t.width, 1);
+    }
+    for (long row = 0; row < t.rows; row++) {
+        float *sum = sums + row * t.width;
+        for (long d = 0; d < t.width; d += LANES) AT(sum + d) /= mass[row];
+        memcpy(output + place(t, row) * t.size, sum, t.size * sizeof(float));
+        log_mass[place(t, row)] = peak[row] + logf(mass[row]);
+    }
+}
+
+static void backward(Task t, const Key *keys, const float *query, const float *key,
+                     const float *value, float scale, const float *output, const float *log_mass,
+                     const float *of_output, float *of_query, float *of_key, float *of_value) {
+    _Alignas(64) float queries[t.size * t.lanes], query_rows[t.rows * t.width],
+        pulls[t.size * t.lanes], pull_rows[t.rows * t.width], sums[t.rows * t.width],
+        tile[TILE * t.width], weights[TILE * t.lanes], of_scores[TILE * t.lanes], logs[t.lanes],
+        mean_pull[t.lanes];
+    uint32_t marks[t.lanes];
+    mark_rows(t, marks);
+    take_columns(t, query, scale, queries);
+    take_columns(t, of_output, 1, pulls);
+    memset(sums, 0, sizeof sums);
+    for (long row = 0; row < t.lanes; row++) logs[row] = mean_pull[row] = 0;
+    for (long row = 0; row < t.rows; row++) {
+        long at = place(t, row) * t.size;
+        copy_padded(t, query + at, query_rows + row * t.width);
+        copy_padded(t, of_output + at, pull_rows + row * t.width);
+        float along = 0;
+#pragma omp simd reduction(+ : along)
+        for (long d = 0; d < t.size; d++) along += of_output[at + d] * output[at + d];
+        logs[row] = log_mass[place(t, row)], mean_pull[row] = along;
+    }
+
+    for (long left = t.block->keys, count; left; left -= count, keys += count) {
+        count = MIN(left, TILE);
+        Strided by_key = {tile, t.width, 1};
+        gather(t, value, keys, count, tile);
+        multiply(count, t.lanes, t.size, by_key, pulls, of_scores, t.lanes, 0);
+        gather(t, key, keys, count, tile);
+        multiply(count, t.lanes, t.size, by_key, queries, weights, t.lanes, 0);
+        for (long k = 0; k < count; k++)
+            for (long row = 0; row < t.lanes; row += LANES) {
+                float *weight = weights + k * t.lanes + row, *pull = of_scores + k * t.lanes + row;
+                AT(weight) = exponential(masked(AT(weight), marks + row, keys[k]) - AT(logs + row));
+                AT(pull) = AT(weight) * (AT(pull) - AT(mean_pull + row)) * scale;
+            }
+        multiply(t.rows, t.width, count, (Strided){of_scores, 1, t.lanes}, tile, sums, t.width, 1);
+        multiply(count, t.width, t.rows, (Strided){of_scores, t.lanes, 1}, query_rows, tile,
+                 t.width, 0);
+        scatter_add(t, tile, keys, count, of_key);
+        multiply(count, t.width, t.rows, (Strided){weights, t.lanes, 1}, pull_rows, tile, t.width,
+                 0);
+        scatter_add(t, tile, keys, count, of_value);
+    }
+    for (long row = 0; row < t.rows; row++)
+        memcpy(of_query + place(t, row) * t.size, sums + row * t.width, t.size * sizeof(float));
+}
+
+void attend(long threads, long count, const Block *blocks, const Key *keys, long key_heads,
+            long repeats, long size, const float *query, const float *key, const float *value,
+            const float *scale, float *output, float *log_mass) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (long n = 0; n < count * key_heads; n++) {
+        Task t = task_of(blocks + n / key_heads, n % key_heads, key_heads, repeats, size);
+        forward(t, keys + t.block->first_key, query, key, value, *scale, output, log_mass);
+    }
+}
+
+/* Blocks have keys in common, so they are dealt to `parts`, and each part adds to its own copy of
+ * of_key and of_value. No two threads then write to one place, and the sums are repeatable. */
+void attend_backward(long threads, long count, const Block *blocks, const Key *keys,
+                     long key_heads, long repeats, long size, const float *query, const float *key,
+                     const float *value, const float *scale, const float *output,
+                     const float *log_mass, const float *of_output, float *of_query, long parts,
+                     long slots, float *of_key, float *of_value) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (long n = 0; n < parts * key_heads; n++) {
+        long part = n / key_heads, copy = part * slots * key_heads * size;
+        for (long b = part; b < count; b += parts) {
+            Task t = task_of(blocks + b, n % key_heads, key_heads, repeats, size);
+            backward(t, keys + t.block->first_key, query, key, value, *scale, output, log_mass,
+                     of_output, of_query, of_key + copy, of_value + copy);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+"""Tree attention that reads keys and values where they lie, and pads nothing but a vector."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rftkit.backends.embedded.blocks import Branch, blocks_of
+from rftkit.backends.embedded.native import library
+
+# Which queries see a key is a 32-bit mask.
+_MAX_QUERIES = 32
+# The kernel works on its thread's stack, and these keep that under 2 MB.
+_MAX_ROWS, _MAX_HEAD_SIZE = 96, 512
+_FETCH_COST = 3
+# Each part needs its own copy of the gradient of every key and value.
+_MAX_PARTS = 4
+
+
+class NativePlan:
+    """Attention of the branches' new tokens over their paths."""
+
+    def __init__(self, branches: Sequence[Branch], window: int | None, repeats: int) -> None:
+        blocks = blocks_of(branches, min(_MAX_QUERIES, _MAX_ROWS // repeats), _FETCH_COST)
+        # Largest first, so that the threads finish together.
+        blocks.sort(key=lambda block: -block.queries * block.keys)
+        table, keys = [], np.empty((sum(block.keys for block in blocks), 2), np.uint32)
+        first = 0
+        for block in blocks:
+            table.append((block.first_query, block.queries, first, block.keys))
+            marks = np.uint32(1) << np.arange(block.queries, dtype=np.uint32)
+            keys[first : first + block.keys, 0] = block.slots()
+            keys[first : first + block.keys, 1] = marks @ block.visible(window)
+            first += block.keys
+        self._tables = len(table), torch.tensor(table), torch.from_numpy(keys)
+
+    @staticmethod
+    def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+        return (
+            key.shape == value.shape
+            and query.shape[1] <= _MAX_ROWS * key.shape[1]
+            and key.shape[2] <= _MAX_HEAD_SIZE
+            and library.takes(query)
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        factor = _as_tensor(query.shape[2] ** -0.5 if scale is None else scale)
+        inputs = query.contiguous(), key.contiguous(), value.contiguous()
+        if torch.is_grad_enabled():
+            output: Tensor = _Attention.apply(self, factor, *inputs)
+            return output
+        return self.forward(factor, *inputs)[0]
+
+    def forward(self, scale: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        """The output, and the log of each softmax's denominator."""
+        results = torch.empty_like(query), query.new_empty(query.shape[:2])
+        self.call("attend", query, key, value, scale, *results)
+        return results
+
+    def call(self, kernel: str, query: Tensor, key: Tensor, *others: Tensor | int) -> None:
+        _, key_heads, size = key.shape
+        shape = key_heads, query.shape[1] // key_heads, size
+        library.call(kernel, *self._tables, *shape, query, key, *others)
+
+
+@cache
+def _as_tensor(scale: float) -> Tensor:
+    return torch.tensor(scale, dtype=torch.float32)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: NativePlan, scale: Tensor, *inputs: Tensor) -> Tensor:
+        output, log_mass = plan.forward(scale, *inputs)
+        ctx.plan, ctx.scale = plan, scale
+        ctx.save_for_backward(*inputs, output, log_mass)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *results = ctx.saved_tensors
+        threads = torch.get_num_threads()
+        # Parts times key heads is then a multiple of the threads.
+        parts = min(threads // math.gcd(threads, key.shape[1]), _MAX_PARTS)
+        of_query, copies = torch.empty_like(query), key.new_zeros(2, parts, *key.shape)
+        given = query, key, value, ctx.scale, *results, gradients[0].contiguous()
+        ctx.plan.call("attend_backward", *given, of_query, parts, len(key), *copies)
+        return None, None, of_query, *copies.sum(1)

@@ -1,0 +1,56 @@
+"""Compiles the kernels for this very processor, which takes a second or two, and calls them."""
+
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+# GCC's OpenMP is the one that torch has loaded, so the kernels run on torch's own threads.
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_COMPILE_SECONDS = 120
+
+
+def takes(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and compiled() is not None
+
+
+def call(name: str, *arguments: Tensor | int) -> None:
+    """The kernels check nothing: tensors must be contiguous, and as large as the numbers say."""
+    kernel = getattr(compiled(), name)
+    # A pointer and a long are passed alike, which spares a list of types for each kernel.
+    kernel.argtypes = kernel.argtypes or [ctypes.c_void_p] * (1 + len(arguments))
+    kernel(torch.get_num_threads(), *[a if isinstance(a, int) else a.data_ptr() for a in arguments])
+
+
+@cache
+def compiled() -> ctypes.CDLL | None:
+    # Elsewhere a second copy of OpenMP would end the process.
+    if sys.platform != "linux":
+        return None
+    sources = sorted(map(str, Path(__file__).parent.glob("*.c")))
+    try:
+        compiler = shlex.split(os.environ.get("CC") or "gcc")
+        # Nothing is cached, as a home folder may be shared by machines with other processors.
+        with tempfile.TemporaryDirectory() as folder:
+            library = str(Path(folder, "kernels.so"))
+            command = [compiler[0], *_FLAGS, *compiler[1:], *sources, "-o", library, "-lm"]
+            subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_SECONDS)
+            return ctypes.CDLL(library)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        said = getattr(error, "stderr", None)
+        logger.warning(
+            "The CPU kernels could not be compiled, so steps will take longer. "
+            "Install gcc, or name a compiler in CC. The cause: %s",
+            said.decode(errors="replace").strip()[:300] if said else error,
+        )
+        return None

@@ -1,0 +1,120 @@
+"""The C kernels against the same sums in float64, at each width of vector."""
+
+import platform
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from rftkit.backends.embedded.blocks import Branch
+from rftkit.backends.embedded.native import library
+from rftkit.backends.embedded.native.adapter import add_low_rank, correlate
+from rftkit.backends.embedded.native.attention import NativePlan
+from rftkit.backends.embedded.padded import PaddedPlan
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="compiled on Linux only")
+NARROWER = ["gcc -mno-avx512f", "gcc -mno-avx"] if platform.machine() == "x86_64" else []
+
+
+@pytest.fixture(scope="module", params=["gcc", *NARROWER])
+def kernels(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", request.param)
+        compiled = library.compiled.__wrapped__()
+    assert compiled
+    return compiled
+
+
+@pytest.fixture(params=[1, 2, 5])
+def native(request, kernels, monkeypatch):
+    monkeypatch.setattr(library, "compiled", lambda: kernels)
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(before)
+
+
+def random_tree(rng):
+    """Branches that fork anywhere, over scattered slots of which some are never written."""
+    free, branches = rng.sample(range(600), 600), []
+    for _ in range(rng.randint(1, 7)):
+        parent = list(rng.choice(branches).path) if branches else []
+        cached, new = rng.choice([0, 3, 40]), rng.choice([1, 1, 5, 37])
+        path = parent[: rng.randint(0, len(parent))] + [free.pop() for _ in range(cached + new)]
+        branches.append(Branch(np.array(path), [0] * new))
+    return branches, free
+
+
+def one_query_at_a_time(branches, window, query, key, value):
+    ends = [
+        (path, len(path) - left) for path, new in branches for left in reversed(range(len(new)))
+    ]
+    outputs = []
+    for heads, (path, end) in zip(query, ends, strict=True):
+        seen = path[:end][-(window or end) :]
+        grouped = heads.unflatten(0, (key.shape[1], -1))
+        scores = torch.einsum("grd,kgd->grk", grouped, key[seen]) * key.shape[2] ** -0.5
+        outputs.append(torch.einsum("grk,kgd->grd", scores.softmax(-1), value[seen]).flatten(0, 1))
+    return torch.stack(outputs)
+
+
+def assert_close(found, expected):
+    assert (found.double() - expected).norm() <= 2e-5 * max(1, expected.norm())
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "repeats", "size", "window", "sharpness"),
+    [(3, 3, 64, None, 1), (2, 1, 10, 4, 1), (1, 7, 80, 50, 20), (1, 96, 512, None, 1)],
+)
+def test_attention_and_its_gradients(native, key_heads, repeats, size, window, sharpness):
+    for seed in range(1 if size > 100 else 3):
+        branches, unwritten = random_tree(random.Random(seed + size))
+        query = torch.randn(sum(len(new) for _, new in branches), key_heads * repeats, size)
+        inputs = [query * sharpness, *torch.randn(2, 600, key_heads, size)]
+        for states in inputs[1:]:
+            states[unwritten] = torch.nan
+        inputs, pull = [each.requires_grad_() for each in inputs], torch.randn_like(query)
+        expected = one_query_at_a_time(branches, window, *(each.double() for each in inputs))
+        slopes = torch.autograd.grad(expected, inputs, pull.double())
+
+        assert NativePlan.takes(*inputs)
+        layout = branches, window, repeats
+        for plan in (NativePlan(*layout), PaddedPlan(*layout, query)):
+            found = plan.attend(*inputs, None)
+            assert_close(found, expected)
+            for ours, theirs in zip(torch.autograd.grad(found, inputs, pull), slopes, strict=True):
+                assert_close(ours, theirs.double())
+
+
+def test_a_score_that_is_not_a_number_shows_in_the_output(native):
+    query, key, value = torch.randn(3, 3, 1, 16)
+    key[1] = torch.nan
+    output = NativePlan([Branch(np.arange(3), [0] * 3)], None, 1).attend(query, key, value, None)
+    assert output.isnan().any(-1).flatten().tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("count", "inputs", "outputs", "rank"),
+    [(1, 16, 16, 1), (41, 112, 240, 7), (36, 576, 96, 24), (5, 20, 16, 8), (0, 16, 16, 8)],
+)
+def test_the_adapters_products(native, count, inputs, outputs, rank):
+    rows, output = torch.randn(count, inputs), torch.randn(count, outputs)
+    down, up = torch.randn(rank, inputs), torch.randn(rank, outputs)
+    narrow = rows.double() @ down.double().T
+    expected = output + narrow @ up.double()
+    assert_close(add_low_rank(output, rows, down, up), narrow)
+    assert_close(output, expected)
+    assert_close(correlate(narrow.float(), rows), narrow.T @ rows.double())
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-cc", "no-such-cc"), ("gcc -fno-such", "-fno-such")]
+)
+def test_without_a_working_compiler_it_says_why_and_goes_on(monkeypatch, caplog, compiler, cause):
+    monkeypatch.setenv("CC", compiler)
+    assert library.compiled.__wrapped__() is None
+    assert "Install gcc" in caplog.text
+    assert cause in caplog.text
