@@ -1,8 +1,6 @@
 """Writes a trained model in the formats that PEFT and transformers load."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +9,14 @@ from transformers import AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from rftkit.backends.chat_template import training_template
-from rftkit.errors import UsageError
+from rftkit.backends.pretrained import loading
+
+_ADVICE = "It must be where it was in training."
 
 
 def save_tokenizer(base_model: str, embedded: bool, folder: Path) -> bool:
     """Returns whether the chat template had to differ from the model's own."""
-    with _loading(f"the base model {base_model!r}"):
+    with loading(f"the base model {base_model!r}", _ADVICE):
         tokenizer: Any = AutoTokenizer.from_pretrained(base_model)
     if template := training_template(tokenizer, embedded):
         tokenizer.chat_template = template
@@ -36,22 +36,10 @@ def save_merged(base_model: str, adapter: Path, dtype: str, folder: Path) -> Non
 
     disable_progress_bar()
     # Added in float32 whatever is saved, so that the sum is rounded once at most.
-    with _loading(f"the base model {base_model!r} with its adapter"):
+    with loading(f"the base model {base_model!r} with its adapter", _ADVICE):
         base = AutoModelForCausalLM.from_pretrained(base_model, dtype=torch.float32)
         adapted: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
     try:
         adapted.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(folder)
     except SafetensorError as error:  # how it reports a full disk
         raise OSError(str(error)) from error
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"Cannot load {what}. It must be where it was in training, and a gated model needs "
-            f"HF_TOKEN. The loader said: {reason}"
-        ) from None

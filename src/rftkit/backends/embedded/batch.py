@@ -1,6 +1,6 @@
 """ART's trajectory groups as one flat list of trained tokens, and ART's loss over them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import art
@@ -9,13 +9,10 @@ from art.loss import AlignedLossInputs, loss_fn
 from art.preprocessing.tokenize import TokenizedResult, tokenize_trajectory_groups
 from torch import Tensor
 
-from rftkit.backends.embedded.distribution import Distribution, LogProbs
+from rftkit.backends.embedded.distribution import Distribution
 from rftkit.backends.embedded.grammar import Grammars
-from rftkit.backends.embedded.network import Example, Objective
+from rftkit.backends.embedded.targets import Pass, Targets
 from rftkit.errors import RunError
-
-# Runs the model over the batch, and gives the logits to an objective.
-Pass = Callable[[Objective], None]
 
 
 class Batch:
@@ -29,26 +26,21 @@ class Batch:
         options: art.dev.TrainConfig | None = None,
     ) -> None:
         self._options = options or {}
-        self.examples: list[Example] = []
-        self._distributions: list[Distribution] = []
-        tokens: list[int] = []
+        self._targets = Targets()
+        self.examples = self._targets.examples
         values = []
         for result in tokenize_trajectory_groups(
             tokenizer, list(groups), allow_training_without_logprobs=False, scale_rewards=True
         ):
             drawn_from = dict(_distributions(result, grammars))
-            self.examples.append(example := Example(result.token_ids, {}))
-            for position in (p for p, trained in enumerate(result.assistant_mask) if trained):
-                example.targets[position] = len(tokens)
-                tokens.append(result.token_ids[position])
-                values.append((result.logprobs[position], result.advantage, result.weight))
-                if position not in drawn_from:
-                    raise RunError(
-                        "A token to be trained does not follow the prompt that it was sampled "
-                        "under. Trajectories must hold chat exchanges with exact token ids."
-                    )
-                self._distributions.append(drawn_from[position])
-        self._tokens = torch.tensor(tokens, dtype=torch.long)
+            trained = [position for position, mask in enumerate(result.assistant_mask) if mask]
+            if not drawn_from.keys() >= set(trained):
+                raise RunError(
+                    "A token to be trained does not follow the prompt that it was sampled "
+                    "under. Trajectories must hold chat exchanges with exact token ids."
+                )
+            self._targets.add(result.token_ids, {p: drawn_from[p] for p in trained})
+            values += [(result.logprobs[p], result.advantage, result.weight) for p in trained]
         self._sampled_logprobs, advantages, weights = torch.tensor(values).view(-1, 3).unbind(1)
         # The scaling that ART's packer applies, so that a learning rate means the same as there.
         self.weights = weights / weights.mean()
@@ -58,12 +50,12 @@ class Batch:
         )
         self._sequences = torch.repeat_interleave(lengths) + 1
         self._slopes: Tensor | None = None
-        self._gaps, self._entropies = torch.zeros(2, len(tokens))
+        self._gaps, self._entropies = torch.zeros(2, len(self))
         self._losses: list[float] = []
         self._kl: dict[str, float] = {}
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return len(self._targets)
 
     def survey(self, current: Pass, reference: Pass) -> None:
         """Prepare for a loss in which one token's share depends on other tokens.
@@ -74,8 +66,8 @@ class Batch:
         penalised = bool(self._options.get("kl_penalty_coef"))
         if not penalised and self._options.get("importance_sampling_level", "token") == "token":
             return
-        references = self._scores(reference)[None] if penalised else None
-        scores = self._scores(current).requires_grad_()
+        references = self._targets.scores(reference)[None] if penalised else None
+        scores = self._targets.scores(current).requires_grad_()
         loss = self._art_loss(list(range(len(self))), scores, references)
         (self._slopes,) = torch.autograd.grad(loss, scores)
         if references is not None:
@@ -83,34 +75,12 @@ class Batch:
 
     def loss(self, logits: Tensor, predicts: list[list[int]]) -> Tensor:
         """These targets' share of the batch's loss, or something with the same gradient."""
-        targets, current, logprobs = self._score(logits, predicts)
+        targets, current, logprobs = self._targets.score(logits, predicts)
         gap = current.detach() - self._sampled_logprobs[targets]
         self._gaps[targets], self._entropies[targets] = gap, logprobs.entropy().cpu()
         if self._slopes is None:
             return self._art_loss(targets, current, None)
         return current @ self._slopes[targets]
-
-    def _score(
-        self, logits: Tensor, predicts: list[list[int]]
-    ) -> tuple[list[int], Tensor, LogProbs]:
-        """The targets that these logits predict, their logprobs, and the distributions."""
-        targets = [target for some in predicts for target in some]
-        tokens = self._tokens[targets].to(logits.device)
-        pairs = [(row, self._distributions[t]) for row, some in enumerate(predicts) for t in some]
-        logprobs = LogProbs(logits, pairs, tokens)
-        return targets, logprobs.of(tokens).cpu(), logprobs
-
-    @torch.no_grad()
-    def _scores(self, run: Pass) -> Tensor:
-        scores = torch.empty(len(self))
-
-        def keep(logits: Tensor, predicts: list[list[int]]) -> Tensor:
-            targets, found, _ = self._score(logits, predicts)
-            scores[targets] = found
-            return found.sum()
-
-        run(keep)
-        return scores
 
     def _art_loss(self, targets: list[int], current: Tensor, references: Tensor | None) -> Tensor:
         row = torch.tensor([targets])  # ART takes a batch of rows

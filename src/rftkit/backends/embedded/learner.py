@@ -1,7 +1,9 @@
 """The adapter being trained: its optimiser, its checkpoints and its earlier steps."""
 
 import math
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,7 +14,8 @@ from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.embedded.batch import Batch
 from rftkit.backends.embedded.loading import LoadedModel
 from rftkit.backends.embedded.lora import Weights
-from rftkit.backends.embedded.network import LESS_MEMORY, Objective
+from rftkit.backends.embedded.network import LESS_MEMORY, Example, Objective
+from rftkit.backends.embedded.targets import Targets
 from rftkit.errors import RunError
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
@@ -50,17 +53,19 @@ class Learner:
             self._lora.select(self._served[step])
             self._selected = step
 
+    def score(self, targets: Targets) -> list[float]:
+        """Their logprobs under the newest weights."""
+        with self._computing():
+            return targets.scores(self._as_now).tolist()
+
     def update(self, batch: Batch, learning_rate: float) -> dict[str, float]:
-        self._selected = None
         # Zeros and not None, so that a weight which a batch never reached has optimiser state too.
         for weight in self._parameters:
             weight.grad = torch.zeros_like(weight)
-        try:
-            batch.survey(partial(self._score, batch, False), partial(self._score, batch, True))
+        with self._computing():
+            batch.survey(self._as_now, self._as_at_first)
             with self._lora.learning():
                 self._network.backpropagate(batch.examples, batch.loss)
-        except torch.OutOfMemoryError:
-            raise RunError(f"The update ran out of memory. {LESS_MEMORY}") from None
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise RunError(
@@ -77,9 +82,21 @@ class Learner:
         self._checkpoints.keep_only(self.steps)
         self._served = {s: weights for s, weights in self._served.items() if s in self.steps}
 
-    def _score(self, batch: Batch, as_at_first: bool, objective: Objective) -> None:
-        self._lora.select(self._first_weights if as_at_first else self._lora.weights)
-        self._network.backpropagate(batch.examples, objective)
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        self._selected = None
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise RunError(f"The update ran out of memory. {LESS_MEMORY}") from None
+
+    def _as_now(self, examples: Sequence[Example], objective: Objective) -> None:
+        self._lora.select(self._lora.weights)
+        self._network.backpropagate(examples, objective)
+
+    def _as_at_first(self, examples: Sequence[Example], objective: Objective) -> None:
+        self._lora.select(self._first_weights)
+        self._network.backpropagate(examples, objective)
 
     @cached_property
     def _first_weights(self) -> Weights:

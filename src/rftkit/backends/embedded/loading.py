@@ -19,11 +19,13 @@ from rftkit.backends.embedded.plain import PlainNetwork
 from rftkit.backends.embedded.tree_backprop import backpropagate_tree
 from rftkit.backends.embedded.tree_decoder import TreeDecoder
 from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel
+from rftkit.backends.pretrained import loading
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
+_ADVICE = "Set `model` to a causal chat model's folder or its name on Hugging Face."
 _DEFAULT_CONTEXT = 32768
 # A CPU gains nothing from longer passes, and its caches hold less of them.
 _MAX_CHUNK_TOKENS = {"cpu": 320}
@@ -56,7 +58,7 @@ class LoadedModel:
 
 def load_model(name: str, backend: BackendSettings, learner: LearnerSettings) -> LoadedModel:
     device = _device(backend.device)
-    with _explained(name):
+    with loading(f"the model {name!r}", _ADVICE):
         tokenizer: Any = AutoTokenizer.from_pretrained(name)
     if not tokenizer.chat_template:
         raise UsageError(f"{name} has no chat template. Use an instruction-tuned model.")
@@ -89,7 +91,7 @@ def _load_weights(
 ) -> tuple[Any, Lora]:
     half = device.type == "cuda" and torch.cuda.is_bf16_supported()
     dtype = getattr(torch, backend.dtype or ("bfloat16" if half else "float32"))
-    with _explained(name):
+    with loading(f"the model {name!r}", _ADVICE):
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     torch.manual_seed(learner.seed)
     try:
@@ -101,18 +103,6 @@ def _load_weights(
         ) from None
     # Dropout stays off in training too: the learner must score what the sampler drew.
     return model, Lora(model.eval(), learner.lora_rank, learner.lora_alpha)
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"Cannot load the model {name!r}. Set `model` to a causal chat model's folder or its "
-            f"name on Hugging Face (a gated one needs HF_TOKEN). The loader said: {reason}"
-        ) from None
 
 
 @torch.no_grad()

@@ -75,10 +75,9 @@ class LoraLinear(nn.Module):
         self.adapter = tuple(m.to(self.weight.dtype) for m in (torch.cat(downs), up.T.contiguous()))
 
     def project(self, rows: Tensor) -> Tensor:
-        output: Tensor
         if self.adapter and torch.is_grad_enabled():
-            output = _Projection.apply(rows, self.frozen, *self.adapter)
-            return output
+            tracked: Tensor = _Projection.apply(rows, self.frozen, *self.adapter)
+            return tracked
         output = self.frozen.forward(rows)
         if self.adapter:
             add_low_rank(output, rows, *self.adapter)

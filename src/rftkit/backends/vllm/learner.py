@@ -8,16 +8,13 @@ mask that only vLLM knows. The learner scores such turns again before it trains 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, cast
 
-import torch
-from torch import Tensor
-
 from rftkit.backends.embedded.backend import EmbeddedBackend
-from rftkit.backends.embedded.distribution import Distribution, LogProbs
+from rftkit.backends.embedded.distribution import Distribution
 from rftkit.backends.embedded.grammar import Grammars
-from rftkit.backends.embedded.network import LESS_MEMORY, Example
-from rftkit.errors import RunError
+from rftkit.backends.embedded.targets import Targets
 from rftkit.store import Json, Turn
 
 # In a rescored turn's request: for each token, itself if the grammar allowed no other, else None.
@@ -39,7 +36,13 @@ class LearnerOnly(EmbeddedBackend):
 
     async def rescore(self, turns: Sequence[Turn]) -> list[Turn]:
         """These turns with the logprobs that the newest weights give them."""
-        return await self._call(self._rescore, turns)
+        targets = Targets()
+        for turn in turns:
+            tokens = turn.prompt_token_ids + turn.token_ids
+            sampled = range(len(turn.prompt_token_ids), len(tokens))
+            targets.add(tokens, dict.fromkeys(sampled, _distribution(turn)))
+        scores = iter(await self._call(self._learner.score, targets))
+        return [_rescored(turn, list(islice(scores, len(turn.token_ids)))) for turn in turns]
 
     async def _prepare_backend_for_training(self, model: Any, config: object) -> tuple[str, str]:
         return "", ""
@@ -47,32 +50,6 @@ class LearnerOnly(EmbeddedBackend):
     def _load(self, name: str) -> None:
         super()._load(name)
         self._grammars = cast(Grammars, _ForcedTokens())
-
-    @torch.no_grad()
-    def _rescore(self, turns: Sequence[Turn]) -> list[Turn]:
-        examples, tokens, distributions = [], list[int](), []
-        for turn in turns:
-            start = len(turn.prompt_token_ids)
-            targets = {start + n: len(tokens) + n for n in range(len(turn.token_ids))}
-            examples.append(Example(turn.prompt_token_ids + turn.token_ids, targets))
-            tokens += turn.token_ids
-            distributions += [_distribution(turn)] * len(targets)
-        scores = torch.empty(len(tokens))
-
-        def keep(logits: Tensor, predicts: list[list[int]]) -> Tensor:
-            pairs = [(row, target) for row, some in enumerate(predicts) for target in some]
-            sampled = torch.tensor([tokens[t] for _, t in pairs], device=logits.device)
-            found = LogProbs(logits, [(row, distributions[t]) for row, t in pairs], sampled)
-            scores[[t for _, t in pairs]] = found.of(sampled).cpu()
-            return scores.new_zeros(())
-
-        self._model.lora.select(self._model.lora.weights)
-        try:
-            self._model.network.backpropagate(examples, keep)
-        except torch.OutOfMemoryError:
-            raise RunError(f"The update ran out of memory. {LESS_MEMORY}") from None
-        parts = scores.split([len(turn.token_ids) for turn in turns])
-        return [_rescored(turn, part.tolist()) for turn, part in zip(turns, parts, strict=True)]
 
 
 class _ForcedTokens:
