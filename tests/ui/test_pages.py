@@ -71,6 +71,25 @@ async def test_flat_groups_penalties_and_failures_that_only_training_sees(tmp_pa
     assert [each["advantage"] for each in trained["rollouts"]] == pytest.approx([1, -1])
 
 
+async def test_a_step_keeps_its_advantages_when_the_run_is_resumed_under_other_rules(tmp_path):
+    answers = iter([{"reward": 2}, None] * 2)
+
+    @rft_handler
+    async def agent(payload):
+        await support.ask("hello")
+        return {**next(answers)}
+
+    with FakeVllm() as vllm:
+        backend = support.ScriptedBackend(vllm)
+        for steps, penalty in ((1, -2), (2, 5)):
+            tables = {"train": {"steps": steps, "group_size": 2}}
+            tables["agent"] = {"concurrency": 1, "error_reward": penalty}
+            await support.run_with(tmp_path, backend, agent, **tables)
+    with Store.read(tmp_path / "run") as store:
+        groups = [step_page(Run("run", store), step)["groups"][0] for step in (1, 2)]
+    assert [[each["reward"] for each in group["rollouts"]] for group in groups] == [[2, -2], [5, 2]]
+
+
 def test_validation_agrees_with_the_recorded_results(url):
     for run in ("tiny", "scripted"):
         page = ask(url, "validation", run=run)

@@ -16,6 +16,7 @@ from openai.types.chat import ChatCompletion
 
 from rftkit.store import Json, Turn
 from rftkit.store.groups import Group
+from rftkit.store.sequences import continued
 
 
 def to_art(group: Group) -> art.TrajectoryGroup:
@@ -32,16 +33,12 @@ def to_art(group: Group) -> art.TrajectoryGroup:
 
 def _exchanges(turns: Sequence[Turn]) -> list[ChatCompletionsExchange]:
     exchanges = []
-    # The ids and history of each sequence so far. One that two turns continue goes to the first.
-    sequences: list[tuple[list[int], list[Json]]] = []
-    for index, turn in enumerate(turns):
-        prompt = turn.prompt_token_ids
-        continued = [n for n, (ids, _) in enumerate(sequences) if prompt[: len(ids)] == ids]
-        history = sequences.pop(continued[-1])[1] if continued else []
+    histories: list[list[Json]] = []
+    for index, (turn, parent) in enumerate(zip(turns, continued(turns), strict=True)):
+        history = [] if parent is None else histories[parent]
         messages = [*history, {"role": "user", "content": f"prompt {index}"}]
         reply = {"role": "assistant", "content": f"reply {index}"}
-        if _ended_itself(turn):
-            sequences.append((prompt + turn.token_ids, [*messages, reply]))
+        histories.append([*messages, reply])
         request: Any = {**turn.request, "messages": messages}
         # ART orders turns by time, and the clock may have been set back between two of them.
         moment = datetime.fromtimestamp(turns[0].started_at + index, timezone.utc)
@@ -51,11 +48,6 @@ def _exchanges(turns: Sequence[Turn]) -> list[ChatCompletionsExchange]:
             )
         )
     return exchanges
-
-
-def _ended_itself(turn: Turn) -> bool:
-    """ART would use the template to invent an ending for a reply that was cut short."""
-    return turn.response["choices"][0]["finish_reason"] != "length" and not turn.request.get("stop")
 
 
 def _response(turn: Turn, message: Json) -> ChatCompletion:

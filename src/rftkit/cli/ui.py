@@ -34,7 +34,7 @@ def ui(
 ) -> None:
     """Browse runs' curves and rollouts, live or finished."""
     from rftkit.runtime import listening
-    from rftkit.runtime.access import is_loopback
+    from rftkit.sdk.trust import is_loopback_host
     from rftkit.ui.launch import listen
     from rftkit.ui.runs import find_runs
     from rftkit.ui.server import Dashboard
@@ -48,7 +48,7 @@ def ui(
                 "or one up to two levels above it."
             )
     token, names = read_key("RFT_ADMIN_TOKEN"), set()
-    if allow_host or not is_loopback(host):
+    if allow_host or not is_loopback_host(host):
         if not token:
             raise UsageError(
                 "Beyond loopback the dashboard needs an admin token. Set RFT_ADMIN_TOKEN, or "

@@ -1,7 +1,6 @@
 """Who may do what: which rollout a request names, and whether it may see the whole run."""
 
 import hmac
-import ipaddress
 import re
 from dataclasses import dataclass
 
@@ -14,13 +13,6 @@ from rftkit.runtime.reports import check_id
 JOB_HEADER = "X-Amzn-SageMaker-Job-Arn"
 _TRAJECTORY_HEADER = "X-Amzn-SageMaker-Trajectory-Id"
 _LOCAL_ORIGIN = re.compile(r"(https?://)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.I)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def is_local(request: web.Request) -> bool:

@@ -10,7 +10,7 @@ from aiohttp import web
 from rftkit.errors import UsageError
 from rftkit.keys import read_key
 from rftkit.runtime import listening
-from rftkit.runtime.access import Access, is_loopback
+from rftkit.runtime.access import Access
 from rftkit.runtime.gateway import Gateway
 from rftkit.runtime.live import LiveRollout
 from rftkit.runtime.metrics import Metrics
@@ -18,6 +18,7 @@ from rftkit.runtime.rollouts import ACCOUNT, Rollouts, Standalone
 from rftkit.runtime.routes import Routes
 from rftkit.runtime.tools import ToolMode
 from rftkit.runtime.upstream import Measured, Upstream
+from rftkit.sdk.trust import is_loopback_host
 from rftkit.store import Failure, Policy, Rollout, Sampling, Slot, Store
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Runtime:
     ) -> None:
         if tools not in get_args(ToolMode):
             raise UsageError(f"tools must be auto, native or prompt, not {tools!r}.")
-        exposed = not is_loopback(host) or public_url is not None
+        exposed = not is_loopback_host(host) or public_url is not None
         is_open = standalone is not None and standalone.open
         if is_open and exposed:
             raise UsageError(

@@ -98,7 +98,7 @@ def _turn_attributes(rollout: Rollout, turn: Turn) -> Json:
         **{f"gen_ai.request.{name}": turn.request[name] for name in sent},
         "gen_ai.response.id": turn.response["id"],
         "gen_ai.response.model": turn.response["model"],
-        "gen_ai.response.finish_reasons": [turn.response["choices"][0]["finish_reason"]],
+        "gen_ai.response.finish_reasons": [turn.finish_reason],
         "gen_ai.usage.input_tokens": len(turn.prompt_token_ids),
         "gen_ai.usage.output_tokens": len(turn.token_ids),
         "rftkit.policy_step": turn.policy_step,

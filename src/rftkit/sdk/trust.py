@@ -54,7 +54,10 @@ def is_sagemaker(endpoint: str) -> bool:
 
 def is_loopback(endpoint: str) -> bool:
     match = _ENDPOINT.fullmatch(endpoint)
-    host = match["host"].strip("[]") if match else ""
+    return is_loopback_host(match["host"].strip("[]") if match else "")
+
+
+def is_loopback_host(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

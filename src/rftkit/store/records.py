@@ -96,6 +96,15 @@ class Turn:
     started_at: float
     ended_at: float
 
+    @property
+    def reply(self) -> Json:
+        message: Json = self.response["choices"][0]["message"]
+        return message
+
+    @property
+    def finish_reason(self) -> str:
+        return str(self.response["choices"][0]["finish_reason"])
+
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
@@ -131,7 +140,10 @@ GroupOutcome = Literal["trained", "flat", "failed"]
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One pass of the loop. `policy_step` counts updates, so it stands still on a flat batch."""
+    """One pass of the loop. `policy_step` counts updates, so it stands still on a flat batch.
+
+    `rules` are those that turned rewards into groups, which may change when a run is resumed.
+    """
 
     step: int
     policy_step: int
@@ -142,6 +154,7 @@ class Step:
     failures: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    rules: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

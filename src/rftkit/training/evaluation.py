@@ -13,6 +13,7 @@ from rftkit.backends.kinds import KINDS
 from rftkit.backends.remote import RemoteRecord
 from rftkit.errors import RunError, UsageError
 from rftkit.rewards.judge import Judge
+from rftkit.rewards.validation import floor_of
 from rftkit.store import Failure, Json, Policy, Store, Task
 from rftkit.tasks import load_tasks
 from rftkit.training.concurrency import first_of
@@ -24,7 +25,7 @@ from rftkit.training.run import backend_for
 from rftkit.training.scorecard import Score, Scorecard, by_reward, task_means
 from rftkit.training.services import Agent, Services, start_services
 from rftkit.training.trained import trained
-from rftkit.training.validation import Samples, Validator, floor_of, has_rewards, marks, wins
+from rftkit.training.validation import Samples, Validator, has_rewards, marks, wins
 
 if TYPE_CHECKING:
     from rftkit.training.yardstick import Yardstick
@@ -177,7 +178,7 @@ async def _scores(entrants: list[_Entrant], config: Config) -> list[Score]:
     base, scores = entrants[0], []
     rewarded = any(has_rewards(each.samples) for each in entrants)
     judge = Judge(config.judge, config.train.seed) if config.judge and not rewarded else None
-    floor = floor_of([each.samples for each in entrants], config)
+    floor = floor_of((t for each in entrants for t in each.samples.values()), config.rules)
     for each in entrants:
         failures, found, counted = count_by_cause(each.failures), {}, len(each.samples)
         if judge is None:

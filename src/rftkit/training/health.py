@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rftkit import hermes
-from rftkit.store import Json, Turn
+from rftkit.store import Turn
 
 _EXAMPLES, _EXAMPLE_CHARS = 2, 160
 
@@ -21,17 +21,12 @@ class Share:
         return len(self.faulty) / self.total if self.total else 0.0
 
     def examples(self) -> str:
-        texts = dict.fromkeys(_ending(reply_of(turn).get("content") or "") for turn in self.faulty)
+        texts = dict.fromkeys(_ending(turn.reply.get("content") or "") for turn in self.faulty)
         return " and ".join(map(repr, list(texts)[:_EXAMPLES]))
 
 
-def reply_of(turn: Turn) -> Json:
-    message: Json = turn.response["choices"][0]["message"]
-    return message
-
-
 def truncated(turns: Sequence[Turn]) -> Share:
-    cut = [turn for turn in turns if turn.response["choices"][0]["finish_reason"] == "length"]
+    cut = [turn for turn in turns if turn.finish_reason == "length"]
     return Share(cut, len(turns))
 
 
@@ -39,9 +34,9 @@ def malformed(turns: Iterable[Turn]) -> Share:
     """Out of the replies that tried to call a tool."""
     broken, whole = [], 0
     for turn in turns:
-        if hermes.has_malformed_call(reply_of(turn)):
+        if hermes.has_malformed_call(turn.reply):
             broken.append(turn)
-        elif reply_of(turn).get("tool_calls"):
+        elif turn.reply.get("tool_calls"):
             whole += 1
     return Share(broken, len(broken) + whole)
 

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from statistics import fmean
 
@@ -154,6 +155,7 @@ class Loop:
             failures=count_by_cause(_failures(batch)) | unscored,
             metrics=metrics | health | update.metrics,
             warnings=self._warnings(batch) + alarming,
+            rules=asdict(self._config.rules),
         )
 
     def _warnings(self, batch: list[Collected]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rftkit.errors import RunError
 from rftkit.rewards.groups import Rules
 from rftkit.rewards.judge import Judge
+from rftkit.rewards.validation import floor_of, reward_of
 from rftkit.store import Eval, Failure, Policy, Slot, Store, Task, Trajectory
 from rftkit.training.concurrency import all_of
 from rftkit.training.config import Config
@@ -41,7 +42,7 @@ class Validator:
         if self.judge and not has_rewards(samples):
             return await self._against_base(result, samples, self.judge)
         # The base model's rewards count towards the floor, so that steps can be compared.
-        floor = floor_of([samples, self._finished(0)], self.config)
+        floor = floor_of([*samples.values(), *self._finished(0).values()], self.config.rules)
         if marked := marks(samples, floor, self.config).values():
             rewards, passes = zip(*marked, strict=True)
             return replace(result, reward_mean=fmean(rewards), pass_at_1=fmean(passes))
@@ -94,30 +95,13 @@ def has_rewards(samples: Samples) -> bool:
     return any(trajectory.rollout.rewards for trajectory in samples.values())
 
 
-def floor_of(compared: Iterable[Samples], config: Config) -> float:
-    """The reward for a failure that the model caused: the lowest that was earned, and at most 0.
-
-    Without that bound, a model that solved one task and overflowed on the rest would be perfect.
-    """
-    earned = (_earned(each, config) for samples in compared for each in samples.values())
-    return min([0.0, *(reward for reward in earned if reward is not None)])
-
-
 def marks(samples: Samples, floor: float, config: Config) -> dict[Place, Mark]:
-    """By the agent's own rewards: a judge's scores are relative, and show no progress."""
-    marked = {}
-    for place, trajectory in samples.items():
-        reward, failure = _earned(trajectory, config), config.rules.failure(trajectory)
-        if reward is not None:
-            marked[place] = Mark(reward, not failure and reward >= config.eval.success_threshold)
-        elif failure:
-            marked[place] = Mark(floor, False)
-    return marked
-
-
-def _earned(trajectory: Trajectory, config: Config) -> float | None:
-    (rewards,) = replace(config.rules, judge_weight=None).rewards([trajectory])
-    return sum(rewards) if rewards else None
+    rules, threshold = config.rules, config.eval.success_threshold
+    return {
+        place: Mark(reward, not rules.failure(trajectory) and reward >= threshold)
+        for place, trajectory in samples.items()
+        if (reward := reward_of(trajectory, floor, rules)) is not None
+    }
 
 
 async def wins(

@@ -6,11 +6,12 @@ import socket
 import sys
 from pathlib import Path
 
+from rftkit.keys import read_key
 from rftkit.ui.server import Dashboard
 
 
 async def _serve(run_dir: Path, listener: socket.socket, trainer: int) -> None:
-    async with Dashboard([run_dir], os.environ.get("RFT_ADMIN_TOKEN")).serving(listener):
+    async with Dashboard([run_dir], read_key("RFT_ADMIN_TOKEN")).serving(listener):
         # A pipe would stay open for as long as any process that an agent had forked.
         while os.getppid() == trainer:
             await asyncio.sleep(0.2)

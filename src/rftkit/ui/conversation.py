@@ -6,7 +6,9 @@ from itertools import compress, count
 from operator import ne
 
 from rftkit import hermes
+from rftkit.rewards.groups import Rules
 from rftkit.store import Json, Trajectory, Turn
+from rftkit.store.sequences import continued, ended_itself, extends
 from rftkit.ui.runs import Run, as_text
 
 _PREVIEW = 280
@@ -15,7 +17,7 @@ _LOOK_BACK = 32
 _RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>\n?", re.DOTALL)
 
 
-def card(run: Run, trajectory: Trajectory) -> Json:
+def card(run: Run, trajectory: Trajectory, rules: Rules | None = None) -> Json:
     """What is said of a rollout wherever it is listed."""
     rollout, turns = trajectory.rollout, trajectory.turns
     prompt = next(iter(run.task(rollout).values()), None)
@@ -26,7 +28,7 @@ def card(run: Run, trajectory: Trajectory) -> Json:
         "slot": rollout.slot,
         "status": rollout.status,
         "policy_step": rollout.policy_step,
-        "failure": run.failure(trajectory),
+        "failure": run.failure(trajectory, rules),
         "rewards": rollout.rewards,
         "score": rollout.score,
         "explanation": (rollout.score_details or {}).get("explanation"),
@@ -34,17 +36,12 @@ def card(run: Run, trajectory: Trajectory) -> Json:
         "tokens": sum(len(turn.token_ids) for turn in turns),
         "seconds": rollout.ended_at and rollout.ended_at - rollout.started_at,
         "prompt": preview(prompt),
-        "replies": [preview(_words(reply_of(turn))) for turn in turns[:1] + turns[1:][-1:]],
+        "replies": [preview(_words(turn.reply)) for turn in turns[:1] + turns[1:][-1:]],
     }
 
 
 def preview(text: str) -> str:
     return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]}…"
-
-
-def reply_of(turn: Turn) -> Json:
-    message: Json = turn.response["choices"][0]["message"]
-    return message
 
 
 def texts_of(message: Json) -> list[str]:
@@ -55,13 +52,15 @@ def conversation(turns: Sequence[Turn]) -> list[Json]:
     """Each turn with the messages that are new in it. `kept` counts those that came before."""
     shown: list[Json] = []
     histories: list[list[tuple[str, str]]] = []
-    for index, turn in enumerate(turns):
-        messages, reply = turn.request["messages"], reply_of(turn)
+    for index, (turn, joined) in enumerate(zip(turns, continued(turns), strict=True)):
+        messages, reply = turn.request["messages"], turn.reply
         history = [_essence(message) for message in messages]
-        earlier = range(max(0, index - _LOOK_BACK), index)
+        # Where training joins two turns, so does the page.
+        earlier = range(max(0, index - _LOOK_BACK), index) if joined is None else [joined]
         kept, parent = max(((shared(history, histories[n]), n) for n in earlier), default=(0, -1))
         whole = kept > 0 and kept == len(histories[parent])
         histories.append([*history, _essence(reply)])
+        splits = index > 0 and joined is None
         tools = turn.request.get("tools") or []
         shown.append(
             {
@@ -69,12 +68,12 @@ def conversation(turns: Sequence[Turn]) -> list[Json]:
                 "tools": [] if kept and tools == turns[parent].request.get("tools") else tools,
                 "reply": _parts(reply)[0],
                 "malformed": hermes.has_malformed_call(reply),
-                "finish_reason": _finish_reason(turn),
+                "finish_reason": turn.finish_reason,
                 "tokens": len(turn.token_ids),
                 "seconds": turn.ended_at - turn.started_at,
                 "kept": kept,
                 "parent": parent + 1 if kept else None,
-                "split": _split(turns[parent], turn, kept, whole) if index else None,
+                "split": _why_split(turns[parent], turn, kept, whole) if splits else None,
             }
         )
     return shown
@@ -85,18 +84,12 @@ def shared(first: Sequence[object], second: Sequence[object]) -> int:
     return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
-def _split(parent: Turn, turn: Turn, kept: int, whole: bool) -> str | None:
-    """Why this turn is trained as a new sequence. Token ids decide that, as in the backends."""
-    before = parent.prompt_token_ids + parent.token_ids
-    if parent.prompt_token_ids and turn.prompt_token_ids[: len(before)] == before:
-        return "cut" if _finish_reason(parent) == "length" or parent.request.get("stop") else None
+def _why_split(parent: Turn, turn: Turn, kept: int, whole: bool) -> str | None:
+    if extends(turn, parent) and not ended_itself(parent):
+        return "cut"
     if not whole:
         return "rewritten" if kept else "new"
     return "retokenised" if parent.prompt_token_ids else None
-
-
-def _finish_reason(turn: Turn) -> str:
-    return str(turn.response["choices"][0]["finish_reason"])
 
 
 def _essence(message: Json) -> tuple[str, str]:

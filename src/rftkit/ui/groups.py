@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
-from rftkit.rewards.groups import compare
+from rftkit.rewards.groups import Rules, compare
 from rftkit.store import Json, Step, Trajectory
 from rftkit.ui.conversation import card, conversation
 from rftkit.ui.curves import alarms, brief
@@ -58,9 +58,10 @@ def _group(run: Run, number: int, step: Step | None) -> Json:
     if not rollouts or not (slot := rollouts[-1].slot):
         raise NotFound(f"{run.name} has no group {number}.")
     trajectories = [run.queries.outline(rollout) for rollout in rollouts]
+    rules = Rules(**step.rules) if step and step.rules else run.rules
     # The others were retried, or were stale after a restart.
-    credit = _credit(run, [each for each in trajectories if each.rollout.trained])
-    cards = [card(run, each) | credit.get(each.rollout.id, {}) for each in trajectories]
+    credit = _credit(rules, [each for each in trajectories if each.rollout.trained])
+    cards = [card(run, each, rules) | credit.get(each.rollout.id, {}) for each in trajectories]
     cards.sort(key=lambda each: ("reward" not in each, -each.get("reward", 0)))
     rewards = [each["reward"] for each in credit.values()]
     return {
@@ -74,9 +75,9 @@ def _group(run: Run, number: int, step: Step | None) -> Json:
     }
 
 
-def _credit(run: Run, trajectories: Sequence[Trajectory]) -> dict[str, Json]:
+def _credit(rules: Rules, trajectories: Sequence[Trajectory]) -> dict[str, Json]:
     """By rollout id: its reward, and its advantage or one for each turn."""
-    comparison = compare(trajectories, run.rules)
+    comparison = compare(trajectories, rules)
     by_turn: dict[int, float] = {}
     for group in comparison.groups:
         rewards = [member.reward for member in group]
@@ -87,6 +88,6 @@ def _credit(run: Run, trajectories: Sequence[Trajectory]) -> dict[str, Json]:
     for trajectory in trajectories:
         if (reward := comparison.totals.get(trajectory.rollout.id)) is not None:
             each = [by_turn.get(id(turn), 0.0) for turn in trajectory.turns]
-            advantage = {"advantages": each} if run.rules.per_turn else {"advantage": each[0]}
+            advantage = {"advantages": each} if rules.per_turn else {"advantage": each[0]}
             credit[trajectory.rollout.id] = {"reward": reward, **advantage}
     return credit

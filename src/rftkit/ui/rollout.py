@@ -61,7 +61,7 @@ def _about(run: Run, trajectory: Trajectory) -> Json:
     group = group_of(run, rollout.slot.group)
     siblings = [each["id"] for each in group["rollouts"]]
     own: Json = group["rollouts"][siblings.index(rollout.id)]
-    return own | about | {"siblings": siblings, "step": group["step"], "outcome": group["outcome"]}
+    return about | own | {"siblings": siblings, "step": group["step"], "outcome": group["outcome"]}
 
 
 def _tokenizer(run: Run, trajectory: Trajectory) -> "Tokenizer | None":

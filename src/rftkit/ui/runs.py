@@ -79,11 +79,11 @@ class Run:
         except KeyError:
             raise NotFound(f"{self.name} has no rollout {rollout_id}.") from None
 
-    def failure(self, trajectory: Trajectory) -> Failure | None:
+    def failure(self, trajectory: Trajectory, rules: Rules | None = None) -> Failure | None:
         """Training counts some rollouts as failed that their agents did not."""
         rollout = trajectory.rollout
         finished = rollout.slot and rollout.ended_at is not None
-        return self.rules.failure(trajectory) if finished else rollout.failure
+        return (rules or self.rules).failure(trajectory) if finished else rollout.failure
 
     def task(self, rollout: Rollout) -> dict[str, str]:
         """The columns of a rollout's task as text, the prompt first."""

@@ -9,7 +9,7 @@ from pydantic import Field, FiniteFloat
 
 from rftkit.store import Cause, Json, Rollout, Split
 from rftkit.store.queries import Filter, Order, Outcome
-from rftkit.ui.conversation import card, reply_of, texts_of
+from rftkit.ui.conversation import card, texts_of
 from rftkit.ui.runs import Count, Run
 
 PAGE = 50
@@ -89,7 +89,7 @@ def _texts(run: Run, rollout: Rollout, lowered: str) -> Iterator[tuple[str, str]
     # A call is shown as `name(arguments)` on a line of its own, which is not how it is stored.
     if run.queries.may_mention(rollout.id, max(re.split(r"[()\n]", lowered), key=len)):
         for turn in run.queries.outline(rollout).turns:
-            for message in [reply_of(turn), *turn.request["messages"]]:
+            for message in [turn.reply, *turn.request["messages"]]:
                 yield from ((message["role"], text) for text in texts_of(message))
     if rollout.failure:
         yield "error", rollout.failure.error
