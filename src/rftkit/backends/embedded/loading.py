@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 _ADVICE = "Set `model` to a causal chat model's folder or its name on Hugging Face."
 _DEFAULT_CONTEXT = 32768
 # A CPU gains nothing from longer passes, and its caches hold less of them.
-_MAX_CHUNK_TOKENS = {"cpu": 320}
+_MAX_CHUNK_TOKENS = {"cpu": 240}
 # Two sequences with a common prefix, longer than the window that the probe imposes.
 _PROBE = ([1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 9, 8, 7, 6, 5])
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from rftkit.backends.embedded.blocks import Branch, Slots, shared_length
 from rftkit.backends.embedded.network import Context
 from rftkit.backends.embedded.prefix_cache import PrefixCache
-from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel
+from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel, reserved
 
 _NO_SLOTS: Slots = np.empty(0, np.int64)
 # Room for each running generation to grow before a newcomer is let in. Without it, a full cache
@@ -73,9 +73,7 @@ class TreeDecoder:
         branches.sort(key=lambda branch: branch.path.tobytes())
         states, slots = self._model.states(branches, self._memory)
         if self._states is None:
-            self._states = torch.empty(
-                self._capacity, states.shape[1], dtype=states.dtype, device=states.device
-            )
+            self._states = reserved(self._capacity, states)
         self._states.index_copy_(0, slots, states)
 
     def _missing(self, context: Context) -> int:

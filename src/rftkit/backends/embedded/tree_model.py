@@ -1,5 +1,6 @@
 """A transformers model run over a tree of tokens."""
 
+import mmap
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,15 @@ from rftkit.backends.embedded.blocks import Branch
 from rftkit.backends.embedded.matmul import Kernel, Matmul
 
 
+def reserved(count: int, like: Tensor) -> Tensor:
+    """Room for `count` rows like these. On a CPU, it takes memory only as far as it is written."""
+    if not like.is_cpu:
+        return like.new_empty(count, *like.shape[1:])
+    # From the heap it would get huge pages, of which each layer would fill only a part.
+    pages = mmap.mmap(-1, count * like[0].nbytes, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(count, *like.shape[1:])
+
+
 class SlotMemory:
     """Keys and values for `capacity` slots, allocated as each layer first appears."""
 
@@ -21,7 +31,7 @@ class SlotMemory:
 
     def extend(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         if layer == len(self.layers):
-            self.layers.append([s.new_empty(self._capacity, *s.shape[1:]) for s in (key, value)])
+            self.layers.append([reserved(self._capacity, like) for like in (key, value)])
         keys, values = self.layers[layer]
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
 
