@@ -1,8 +1,9 @@
 """The environment of the embedded backend's process, where the user has set nothing else."""
 
 TUNING = {
-    # Idle OpenMP threads spin for a long time by default, which starves agents on the same cores.
-    "GOMP_SPINCOUNT": "10000",
+    # An idle OpenMP thread spins for about 2 ms. The default starves agents on the same cores, and
+    # with less it would sleep between tokens, and a virtual machine is slow to wake it.
+    "GOMP_SPINCOUNT": "100000",
     "KMP_BLOCKTIME": "0",
     # Otherwise glibc maps each large tensor afresh, and page faults cost more than the arithmetic.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
