@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rftkit.backends.embedded.blocks import Branch, Slots, shared_length
