@@ -3,7 +3,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 EXTRAS := train,aws,strands,langchain,litellm,ray,datasets,tensorboard
 SEED ?= 0
 
-.PHONY: demo install test test-full lint browser constraints
+.PHONY: demo install test test-full lint programs constraints
 
 demo: .venv/.train
 	$(BIN)/rftkit train examples/calculator --set train.seed=$(SEED) \
@@ -11,10 +11,10 @@ demo: .venv/.train
 
 install: .venv/.train
 
-test: lint browser
+test: lint programs
 	$(BIN)/pytest
 
-test-full: lint browser
+test-full: lint programs
 	$(BIN)/pytest -m "full or not full"
 
 lint: .venv/.dev
@@ -23,10 +23,14 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-browser:
-	@command -v chromium chromium-browser >/dev/null \
-		|| { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; } >/dev/null \
-		|| { echo "The dashboard's tests need chromium on the PATH. Install it first." >&2; exit 1; }
+# $(1): the program, by any of its names. $(2): its Debian packages.
+require = { $(foreach name,$(1),command -v $(name) ||) false; } >/dev/null \
+	|| { apt-get update -qq && apt-get install -qq --no-install-recommends $(2); } >/dev/null \
+	|| { echo "The tests need $(firstword $(1)) on the PATH. Install it first." >&2; exit 1; }
+
+programs:
+	@$(call require,chromium chromium-browser,chromium)
+	@$(call require,gcc,gcc libc6-dev)
 
 # Pins stay as they are unless pyproject.toml rules them out or you pass UPGRADE=--upgrade.
 constraints: $(BIN)/uv
