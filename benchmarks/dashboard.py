@@ -220,7 +220,7 @@ def main():
             megabytes = (folder / "store.db").stat().st_size / 2**20
             print(f"{store.queries().rollout_count()} rollouts, {steps} steps, {megabytes:.0f} MB")
         requests = time_pages(folder, steps)
-        time_training(folder, steps, requests, *((1, 2) if smoke else (4, 5)))
+        time_training(folder, steps, requests, *((1, 2) if smoke else (20, 5)))
 
 
 if __name__ == "__main__":
