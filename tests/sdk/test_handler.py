@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -16,6 +17,7 @@ from rftkit import RolloutRequest, current_rollout, emit_reward, rft_handler
 from rftkit.errors import UsageError
 from rftkit.sdk.handler import is_rft_handler
 from rftkit.sdk.results import InvalidReward, rewards_of
+from rftkit.sdk.trust import managed_by
 from tests.sdk.service import JOB_ARN, SECRET
 
 READY = {"Status": "ready"}
@@ -177,6 +179,17 @@ def test_a_closed_rollout_is_recognised_through_boto3(service):
 
     assert result["status"] == "skipped"
     assert SECRET not in result["error"]
+
+
+@pytest.mark.parametrize("managed", [False, True])
+def test_a_closed_rollout_is_a_warning_unless_our_trainer_sums_it_up(service, caplog, managed):
+    service.status["r1"] = "failed"
+
+    with managed_by(service.url) if managed else nullcontext():
+        rft_handler(lambda payload: {"reward": 1})(service.payload())
+
+    assert ("its reward is not sent" in caplog.text) is not managed
+    assert bool(caplog.records) is not managed
 
 
 async def test_cancellation_is_reported(service):

@@ -36,13 +36,18 @@ class Reporter:
         self._ledger = ledger
         self._seconds = _deadline()
         self._failed = False
+        # A trainer that started this process sums up its failures itself.
+        self._level = logging.INFO if is_managed() else logging.WARNING
+
+    def log(self, what: str) -> None:
+        logger.log(self._level, "Rollout %s %s", self._address.id, what)
 
     def complete(self) -> None:
         self._post("/complete-rollout", {"Status": "ready"}, self._seconds)
 
     def fail(self, error: str, cause: str = "agent_error", seconds: float | None = None) -> None:
         error = self._address.redact(error)[:MAX_ERROR_CHARACTERS]
-        level = logging.INFO if cause == "cancelled" else _level()
+        level = logging.INFO if cause == "cancelled" else self._level
         logger.log(level, "Rollout %s failed: %s", self._address.id, error)
         fields = {"Status": "failed"}
         if not self._address.on_sagemaker:
@@ -61,7 +66,7 @@ class Reporter:
         if complete_first:
             self.complete()
         if self._failed:
-            logger.warning("Rollout %s has failed, so its reward is not sent.", self._address.id)
+            self.log("has failed, so its reward is not sent.")
         else:
             self._post("/update-reward", fields, self._seconds)
 
@@ -84,12 +89,7 @@ class Reporter:
                 raise
             # Any other closed state may be our own earlier attempt, whose reward is still due.
             self._failed |= "status: failed" in text
-            logger.log(_level(), "Rollout %s is no longer open: %s", self._address.id, text)
-
-
-def _level() -> int:
-    """A trainer that started this process sums up its failures itself."""
-    return logging.INFO if is_managed() else logging.WARNING
+            self.log(f"is no longer open: {text}")
 
 
 def _deadline() -> float:

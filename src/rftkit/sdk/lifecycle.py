@@ -149,7 +149,7 @@ class Lifecycle:
         if not isinstance(error, Exception) or not closed_by_service(error, address):
             return None
         self._close()
-        logger.warning("Rollout %s was closed by the service before it finished.", address.id)
+        self._reporter.log("was closed by the service before it finished.")
         return {"status": "skipped", "error": address.redact(str(error))}
 
     def _returned(self, result: object) -> None:
