@@ -77,6 +77,15 @@ async def test_parquet_holds_what_jsonl_holds(run, tmp_path, monkeypatch):
     assert pq.ParquetFile(tmp_path / "out.parquet").num_row_groups == 4
 
 
+async def test_the_outputs_extension_chooses_the_format(run, tmp_path):
+    for name in ("out.jsonl", "out.PARQUET"):
+        export(run.store.run_dir, output=tmp_path / name)
+    assert list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())) == exported(
+        run
+    )
+    assert pq.read_table(tmp_path / "out.PARQUET").num_rows == 4
+
+
 def test_an_empty_run_is_an_empty_table(tmp_path):
     Store.open(tmp_path).close()
     export(tmp_path, Format.PARQUET, tmp_path / "out.parquet")
@@ -98,7 +107,7 @@ async def test_bad_places_are_refused(run, tmp_path):
     with pytest.raises(UsageError, match="Could not write"):
         export(folder, output=tmp_path / "missing" / "out.jsonl")
     with pytest.raises(UsageError, match="overwrite the run's store"):
-        export(folder, output=folder / "store.db")
+        export(folder, Format.JSONL, folder / "store.db")
 
 
 @pytest.mark.parametrize("format_", [Format.JSONL, Format.TRANSITIONS])

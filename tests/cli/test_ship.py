@@ -111,6 +111,7 @@ def test_best_is_the_default_even_in_a_copy_that_followed_links(run_dir, tmp_pat
         ("--format merged -o run", "already there"),
         ("--format merged -o run/store.db", "already there"),
         ("--format merged -o run/store.db/out", "Could not write"),
+        ("-o my-model", "Add --format: adapter or merged"),
         ("--step 2", "--step chooses a model"),
         ("--format adapter --dtype bfloat16 -o out", "merged only"),
     ],

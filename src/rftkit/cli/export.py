@@ -31,14 +31,15 @@ class Dtype(str, Enum):
 def export(
     run_dir: Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder.")],
     format_: Annotated[
-        Format,
+        Format | None,
         typer.Option(
             "--format",
             metavar="FORMAT",
             help="jsonl or parquet: a row for each rollout. transitions: a line for each turn. "
             "adapter: the model for PEFT. merged: the whole model, for transformers.",
+            show_default="jsonl, or the output's extension",
         ),
-    ] = Format.JSONL,
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -61,6 +62,7 @@ def export(
     ] = None,
 ) -> None:
     """Write out a run's model or its rollouts. The run may still be going."""
+    format_ = format_ or _implied_by(output)
     is_model = format_ in (Format.ADAPTER, Format.MERGED)
     if step is not None and not is_model:
         raise UsageError("--step chooses a model. Add --format adapter or --format merged.")
@@ -74,6 +76,16 @@ def export(
         _export_model(run_dir, "best" if step is None else step, merged_as, output)
     else:
         _export_rollouts(run_dir, format_, output)
+
+
+def _implied_by(output: Path | None) -> Format:
+    extension = output.suffix[1:].lower() if output else Format.JSONL
+    if extension not in (Format.JSONL, Format.PARQUET):
+        raise UsageError(
+            f"The name {output} does not say what to write. Add --format: adapter or merged for "
+            "the model, or jsonl, parquet or transitions for the rollouts."
+        )
+    return Format(extension)
 
 
 def _export_model(run_dir: Path, step: str, merged_as: Dtype | None, output: Path) -> None:
