@@ -88,7 +88,7 @@ def test_reward_stays_where_it_was_at_a_learning_rate_of_zero(project, tmp_path)
     [
         ("train.stepz=1", "Did you mean train.steps?"),
         ("tasks.train=absent.csv", "absent.csv"),
-        ("model=./no/such/folder", "Cannot load the model './no/such/folder'"),
+        ("model=./no/such/folder", "Cannot load the model './no/such/folder'. There is no such"),
         ("model=nobody/no-such-model", "Cannot load the model 'nobody/no-such-model'"),
         ("agent.target=broken.py:f", "no_such_package"),
     ],
@@ -99,6 +99,11 @@ def test_a_mistake_gets_one_message(project, tmp_path, monkeypatch, override, me
     assert (done.returncode, done.stdout, done.stderr.count("error: ")) == (2, "", 1)
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_run_given_as_the_config_is_pointed_to_its_flag(tmp_path):
+    (tmp_path / "store.db").touch()
+    assert "goes in --run-dir" in rftkit("eval", tmp_path).stderr
 
 
 def test_a_missing_config_or_run_gets_one_message(tmp_path):

@@ -16,7 +16,7 @@ _ADVICE = "It must be where it was in training."
 
 def save_tokenizer(base_model: str, embedded: bool, folder: Path) -> bool:
     """Returns whether the chat template had to differ from the model's own."""
-    with loading(f"the base model {base_model!r}", _ADVICE):
+    with loading("the base model", base_model, _ADVICE):
         tokenizer: Any = AutoTokenizer.from_pretrained(base_model)
     if template := training_template(tokenizer, embedded):
         tokenizer.chat_template = template
@@ -36,7 +36,7 @@ def save_merged(base_model: str, adapter: Path, dtype: str, folder: Path) -> Non
 
     disable_progress_bar()
     # Added in float32 whatever is saved, so that the sum is rounded once at most.
-    with loading(f"the base model {base_model!r} with its adapter", _ADVICE):
+    with loading("the adapter with its base model", base_model, _ADVICE):
         base = AutoModelForCausalLM.from_pretrained(base_model, dtype=torch.float32)
         adapted: Any = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
     try:

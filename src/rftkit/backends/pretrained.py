@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from safetensors import SafetensorError
 
@@ -9,11 +10,15 @@ from rftkit.errors import UsageError
 
 
 @contextmanager
-def loading(what: str, advice: str) -> Iterator[None]:
+def loading(what: str, name: str, advice: str) -> Iterator[None]:
+    failed = f"Cannot load {what} {name!r}."
+    # The loaders would take it for a name on Hugging Face, and complain of its spelling.
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise UsageError(f"{failed} There is no such folder. {advice}")
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"Cannot load {what}. {advice} A gated model needs HF_TOKEN. The loader said: {reason}"
+            f"{failed} {advice} A gated model needs HF_TOKEN. The loader said: {reason}"
         ) from None

@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from rftkit.errors import UsageError
 from rftkit.store import Json
+from rftkit.store.database import FILE_NAME
 from rftkit.tasks import BUILT_IN_AGENT, decode_text
 from rftkit.training.config import Config
 
@@ -53,9 +54,11 @@ def _read(path: Path) -> Json:
             raise UsageError(f"{path} is larger than 1 MiB, so it cannot be a config.")
         return tomllib.loads(re.sub(r"\r\n?", "\n", decode_text(content, str(path))))
     except OSError as error:
+        is_run = isinstance(error, FileNotFoundError) and (path.parent / FILE_NAME).exists()
         raise UsageError(
             f"Cannot read the config {path}: {error.strerror}. "
             "Name an rft.toml, or a folder that holds one."
+            + (" A run's folder goes in --run-dir." if is_run else "")
         ) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None

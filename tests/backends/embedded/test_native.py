@@ -111,7 +111,8 @@ def test_the_adapters_products(native, count, inputs, outputs, rank):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "cause"), [("no-such-cc", "no-such-cc"), ("gcc -fno-such", "-fno-such")]
+    ("compiler", "cause"),
+    [("no-such-cc", "no-such-cc"), ("gcc -fno-such", "-fno-such"), ("false", "false exited with")],
 )
 def test_without_a_working_compiler_it_says_why_and_goes_on(monkeypatch, caplog, compiler, cause):
     monkeypatch.setenv("CC", compiler)

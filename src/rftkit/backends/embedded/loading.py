@@ -58,7 +58,7 @@ class LoadedModel:
 
 def load_model(name: str, backend: BackendSettings, learner: LearnerSettings) -> LoadedModel:
     device = _device(backend.device)
-    with loading(f"the model {name!r}", _ADVICE):
+    with loading("the model", name, _ADVICE):
         tokenizer: Any = AutoTokenizer.from_pretrained(name)
     if not tokenizer.chat_template:
         raise UsageError(f"{name} has no chat template. Use an instruction-tuned model.")
@@ -91,7 +91,7 @@ def _load_weights(
 ) -> tuple[Any, Lora]:
     half = device.type == "cuda" and torch.cuda.is_bf16_supported()
     dtype = getattr(torch, backend.dtype or ("bfloat16" if half else "float32"))
-    with loading(f"the model {name!r}", _ADVICE):
+    with loading("the model", name, _ADVICE):
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     torch.manual_seed(learner.seed)
     try:

@@ -39,18 +39,21 @@ def compiled() -> ctypes.CDLL | None:
         return None
     sources = sorted(map(str, Path(__file__).parent.glob("*.c")))
     try:
-        compiler = shlex.split(os.environ.get("CC") or "gcc")
+        compiler = shlex.split(os.environ.get("CC", "")) or ["gcc"]
         # Nothing is cached, as a home folder may be shared by machines with other processors.
         with tempfile.TemporaryDirectory() as folder:
             library = str(Path(folder, "kernels.so"))
             command = [compiler[0], *_FLAGS, *compiler[1:], *sources, "-o", library, "-lm"]
-            subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_SECONDS)
-            return ctypes.CDLL(library)
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        said = getattr(error, "stderr", None)
-        logger.warning(
-            "The CPU kernels could not be compiled, so steps will take longer. "
-            "Install gcc, or name a compiler in CC. The cause: %s",
-            said.decode(errors="replace").strip()[:300] if said else error,
-        )
-        return None
+            done = subprocess.run(command, capture_output=True, timeout=_COMPILE_SECONDS)
+            if not done.returncode:
+                return ctypes.CDLL(library)
+        said = done.stderr.decode(errors="replace").strip()[:300]
+        cause = said or f"{compiler[0]} exited with status {done.returncode}"
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        cause = str(error)
+    logger.warning(
+        "The CPU kernels could not be compiled, so steps will take longer. "
+        "Install gcc, or name a compiler in CC. The cause: %s",
+        cause,
+    )
+    return None
