@@ -1,4 +1,5 @@
 import json
+import resource
 import subprocess
 import sys
 import tracemalloc
@@ -100,12 +101,43 @@ async def test_a_reader_that_stops_early_causes_no_error(run):
         assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+async def test_a_failed_export_leaves_the_earlier_one(run, tmp_path, name):
+    output = tmp_path / "exports" / name
+    output.parent.mkdir()
+    output.write_text("earlier")
+    result = subprocess.run(
+        [*COMMAND, run.store.run_dir, "--output", output],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode != 0
+    assert f"Could not write {output}" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert [path.read_text() for path in output.parent.iterdir()] == ["earlier"]
+
+
+async def test_replacing_keeps_links_modes_and_devices(run, tmp_path):
+    private, link = tmp_path / "private", tmp_path / "out.jsonl"
+    private.touch(mode=0o600)
+    link.symlink_to(private)
+    export(run.store.run_dir, output=link)
+    assert (link.is_symlink(), private.stat().st_mode & 0o777) == (True, 0o600)
+    lines = exported(run, "--format", "jsonl", "--output", "/dev/stdout")
+    assert list(map(json.loads, private.read_bytes().splitlines())) == lines
+    assert len(lines) == 4
+
+
 async def test_bad_places_are_refused(run, tmp_path):
     folder = run.store.run_dir
     with pytest.raises(UsageError, match="is not a run"):
         export(tmp_path)
     with pytest.raises(UsageError, match="Could not write"):
         export(folder, output=tmp_path / "missing" / "out.jsonl")
+    with pytest.raises(UsageError, match="Is a directory"):
+        export(folder, Format.JSONL, tmp_path)
     with pytest.raises(UsageError, match="overwrite the run's store"):
         export(folder, Format.JSONL, folder / "store.db")
 

@@ -162,11 +162,32 @@ def _print(lines: Iterable[bytes]) -> None:
 
 def _save(write: Callable[[BinaryIO], None], output: Path) -> None:
     try:
-        file = output.open("wb")
+        with _replacing(output) as file:
+            write(file)
+    except OSError as error:
+        raise RunError(f"Could not write {output}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def _replacing(output: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `output` only once it is whole."""
+    if output.is_fifo() or output.is_char_device():  # As /dev/stdout, which must stay what it is.
+        with output.open("wb") as file:
+            yield file
+        return
+    target = output.resolve()
+    scratch = target.parent / f".rftkit-{os.getpid()}.partial"
+    try:
+        if target.exists():
+            target.open("ab").close()  # A rename would not stop at a read-only file.
+        file = scratch.open("wb")
     except OSError as error:
         raise UsageError(f"Could not write {output}: {error.strerror}.") from None
     try:
         with file:
-            write(file)
-    except OSError as error:
-        raise RunError(f"{output} is incomplete: {error.strerror}.") from None
+            if target.exists():
+                shutil.copymode(target, scratch)
+            yield file
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
