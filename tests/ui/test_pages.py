@@ -7,9 +7,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from rftkit import rft_handler
-from rftkit.store import Cause, Rollout, Slot, Status, Store, Task, Turn
+from rftkit.store import Cause, Failure, Rollout, Slot, Status, Step, Store, Task, Turn
+from rftkit.training.failures import explain
 from rftkit.ui import search
 from rftkit.ui.conversation import conversation
+from rftkit.ui.curves import alarms
 from rftkit.ui.groups import step_page
 from rftkit.ui.runs import Run, find_runs
 from rftkit.ui.tokens import find_tokenizer, pieces
@@ -228,3 +230,15 @@ def test_runs_are_found_and_told_apart(tmp_path):
         (tmp_path / run / "store.db").touch()
     found = find_runs([tmp_path / "a", tmp_path / "b/runs", tmp_path / "c", tmp_path / "c"])
     assert list(found) == ["a/runs/default", "b/runs/default", "c", "lr"]
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_failures_as_training_words_them_add_up_to_one_alarm(cause):
+    steps = []
+    for step, count in enumerate((1, 5)):
+        failures = {f"id-{n}": Failure(cause, f"In step {step}: no") for n in range(count)}
+        steps.append(Step(step, step, None, 1.0, 0, {}, warnings=explain(failures)))
+    [alarm] = alarms(steps)
+    assert alarm["headline"] == f"6 rollouts failed with {cause.value}"
+    assert (alarm["cause"], alarm["steps"]) == (cause.value, [1, 0])
+    assert alarm["detail"].startswith("In step 1: no.")
