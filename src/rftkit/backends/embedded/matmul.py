@@ -93,9 +93,15 @@ def _race(kernels: list[Kernel], dtype: torch.dtype) -> list[float]:
     threads, times = torch.get_num_threads(), [math.inf] * len(kernels)
     # With one thread, other work on the machine cannot decide the race.
     torch.set_num_threads(1)
+    runners = {}
     for index, kernel in enumerate(kernels):
         with suppress(AttributeError, RuntimeError):
             multiply = partial(kernel(weight, None).forward, rows)
-            times[index] = min(timeit.repeat(multiply, number=1, repeat=20))
+            multiply()  # some refuse only once they are called
+            runners[index] = multiply
+    # They take turns, so that a slow moment holds up all of them and not just one.
+    for _ in range(20):
+        for index, multiply in runners.items():
+            times[index] = min(times[index], timeit.timeit(multiply, number=1))
     torch.set_num_threads(threads)
     return times
