@@ -9,16 +9,20 @@ import pytest
 import torch
 
 from rftkit.backends.embedded.blocks import Branch
+from rftkit.backends.embedded.matmul import NativeMatmul
 from rftkit.backends.embedded.native import library
 from rftkit.backends.embedded.native.adapter import add_low_rank, correlate
 from rftkit.backends.embedded.native.attention import NativePlan
 from rftkit.backends.embedded.padded import PaddedPlan
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="compiled on Linux only")
-NARROWER = ["gcc -mno-avx512f", "gcc -mno-avx"] if platform.machine() == "x86_64" else []
+# The first lays data out for the widest vectors, whichever instructions the processor has.
+WIDTHS = ["gcc -D__AVX512F__ -O1", "gcc -mno-avx512f", "gcc -mno-avx"]
 
 
-@pytest.fixture(scope="module", params=["gcc", *NARROWER])
+@pytest.fixture(
+    scope="module", params=["gcc", *WIDTHS] if platform.machine() == "x86_64" else ["gcc"]
+)
 def kernels(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CC", request.param)
@@ -108,6 +112,18 @@ def test_the_adapters_products(native, count, inputs, outputs, rank):
     assert_close(add_low_rank(output, rows, down, up), narrow)
     assert_close(output, expected)
     assert_close(correlate(narrow.float(), rows), narrow.T @ rows.double())
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (32, 128), (37, 75), (1201, 600)])
+def test_products_with_a_frozen_weight(native, inputs, outputs):
+    weight, bias = torch.randn(outputs, inputs).bfloat16().float(), torch.randn(outputs)
+    frozen = NativeMatmul(weight, bias)
+    for count in (*range(8), 97, 200):
+        rows, gradient = torch.randn(count, inputs), torch.randn(outputs, count).T
+        assert_close(frozen.forward(rows), rows.double() @ weight.double().T + bias)
+        assert_close(frozen.backward(gradient), gradient.double() @ weight.double())
+    with pytest.raises(ValueError, match=f"rows of {inputs}"):
+        frozen.forward(torch.randn(2, inputs + 1))
 
 
 @pytest.mark.parametrize(

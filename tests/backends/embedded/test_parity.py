@@ -1,6 +1,8 @@
 """The sampler and the learner agree with each other, and with plain PEFT one sequence at a time."""
 
 import asyncio
+import platform
+import sys
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.backends.embedded import learner, loading
 from rftkit.backends.embedded.batch import Batch
 from rftkit.backends.embedded.grammar import Grammars
-from rftkit.backends.embedded.matmul import CompactMatmul, DenseMatmul, PackedMatmul
+from rftkit.backends.embedded.matmul import CompactMatmul, DenseMatmul, NativeMatmul, PackedMatmul
 from rftkit.backends.embedded.native import library
 from rftkit.backends.trajectories import to_art
 from rftkit.store.groups import Member
@@ -139,6 +141,10 @@ async def test_each_loss_has_arts_gradient_on_a_stale_batch(
     model = save_model(tmp_path / "model", architecture)
     # Weights published in 16 bits, as most are, and many small chunks.
     AutoModelForCausalLM.from_pretrained(model).bfloat16().save_pretrained(model)
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        # The race would leave one of the two 16-bit kernels untried.
+        kernel = CompactMatmul if "ppo" in options else NativeMatmul
+        monkeypatch.setattr(loading, "fastest_kernel", lambda *_: kernel)
     monkeypatch.setattr(learner, "_MAX_GRADIENT_NORM", 1e9)
     settings = LearnerSettings(**settings)
     async with served(model, tmp_path, settings, memory_gb=1e-6) as server:
@@ -162,6 +168,8 @@ def test_only_weights_that_lose_nothing_are_kept_in_16_bits():
     published = weight.bfloat16().float()
     assert CompactMatmul.holds(published)
     assert not any(map(CompactMatmul.holds, (weight, published * 2**20, published / 2**12)))
+    assert NativeMatmul.holds(published)
+    assert not any(map(NativeMatmul.holds, (weight, weight.half().float())))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from rftkit.backends.embedded.native.frozen import Frozen
+
 
 class Matmul(Protocol):
     def forward(self, rows: Tensor) -> Tensor:
@@ -73,18 +75,42 @@ class CompactMatmul:
         return self._multiply(gradient, self._transposed)
 
 
+class NativeMatmul:
+    """Uses our C kernel, which reads bfloat16 weights and widens them to compute in float32."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._transposed, self._bias = Frozen(weight), Frozen(weight.T), bias
+
+    @staticmethod
+    def holds(weight: Tensor) -> bool:
+        return torch.equal(weight.bfloat16().float(), weight)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        output = self._weight.multiply(rows)
+        return output if self._bias is None else output.add_(self._bias)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return self._transposed.multiply(gradient)
+
+
 def fastest_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
     if device.type != "cpu":
         return DenseMatmul
-    dense, packed, compact = _race([DenseMatmul, PackedMatmul, CompactMatmul], dtype)
+    kernels: list[Kernel] = [DenseMatmul, PackedMatmul, CompactMatmul, NativeMatmul]
+    dense, packed, compact, native = _race(kernels, dtype)
     # Packing doubles the weights' memory, so it has to win clearly.
     wide = PackedMatmul if packed < 0.85 * dense else DenseMatmul
     # The race's weight stays in the processor's cache, which hides what compactness gains.
-    if compact > 1.5 * min(dense, packed):
-        return wide
-    return lambda weight, bias: (CompactMatmul if CompactMatmul.holds(weight) else wide)(
-        weight, bias
-    )
+    slowest = 1.5 * min(dense, packed)
+
+    def kernel(weight: Tensor, bias: Tensor | None) -> Matmul:
+        if native <= min(slowest, compact) and NativeMatmul.holds(weight):
+            return NativeMatmul(weight, bias)
+        if compact <= slowest and CompactMatmul.holds(weight):
+            return CompactMatmul(weight, bias)
+        return wide(weight, bias)
+
+    return kernel
 
 
 def _race(kernels: list[Kernel], dtype: torch.dtype) -> list[float]:

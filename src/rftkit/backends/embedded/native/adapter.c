@@ -3,8 +3,6 @@
 
 #include "vectors.h"
 
-#define COLUMNS (WIDE * LANES)
-
 /* narrow[i, j] = rows[i] . down[j], for `tall` of the one and `some` of the other. */
 INLINED void dots(int tall, int some, long width, long rank, const float *rows, const float *down,
                   float *narrow) {

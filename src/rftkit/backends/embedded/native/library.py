@@ -25,7 +25,9 @@ def takes(tensor: Tensor) -> bool:
 
 
 def call(name: str, *arguments: Tensor | int) -> None:
-    """The kernels check nothing: tensors must be contiguous, and as large as the numbers say."""
+    """The kernels check nothing: tensors must be contiguous, unless strides are passed,
+    and as large as the numbers say.
+    """
     kernel = getattr(compiled(), name)
     # A pointer and a long are passed alike, which spares a list of types for each kernel.
     kernel.argtypes = kernel.argtypes or [ctypes.c_void_p] * (1 + len(arguments))

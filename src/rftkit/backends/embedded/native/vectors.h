@@ -15,6 +15,7 @@
 #define LANES 4
 #define WIDE 2
 #endif
+#define COLUMNS (WIDE * LANES)
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
