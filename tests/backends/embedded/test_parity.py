@@ -17,6 +17,7 @@ from rftkit.backends.embedded.batch import Batch
 from rftkit.backends.embedded.grammar import Grammars
 from rftkit.backends.embedded.matmul import CompactMatmul, DenseMatmul, NativeMatmul, PackedMatmul
 from rftkit.backends.embedded.native import library
+from rftkit.backends.embedded.tree_decoder import TreeDecoder
 from rftkit.backends.trajectories import to_art
 from rftkit.store.groups import Member
 from tests.backends.support import plain_logprobs, plain_peft, reply_of, served
@@ -160,6 +161,31 @@ async def test_each_loss_has_arts_gradient_on_a_stale_batch(
     assert metrics["logprob_gap_max"] > 0.5, "or nothing would be clipped"
     assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-4)
     assert ("kl" in metrics) == ("kl_penalty_coef" in options)
+    assert_same_gradients(gradients(ours.lora), reference)
+
+
+@pytest.mark.parametrize(("max_context", "all_cached"), [(2048, True), (100, False)])
+async def test_the_learner_takes_earlier_keys_from_the_samplers_cache(
+    llama, tmp_path, monkeypatch, max_context, all_cached
+):
+    monkeypatch.setattr(learner, "_MAX_GRADIENT_NORM", 1e9)
+    missing, recall = [], TreeDecoder.recall
+
+    def noted(decoder, step, tokens, *rest):
+        missing.append(len(tokens) - (known := recall(decoder, step, tokens, *rest)))
+        return known
+
+    monkeypatch.setattr(TreeDecoder, "recall", noted)
+    async with served(llama, tmp_path, memory_gb=1e-6, max_context=max_context) as server:
+        await server.train(await collect(server))
+        groups = await collect(server)
+        await server.train(groups)
+        ours = server.backend._model
+
+    assert missing
+    assert any(missing) != all_cached
+    reference = plain_peft(llama, tmp_path / "checkpoints/0001")
+    reference_loss(reference, [to_art(group) for group in groups], ours.tokenizer).backward()
     assert_same_gradients(gradients(ours.lora), reference)
 
 

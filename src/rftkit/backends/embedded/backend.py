@@ -115,8 +115,9 @@ class EmbeddedBackend:
         batch = Batch(groups, self._model.tokenizer, self._grammars, options)
         if not batch:
             return {"trained_tokens": 0}
+        metrics = self._learner.update(batch, learning_rate)
         self._engine.forget_if_idle()
-        return self._learner.update(batch, learning_rate)
+        return metrics
 
     def _step_of(self, name: str) -> int | None:
         return {f"{self._name}@{step}": step for step in self._learner.steps}.get(name)

@@ -65,7 +65,7 @@ class Learner:
         with self._computing():
             batch.survey(self._as_now, self._as_at_first)
             with self._lora.learning():
-                self._network.backpropagate(batch.examples, batch.loss)
+                self._network.backpropagate(batch.examples, batch.loss, self.step)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise RunError(

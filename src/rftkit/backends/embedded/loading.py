@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,17 +34,19 @@ _MAX_CHUNK_TOKENS = {"cpu": 240}
 _PROBE = ([1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 9, 8, 7, 6, 5])
 
 
-@dataclass(frozen=True)
 class TreeNetwork:
-    model: TreeModel
-    cache_tokens: int
-    chunk_tokens: int
+    def __init__(self, model: TreeModel, cache_tokens: int, chunk_tokens: int) -> None:
+        self._model, self._chunk_tokens = model, chunk_tokens
+        self._decoder = TreeDecoder(model, cache_tokens, chunk_tokens)
 
     def decoder(self) -> TreeDecoder:
-        return TreeDecoder(self.model, self.cache_tokens, self.chunk_tokens)
+        return self._decoder
 
-    def backpropagate(self, examples: Sequence[Example], objective: Objective) -> None:
-        backpropagate_tree(self.model, examples, objective, self.chunk_tokens)
+    def backpropagate(
+        self, examples: Sequence[Example], objective: Objective, step: int | None = None
+    ) -> None:
+        recall = None if step is None else partial(self._decoder.recall, step)
+        backpropagate_tree(self._model, examples, objective, self._chunk_tokens, recall)
 
 
 @dataclass(frozen=True)

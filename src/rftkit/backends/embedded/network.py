@@ -51,8 +51,11 @@ Objective = Callable[[Tensor, list[list[int]]], Tensor]
 class Network(Protocol):
     def decoder(self) -> Decoder: ...
 
-    def backpropagate(self, examples: Sequence[Example], objective: Objective) -> None:
+    def backpropagate(
+        self, examples: Sequence[Example], objective: Objective, step: int | None = None
+    ) -> None:
         """Add the gradient of the objective, summed over every target, to the adapter's.
 
-        With gradients turned off, it only shows the objective every target.
+        With gradients turned off, it only shows the objective every target. If the selected
+        weights are those of a policy `step`, what the decoder computed under it may be used again.
         """

@@ -82,7 +82,9 @@ class PlainNetwork:
     def decoder(self) -> PlainDecoder:
         return PlainDecoder(self.model, self.cache_tokens)
 
-    def backpropagate(self, examples: Sequence[Example], objective: Objective) -> None:
+    def backpropagate(
+        self, examples: Sequence[Example], objective: Objective, step: int | None = None
+    ) -> None:
         waiting = sorted((e for e in examples if e.targets), key=lambda e: -len(e.tokens))
         while waiting:
             length = len(waiting[0].tokens)

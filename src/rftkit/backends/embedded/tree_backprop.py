@@ -7,7 +7,7 @@ owns those tokens runs. So only one chunk's activations exist at a time, however
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,9 @@ from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel
 
 # Logits are as wide as the vocabulary, so only this many rows of them exist at once.
 _LOGIT_ROWS = 128
+
+# `TreeDecoder.recall`, under the weights that are being trained.
+Recall = Callable[[Sequence[int], int, SlotMemory], int]
 
 
 @dataclass
@@ -66,17 +69,21 @@ class _Tree:
 class _Trunk:
     """Keys and values of one path from the root, by depth, and the gradients owed to them."""
 
-    def __init__(self, model: TreeModel, tree: _Tree, limit: int) -> None:
-        self._model, self._tree, self._limit = model, tree, limit
+    def __init__(self, model: TreeModel, tree: _Tree, limit: int, recall: Recall | None) -> None:
+        self._model, self._tree, self._limit, self._recall = model, tree, limit, recall
         self.memory = SlotMemory(max(len(path) for path, _ in tree.branches))
         self.nodes: Slots = np.empty(0, np.int64)
         self.owed: dict[tuple[int, int], Tensor] = {}
 
+    @torch.no_grad()
     def move_to(self, nodes: Slots) -> None:
-        with torch.no_grad():
-            for start in range(shared_length(self.nodes, nodes), len(nodes), self._limit):
-                tokens = [self._tree.tokens[node] for node in nodes[start : start + self._limit]]
-                self._model.states([Branch(np.arange(start + len(tokens)), tokens)], self.memory)
+        tokens = [self._tree.tokens[node] for node in nodes]
+        known = shared_length(self.nodes, nodes)
+        if self._recall:
+            known = self._recall(tokens, known, self.memory)
+        for start in range(known, len(nodes), self._limit):
+            some = tokens[start : start + self._limit]
+            self._model.states([Branch(np.arange(start + len(some)), some)], self.memory)
         self.nodes = nodes
 
 
@@ -113,10 +120,14 @@ class _ChunkMemory:
 
 
 def backpropagate_tree(
-    model: TreeModel, examples: Sequence[Example], objective: Objective, chunk_tokens: int
+    model: TreeModel,
+    examples: Sequence[Example],
+    objective: Objective,
+    chunk_tokens: int,
+    recall: Recall | None,
 ) -> None:
     tree = _Tree.of(examples)
-    trunk = _Trunk(model, tree, chunk_tokens)
+    trunk = _Trunk(model, tree, chunk_tokens, recall)
     for chunk in reversed(list(tree.chunks(chunk_tokens))):
         path, tokens = chunk[0]
         length, owed_nodes = len(path) - len(tokens), trunk.nodes

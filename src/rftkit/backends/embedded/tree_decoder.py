@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rftkit.backends.embedded.blocks import Branch, Slots, shared_length
@@ -67,6 +68,18 @@ class TreeDecoder:
         row_of = [rows.setdefault(int(self._paths[c][-1]), len(rows)) for c in contexts]
         assert self._states is not None
         return self._model.logits(self._states[list(rows)]), row_of
+
+    def recall(self, step: int, tokens: Sequence[int], start: int, memory: SlotMemory) -> int:
+        """Copy the cached keys and values of `tokens[start:]` to the slots of their positions.
+
+        Returns the position of the first token that is left to compute.
+        """
+        slots = self._cache.follow(step, _NO_SLOTS, tokens)[start:]
+        if len(slots):
+            positions = torch.arange(start, start + len(slots), device=self._model.device)
+            for layer, (keys, values) in enumerate(self._memory.layers):
+                memory.extend(layer, positions, keys[slots], values[slots])
+        return start + len(slots)
 
     def _compute(self, branches: list[Branch]) -> None:
         branches.sort(key=lambda branch: branch.path.tobytes())
