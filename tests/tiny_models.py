@@ -51,7 +51,7 @@ def tokenizer(template=CHATML):
     )
 
 
-def save_model(folder, architecture="llama", template=CHATML):
+def save_model(folder, architecture="llama", template=CHATML, **sizes):
     words = tokenizer(template)
     words.save_pretrained(folder)
     config = AutoConfig.for_model(
@@ -62,7 +62,7 @@ def save_model(folder, architecture="llama", template=CHATML):
         bos_token_id=1,
         # Wide enough that a wrong mask or position moves the logits well past any tolerance.
         initializer_range=0.2,
-        **ARCHITECTURES[architecture],
+        **ARCHITECTURES[architecture] | sizes,
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -7,13 +7,19 @@ import sys
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from rftkit.backends import BackendSettings, LearnerSettings
+from rftkit.backends.embedded import loading
 from rftkit.backends.embedded.blocks import Branch
 from rftkit.backends.embedded.matmul import NativeMatmul
 from rftkit.backends.embedded.native import library
 from rftkit.backends.embedded.native.adapter import add_low_rank, correlate
 from rftkit.backends.embedded.native.attention import NativePlan
+from rftkit.backends.embedded.network import Context, Example
 from rftkit.backends.embedded.padded import PaddedPlan
+from tests.backends.support import plain_peft
+from tests.tiny_models import save_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="compiled on Linux only")
 # The first lays data out for the widest vectors, whichever instructions the processor has.
@@ -124,6 +130,57 @@ def test_products_with_a_frozen_weight(native, inputs, outputs):
         assert_close(frozen.backward(gradient), gradient.double() @ weight.double())
     with pytest.raises(ValueError, match=f"rows of {inputs}"):
         frozen.forward(torch.randn(2, inputs + 1))
+
+
+def published_model(folder, architecture, **sizes):
+    """In bfloat16, with norms and biases that are not the ones and zeros of a new model."""
+    model = AutoModelForCausalLM.from_pretrained(save_model(folder, architecture, **sizes))
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            weight.data += torch.randn_like(weight) / 4
+    model.bfloat16().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "compiles"),
+    [
+        ("qwen2", {"hidden_size": 48, "intermediate_size": 592, "head_dim": 24}, True),
+        ("qwen3", {"hidden_size": 80, "intermediate_size": 16, "num_attention_heads": 6}, True),
+        ("mistral", {}, True),
+        ("llama", {"intermediate_size": 72}, False),
+    ],
+)
+def test_a_whole_layer_samples_and_learns_as_peft_does(
+    native, tmp_path, monkeypatch, architecture, sizes, compiles
+):
+    model = published_model(tmp_path / "model", architecture, **sizes)
+    called, call = set(), library.call
+    monkeypatch.setattr(library, "call", lambda name, *rest: called.add(name) or call(name, *rest))
+    monkeypatch.setattr(loading, "fastest_kernel", lambda *_: NativeMatmul)
+    ours = loading.load_model(model, BackendSettings(device="cpu"), LearnerSettings(lora_rank=3))
+    ours.lora.restore({key: torch.randn_like(w) / 40 for key, w in ours.lora.weights.items()})
+    ours.lora.save(tmp_path)
+    reference = plain_peft(model, tmp_path).double()
+    # More tokens than one chunk holds.
+    sequences = [[*range(2, 130), *torch.randint(2, 250, (n,)).tolist()] for n in (1, 50, 110)]
+    expected = torch.stack([reference(torch.tensor([s])).logits[0, -1] for s in sequences])
+    pull = torch.randn(expected.shape)
+    expected.backward(pull.double())
+
+    decoder, contexts = ours.network.decoder(), [Context(tokens, 0) for tokens in sequences]
+    with torch.inference_mode():
+        ours.lora.select(ours.lora.weights)
+        assert decoder.admit(contexts) == 3
+        logits, rows = decoder.next_logits(contexts)
+    assert_close(logits[rows], expected)
+    examples = [Example([*tokens, 0], {len(tokens): n}) for n, tokens in enumerate(sequences)]
+    with ours.lora.learning():
+        ours.network.backpropagate(examples, lambda got, at: (got * pull[np.ravel(at)]).sum())
+    for key, weight in ours.lora.weights.items():
+        slope = reference.get_parameter(key.replace(".weight", ".default.weight")).grad
+        assert (weight.grad - slope).norm() < 2e-4 * slope.norm(), key
+    assert ({"run_layer", "open_layer_backward", "close_layer_backward"} <= called) == compiles
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ and a token attends to the slots on its path from the root.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +25,9 @@ class Memory(Protocol):
 
     def extend(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         """Take `[token, head, size]` keys and values; return all of them, indexed by slot."""
+
+    def cached(self, layer: int) -> Sequence[Tensor]:
+        """The keys and values by slot, if they exist and new ones may be written into them."""
 
 
 class TreePass:
@@ -48,19 +52,27 @@ class TreePass:
         )
         slots = np.concatenate([path[-len(new) :] for path, new in branches])
         self.slots = torch.from_numpy(slots).to(device)
-        self._plans: dict[object, NativePlan | PaddedPlan] = {}
+        self._native_plan = cache(partial(NativePlan, branches))
+        self._padded_plans: dict[object, PaddedPlan] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """The next layer's attention. Every tensor is `[token, head, size]`."""
         layer, self._layer = self._layer, self._layer + 1
         key, value = self._memory.extend(layer, self.slots, key, value)
-        window = self._window_of(layer)
+        window, repeats = self._window_of(layer), query.shape[1] // key.shape[1]
+        if NativePlan.takes(query, key, value):
+            return self._native_plan(window, repeats).attend(query, key, value, scale)
         kind = window, query.shape, key.shape, value.shape
-        if kind not in self._plans:
-            layout = self._branches, window, query.shape[1] // key.shape[1]
-            native = NativePlan.takes(query, key, value)
-            self._plans[kind] = NativePlan(*layout) if native else PaddedPlan(*layout, query)
-        return self._plans[kind].attend(query, key, value, scale)
+        if kind not in self._padded_plans:
+            self._padded_plans[kind] = PaddedPlan(self._branches, window, repeats, query)
+        return self._padded_plans[kind].attend(query, key, value, scale)
+
+    def hand_over(self, repeats: int) -> tuple[NativePlan, Sequence[Tensor]] | None:
+        """In place of `attend`: the next layer's plan and cache, for it to fill and read itself."""
+        if not (cached := self._memory.cached(self._layer)):
+            return None
+        layer, self._layer = self._layer, self._layer + 1
+        return self._native_plan(self._window_of(layer), repeats), cached
 
 
 def _tree_attention(

@@ -5,7 +5,6 @@ as long as the products themselves. This layer makes four products instead of se
 complex multiplication, and keeps less for the backward pass.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from rftkit.backends.embedded.attention import TreePass
-from rftkit.backends.embedded.lora import Lora
+from rftkit.backends.embedded.lora import Lora, LoraLinear
 
 _FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -29,31 +28,33 @@ def fuse_layers(model: Any, lora: Lora) -> None:
     ):
         layers = model.base_model.layers
         for index in range(len(layers)):
-            layers[index] = _FusedLayer(layers[index], lora)
+            layers[index] = FusedLayer(layers[index], lora)
 
 
-class _FusedLayer(nn.Module):
+class FusedLayer(nn.Module):
     def __init__(self, layer: Any, lora: Lora) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
-        self._scale, self._head_size = attention.scaling, attention.head_dim
+        self.scale, self.head_size = attention.scaling, attention.head_dim
         inputs = [attention.q_proj, attention.k_proj, attention.v_proj]
-        self._heads = [len(projection.weight) // self._head_size for projection in inputs]
+        self.heads = [len(projection.weight) // self.head_size for projection in inputs]
         # The rotation pairs a head's two halves. Reordering queries and keys alike changes no
         # score, and makes each pair adjacent, as the parts of a complex number are.
-        paired = torch.arange(self._head_size).view(2, -1).T.flatten()
-        order = torch.arange(sum(self._heads) * self._head_size).view(-1, self._head_size)
-        order[: -self._heads[2]] = order[: -self._heads[2], paired]
-        self._head_norms = [
-            _rms_norm(getattr(attention, name), paired)
+        paired = torch.arange(self.head_size).view(2, -1).T.flatten()
+        order = torch.arange(sum(self.heads) * self.head_size).view(-1, self.head_size)
+        order[: -self.heads[2]] = order[: -self.heads[2], paired]
+        self.head_norms = [
+            RmsNorm(getattr(attention, name), paired)
             for name in ("q_norm", "k_norm")
             if hasattr(attention, name)
         ]
-        self._norms = [_rms_norm(layer.input_layernorm), _rms_norm(layer.post_attention_layernorm)]
-        self._to_heads = lora.join(inputs, order.flatten()).project
-        self._from_heads: Callable[[Tensor], Tensor] = attention.o_proj.project
-        self._widen = lora.join([mlp.gate_proj, mlp.up_proj]).project
-        self._narrow: Callable[[Tensor], Tensor] = mlp.down_proj.project
+        self.norms = [RmsNorm(layer.input_layernorm), RmsNorm(layer.post_attention_layernorm)]
+        self.projections: list[LoraLinear] = [
+            lora.join(inputs, order.flatten()),
+            attention.o_proj,
+            lora.join([mlp.gate_proj, mlp.up_proj]),
+            mlp.down_proj,
+        ]
 
     def forward(
         self,
@@ -63,25 +64,26 @@ class _FusedLayer(nn.Module):
         tree_pass: TreePass,
         **unused: object,
     ) -> Tensor:
+        to_heads, merge, widen, narrow = (linear.project for linear in self.projections)
         rows = states.flatten(0, -2)
-        heads = self._to_heads(self._norms[0](rows)).view(len(rows), -1, self._head_size)
-        queries, keys, values = self._heads
+        heads = to_heads(self.norms[0](rows)).view(len(rows), -1, self.head_size)
+        queries, keys, values = self.heads
         both, value = heads.split_with_sizes([queries + keys, values], 1)
-        if self._head_norms:
-            parts = zip(self._head_norms, both.split_with_sizes([queries, keys], 1), strict=True)
+        if self.head_norms:
+            parts = zip(self.head_norms, both.split_with_sizes([queries, keys], 1), strict=True)
             both = torch.cat([norm(part) for norm, part in parts], 1)
-        both = _rotated(both, _as_complex(*position_embeddings))
+        both = _rotated(both, turns_of(*position_embeddings))
         query, key = both.split_with_sizes([queries, keys], 1)
-        attended = tree_pass.attend(query, key, value, self._scale).flatten(1)
-        rows = self._from_heads(attended).add_(rows)
-        gated = _gate(self._widen(self._norms[1](rows)))
-        return self._narrow(gated).add_(rows)
+        attended = tree_pass.attend(query, key, value, self.scale).flatten(1)
+        rows = merge(attended).add_(rows)
+        gated = _gate(widen(self.norms[1](rows)))
+        return narrow(gated).add_(rows)
 
 
 @lru_cache(maxsize=1)  # every layer of a pass is given the same two tensors
-def _as_complex(cos: Tensor, sin: Tensor) -> Tensor:
+def turns_of(cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1] // 2
-    return torch.complex(cos[0, :, None, :half], sin[0, :, None, :half])
+    return torch.complex(cos[0, :, None, :half], sin[0, :, None, :half]).contiguous()
 
 
 def _rotated(heads: Tensor, turn: Tensor) -> Tensor:
@@ -89,19 +91,19 @@ def _rotated(heads: Tensor, turn: Tensor) -> Tensor:
     return torch.view_as_real(pairs * turn).flatten(2)
 
 
-def _rms_norm(norm: Any, order: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+class RmsNorm:
     """The square root of the width is moved into the constants, which saves two operations."""
-    weight: Tensor = norm.weight.data if order is None else norm.weight.data[order]
-    floor = torch.tensor((len(weight) * norm.variance_epsilon) ** 0.5)
-    weight = weight * len(weight) ** 0.5
 
-    def normed(rows: Tensor) -> Tensor:
+    def __init__(self, norm: Any, order: Tensor | None = None) -> None:
+        weight: Tensor = norm.weight.data if order is None else norm.weight.data[order]
+        self.floor = torch.tensor((len(weight) * norm.variance_epsilon) ** 0.5, dtype=weight.dtype)
+        self.weight: Tensor = weight * len(weight) ** 0.5
+
+    def __call__(self, rows: Tensor) -> Tensor:
         if rows.requires_grad:
-            result: Tensor = _Norm.apply(rows, weight, floor)
+            result: Tensor = _Norm.apply(rows, self.weight, self.floor)
             return result
-        return rows.mul(weight).div_(_length(rows, floor))
-
-    return normed
+        return rows.mul(self.weight).div_(_length(rows, self.floor))
 
 
 def _length(rows: Tensor, floor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rftkit.backends.embedded.blocks import Branch
+from rftkit.backends.embedded.compiled_layer import compile_layers
 from rftkit.backends.embedded.fused import fuse_layers
 from rftkit.backends.embedded.lora import Lora
 from rftkit.backends.embedded.matmul import fastest_kernel
@@ -123,6 +124,7 @@ def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
         fuse_layers(model, lora)
         for layer in lora.layers:
             layer.use_kernel(kernel)
+        compile_layers(model)
         # Two passes, so that a layer with a state outside the cache is caught too.
         first, _ = tree.states([Branch(np.arange(2), one[:2])], memory)
         fork = Branch(np.r_[0:3, 8:13], other[3:])

@@ -79,18 +79,18 @@ class NativeMatmul:
     """Uses our C kernel, which reads bfloat16 weights and widens them to compute in float32."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._transposed, self._bias = Frozen(weight), Frozen(weight.T), bias
+        self.weight, self.transposed, self.bias = Frozen(weight), Frozen(weight.T), bias
 
     @staticmethod
     def holds(weight: Tensor) -> bool:
         return torch.equal(weight.bfloat16().float(), weight)
 
     def forward(self, rows: Tensor) -> Tensor:
-        output = self._weight.multiply(rows)
-        return output if self._bias is None else output.add_(self._bias)
+        output = self.weight.multiply(rows)
+        return output if self.bias is None else output.add_(self.bias)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return self._transposed.multiply(gradient)
+        return self.transposed.multiply(gradient)
 
 
 def fastest_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
@@ -102,9 +102,11 @@ def fastest_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
     wide = PackedMatmul if packed < 0.85 * dense else DenseMatmul
     # The race's weight stays in the processor's cache, which hides what compactness gains.
     slowest = 1.5 * min(dense, packed)
+    # With ours, whole layers run in C, which makes up for somewhat slower products.
+    prefer_native = native <= min(slowest, 1.3 * compact)
 
     def kernel(weight: Tensor, bias: Tensor | None) -> Matmul:
-        if native <= min(slowest, compact) and NativeMatmul.holds(weight):
+        if prefer_native and NativeMatmul.holds(weight):
             return NativeMatmul(weight, bias)
         if compact <= slowest and CompactMatmul.holds(weight):
             return CompactMatmul(weight, bias)

@@ -118,6 +118,9 @@ class _ChunkMemory:
             for part, own in enumerate((key, value))
         ]
 
+    def cached(self, layer: int) -> Sequence[Tensor]:
+        return ()
+
 
 def backpropagate_tree(
     model: TreeModel,

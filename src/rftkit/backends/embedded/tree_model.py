@@ -35,6 +35,9 @@ class SlotMemory:
         keys, values = self.layers[layer]
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
 
+    def cached(self, layer: int) -> Sequence[Tensor]:
+        return self.layers[layer] if layer < len(self.layers) else ()
+
     @property
     def bytes_per_slot(self) -> int:
         return sum(states[0].nbytes for layer in self.layers for states in layer)

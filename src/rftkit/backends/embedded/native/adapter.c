@@ -1,7 +1,7 @@
 /* The products of a low-rank adapter, which are too thin for a general kernel. See adapter.py.
  * Widths are multiples of LANES. */
 
-#include "vectors.h"
+#include "kernels.h"
 
 /* narrow[i, j] = rows[i] . down[j], for `tall` of the one and `some` of the other. */
 INLINED void dots(int tall, int some, long width, long rank, const float *rows, const float *down,
@@ -31,17 +31,30 @@ INLINED void narrowed(int tall, long width, long rank, const float *rows, const 
     for (; j < rank; j++) dots(tall, 1, width, rank, rows, down + j * width, narrow + j);
 }
 
+static void narrow_some(long count, long width, long rank, const float *rows, const float *down,
+                        float *narrow) {
+    if (count == TALL) narrowed(TALL, width, rank, rows, down, narrow);
+    else
+        for (long i = 0; i < count; i++)
+            narrowed(1, width, rank, rows + i * width, down, narrow + i * rank);
+}
+
+/* narrow = rows down^T. */
+void narrow_rows(long threads, long count, long inputs, long rank, const float *rows,
+                 const float *down, float *narrow) {
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (long first = 0; first < count; first += TALL)
+        narrow_some(MIN(TALL, count - first), inputs, rank, rows + first * inputs, down,
+                    narrow + first * rank);
+}
+
 /* narrow = rows down^T, and output += narrow up. */
 void add_low_rank(long threads, long count, long inputs, long outputs, long rank, const float *rows,
                   const float *down, const float *up, float *narrow, float *output) {
 #pragma omp parallel for schedule(static) num_threads(threads)
     for (long first = 0; first < count; first += TALL) {
         long tall = MIN(TALL, count - first);
-        if (tall == TALL)
-            narrowed(TALL, inputs, rank, rows + first * inputs, down, narrow + first * rank);
-        else
-            for (long i = first; i < count; i++)
-                narrowed(1, inputs, rank, rows + i * inputs, down, narrow + i * rank);
+        narrow_some(tall, inputs, rank, rows + first * inputs, down, narrow + first * rank);
         multiply(tall, outputs, rank, (Strided){narrow + first * rank, rank, 1}, up,
                  output + first * outputs, outputs, true);
     }

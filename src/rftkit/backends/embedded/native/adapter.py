@@ -4,7 +4,7 @@ from torch import Tensor
 
 from rftkit.backends.embedded.native import library
 
-_WIDEST_VECTOR = 16
+WIDEST_VECTOR = 16
 
 
 def add_low_rank(output: Tensor, rows: Tensor, down: Tensor, up: Tensor) -> Tensor:
@@ -31,6 +31,6 @@ def correlate(narrow: Tensor, rows: Tensor) -> Tensor:
 def _takes(*matrices: Tensor) -> bool:
     for matrix in matrices:
         count, width = matrix.shape
-        if not count or width % _WIDEST_VECTOR or not matrix.is_contiguous():
+        if not count or width % WIDEST_VECTOR or not matrix.is_contiguous():
             return False
     return library.takes(matrices[0])

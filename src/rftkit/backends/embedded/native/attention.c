@@ -8,14 +8,11 @@
 #include <math.h>
 #include <string.h>
 
-#include "vectors.h"
+#include "kernels.h"
 
 #define TILE 48
 #define PADDED(n) (((n) + LANES - 1) / LANES * LANES)
 
-typedef struct { int64_t first_query, queries, first_key, keys; } Block;
-/* Bit i of seen_by is set if the block's query i attends to this key. */
-typedef struct { uint32_t slot, seen_by; } Key;
 typedef struct {
     const Block *block;
     long head, key_heads, repeats, size;
@@ -53,6 +50,13 @@ static void gather(Task t, const float *tensor, const Key *keys, long count, flo
         copy_padded(t, tensor + (keys[k].slot * t.key_heads + t.head) * t.size, tile + k * t.width);
 }
 
+/* While sampling, the weights have pushed all keys and values out of the processor's caches. */
+INLINED void fetch(Task t, const float *tensor, const Key *keys, long count) {
+    for (long k = 0; k < count; k++)
+        for (long d = 0; d < t.size; d += 16)
+            __builtin_prefetch(tensor + (keys[k].slot * t.key_heads + t.head) * t.size + d, 0, 2);
+}
+
 static void scatter_add(Task t, const float *tile, const Key *keys, long count, float *tensor) {
     for (long k = 0; k < count; k++, tile += t.width) {
         float *to = tensor + (keys[k].slot * t.key_heads + t.head) * t.size;
@@ -67,24 +71,8 @@ static void mark_rows(Task t, uint32_t *marks) {
     for (long row = 0; row < t.lanes; row++) marks[row] = row < t.rows ? 1u << row / t.repeats : 0;
 }
 
-INLINED floats where(bits chosen, floats these, floats others) {
-    return (floats)((chosen & (bits)these) | (~chosen & (bits)others));
-}
-
 INLINED floats masked(floats scores, const uint32_t *marks, Key key) {
     return where((bits)((*(bits *)marks & key.seen_by) != 0), scores, (floats){0} - INFINITY);
-}
-
-/* e^x = 2^n e^r with |r| <= ln(2) / 2, to float32's precision. */
-INLINED floats exponential(floats x) {
-    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
-    floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-    floats r = x - n * 0x1.62ep-1f - n * 3.19461849e-5f; /* ln 2 in two parts */
-    floats series = r * (1.f / 5040) + 1.f / 720;
-    series = ((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + .5f) * r + 1;
-    floats result = (series * r + 1) * (floats)(((bits)shifted + 127) << 23);
-    /* Such weights change no sum, and their products could be denormal, which is slow. */
-    return where((bits)(x < -60), (floats){0}, result);
 }
 
 static void forward(Task t, const Key *keys, const float *query, const float *key,
@@ -100,6 +88,7 @@ static void forward(Task t, const Key *keys, const float *query, const float *ke
     for (long left = t.block->keys, count; left; left -= count, keys += count) {
         count = MIN(left, TILE);
         gather(t, key, keys, count, tile);
+        fetch(t, value, keys, count);
         multiply(count, t.lanes, t.size, (Strided){tile, t.width, 1}, queries, scores, t.lanes, 0);
         for (long row = 0; row < t.lanes; row += LANES) {
             floats top = AT(peak + row), added = {0};
@@ -117,6 +106,7 @@ static void forward(Task t, const Key *keys, const float *query, const float *ke
         for (long row = 0; row < t.rows; row++)
             for (long d = 0; d < t.width; d += LANES) AT(sums + row * t.width + d) *= decay[row];
         gather(t, value, keys, count, tile);
+        fetch(t, key, keys + count, MIN(left - count, TILE));
         multiply(t.rows, t.width, count, (Strided){scores, 1, t.lanes}, tile, sums, t.width, 1);
     }
     for (long row = 0; row < t.rows; row++) {

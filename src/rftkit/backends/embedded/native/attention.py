@@ -36,7 +36,7 @@ class NativePlan:
             keys[first : first + block.keys, 0] = block.slots()
             keys[first : first + block.keys, 1] = marks @ block.visible(window)
             first += block.keys
-        self._tables = len(table), torch.tensor(table), torch.from_numpy(keys)
+        self.tables = len(table), torch.tensor(table), torch.from_numpy(keys)
 
     @staticmethod
     def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -64,7 +64,7 @@ class NativePlan:
     def call(self, kernel: str, query: Tensor, key: Tensor, *others: Tensor | int) -> None:
         _, key_heads, size = key.shape
         shape = key_heads, query.shape[1] // key_heads, size
-        library.call(kernel, *self._tables, *shape, query, key, *others)
+        library.call(kernel, *self.tables, *shape, query, key, *others)
 
 
 @cache

@@ -1,10 +1,10 @@
 /* Float32 products with a weight that is stored in bfloat16. See frozen.py.
  *
  * The weight is cut into panels of COLUMNS outputs and at most DEPTH inputs, stored in the order in
- * which they are read. A bfloat16 is the upper half of a float32, so shifts widen it, and they leave
- * the processor's floating-point units to the arithmetic. */
+ * which they are read. A bfloat16 is the upper half of a float32, so shifts widen it, and they
+ * leave the processor's floating-point units to the arithmetic. */
 
-#include "vectors.h"
+#include "kernels.h"
 
 #define PAIRS (WIDE / 2)
 /* A panel stays in the first-level cache, and a block of rows in the second. */
@@ -17,8 +17,9 @@ static long panel_at(long input, long output, long inputs, long outputs) {
     return (input * panels + output / COLUMNS * MIN(DEPTH, inputs - input)) * PAIRS;
 }
 
-/* `weight` holds the bits of float32s, with element (output, input) at output * down + input * across.
- * `packed` starts as zeros. Each of its words holds two outputs that lie LANES apart. */
+/* `weight` holds the bits of float32s, with element (output, input) at
+ * output * down + input * across. `packed` starts as zeros. Each of its words holds two outputs
+ * that lie LANES apart. */
 void pack_frozen(long threads, long inputs, long outputs, long down, long across,
                  const uint32_t *weight, bits *packed) {
 #pragma omp parallel for schedule(static) num_threads(threads)
@@ -88,20 +89,34 @@ static __attribute__((noinline)) void tiles(long count, Share s, const float *ro
     }
 }
 
-/* product = rows weight^T. */
+/* product = rows weight^T, plus `extra` if there is one. That needs whole vectors of outputs. */
 void multiply_frozen(long threads, long count, long inputs, long outputs, const float *rows,
-                     const bits *packed, float *product) {
+                     const bits *packed, float *product, const LowRank *extra) {
 #pragma omp parallel num_threads(threads)
-    for (long first = 0; first < count; first += BLOCK)
+    for (long first = 0, tall; first < count; first += tall) {
+        /* A very short last block would wait for memory, so it joins the one before. */
+        tall = count - first < BLOCK * 3 / 2 ? count - first : BLOCK;
         for (long input = 0; input < inputs; input += DEPTH) {
-            /* A static schedule gives a thread the same columns each time, so none has to wait. */
-#pragma omp for schedule(static) nowait
+            long rank = extra && !input ? extra->rank : 0;
+            /* Cores that are shared differ in speed from moment to moment. */
+#pragma omp for schedule(guided) nowait
             for (long output = 0; output < outputs; output += COLUMNS) {
                 Share share = {packed + panel_at(input, output, inputs, outputs),
                                MIN(DEPTH, inputs - input), outputs - output, inputs, outputs,
                                input > 0};
-                tiles(MIN(BLOCK, count - first), share, rows + first * inputs + input,
-                      product + first * outputs + output);
+                float *sums = product + first * outputs + output;
+                for (long r = 0; r < rank; r++)
+                    __builtin_prefetch(extra->up + r * outputs + output, 0, 2);
+                tiles(tall, share, rows + first * inputs + input, sums);
+                if (rank)
+                    multiply(tall, MIN(COLUMNS, share.width), rank,
+                             (Strided){extra->narrow + first * rank, rank, 1}, extra->up + output,
+                             sums, outputs, true);
+            }
+            /* The next inputs add to the same sums, perhaps in another thread. */
+            if (input + DEPTH < inputs) {
+#pragma omp barrier
             }
         }
+    }
 }

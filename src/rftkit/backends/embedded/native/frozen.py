@@ -14,19 +14,19 @@ class Frozen:
     def __init__(self, weight: Tensor) -> None:
         if not library.takes(weight):
             raise NotImplementedError("This needs the C kernels, and float32 on a CPU.")
-        self._outputs, self._inputs = weight.shape
-        padded = self._outputs + -self._outputs % _WIDEST_PANEL
-        self._packed = torch.zeros(padded, self._inputs, dtype=torch.bfloat16)
+        self.outputs, self.inputs = weight.shape
+        padded = self.outputs + -self.outputs % _WIDEST_PANEL
+        self.packed = torch.zeros(padded, self.inputs, dtype=torch.bfloat16)
         library.call(
-            "pack_frozen", self._inputs, self._outputs, *weight.stride(), weight, self._packed
+            "pack_frozen", self.inputs, self.outputs, *weight.stride(), weight, self.packed
         )
 
     def multiply(self, rows: Tensor) -> Tensor:
         """`rows @ weight.T`"""
         count, inputs = rows.shape
-        if inputs != self._inputs or rows.dtype != torch.float32:
-            raise ValueError(f"Expected float32 rows of {self._inputs}, not {rows.dtype} {inputs}.")
-        product = rows.new_empty(count, self._outputs)
-        sizes = count, inputs, self._outputs
-        library.call("multiply_frozen", *sizes, rows.contiguous(), self._packed, product)
+        if inputs != self.inputs or rows.dtype != torch.float32:
+            raise ValueError(f"Expected float32 rows of {self.inputs}, not {rows.dtype} {inputs}.")
+        product = rows.new_empty(count, self.outputs)
+        sizes = count, inputs, self.outputs
+        library.call("multiply_frozen", *sizes, rows.contiguous(), self.packed, product, None)
         return product

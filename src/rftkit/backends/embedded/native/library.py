@@ -1,4 +1,4 @@
-"""Compiles the kernels for this very processor, which takes a second or two, and calls them."""
+"""Compiles the kernels for this very processor, which takes a few seconds, and calls them."""
 
 import ctypes
 import logging
@@ -7,8 +7,10 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,19 +21,32 @@ logger = logging.getLogger(__name__)
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 _COMPILE_SECONDS = 120
 
+Record = ctypes.Array[ctypes.c_void_p]
+Argument = Tensor | int | Record | None
+
 
 def takes(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and compiled() is not None
 
 
-def call(name: str, *arguments: Tensor | int) -> None:
+def call(name: str, *arguments: Argument) -> int:
     """The kernels check nothing: tensors must be contiguous, unless strides are passed,
     and as large as the numbers say.
     """
     kernel = getattr(compiled(), name)
     # A pointer and a long are passed alike, which spares a list of types for each kernel.
     kernel.argtypes = kernel.argtypes or [ctypes.c_void_p] * (1 + len(arguments))
-    kernel(torch.get_num_threads(), *[a if isinstance(a, int) else a.data_ptr() for a in arguments])
+    result: int = kernel(torch.get_num_threads(), *_words(arguments))
+    return result
+
+
+def record(*fields: Tensor | int | None) -> Record:
+    """A struct of pointers and longs. It does not keep its tensors alive."""
+    return (ctypes.c_void_p * len(fields))(*_words(fields))
+
+
+def _words(values: Iterable[object]) -> list[Any]:
+    return [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
 
 
 @cache

@@ -1,4 +1,4 @@
-/* Vectors as wide as this processor's, and a product of small matrices. */
+/* Vectors as wide as this processor's, their exponential, and a product of small matrices. */
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -25,6 +25,22 @@ typedef uint32_t bits __attribute__((vector_size(4 * LANES), aligned(4), may_ali
 #define UNROLLED _Pragma("GCC unroll 16")
 /* For functions whose loops must have constant bounds, so that their arrays become registers. */
 #define INLINED static inline __attribute__((always_inline))
+
+INLINED floats where(bits chosen, floats these, floats others) {
+    return (floats)((chosen & (bits)these) | (~chosen & (bits)others));
+}
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, to float32's precision. */
+INLINED floats exponential(floats x) {
+    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    floats r = x - n * 0x1.62ep-1f - n * 3.19461849e-5f; /* ln 2 in two parts */
+    floats series = r * (1.f / 5040) + 1.f / 720;
+    series = ((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + .5f) * r + 1;
+    floats result = (series * r + 1) * (floats)(((bits)shifted + 127) << 23);
+    /* Such results change no sum, and their products could be denormal, which is slow. */
+    return where((bits)(x < -60), (floats){0}, result);
+}
 
 /* Element (i, j) is at[i * down + j * across]. */
 typedef struct { const float *at; long down, across; } Strided;
