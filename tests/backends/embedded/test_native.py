@@ -175,11 +175,17 @@ def test_a_whole_layer_samples_and_learns_as_peft_does(
         logits, rows = decoder.next_logits(contexts)
     assert_close(logits[rows], expected)
     examples = [Example([*tokens, 0], {len(tokens): n}) for n, tokens in enumerate(sequences)]
-    with ours.lora.learning():
-        ours.network.backpropagate(examples, lambda got, at: (got * pull[np.ravel(at)]).sum())
-    for key, weight in ours.lora.weights.items():
-        slope = reference.get_parameter(key.replace(".weight", ".default.weight")).grad
-        assert (weight.grad - slope).norm() < 2e-4 * slope.norm(), key
+    # The cache holds all of the sequences under step 0, and only their beginning under step 1.
+    with torch.inference_mode():
+        decoder.admit([*contexts, beginning := Context(sequences[0][:70], 1)])
+        decoder.next_logits([beginning])
+    for step in (None, 0, 1):
+        with ours.lora.learning():
+            ours.network.backpropagate(examples, lambda x, at: (x * pull[np.ravel(at)]).sum(), step)
+        for key, weight in ours.lora.weights.items():
+            slope = reference.get_parameter(key.replace(".weight", ".default.weight")).grad
+            assert (weight.grad - slope).norm() < 2e-4 * slope.norm(), (key, step)
+            weight.grad = None
     assert ({"run_layer", "open_layer_backward", "close_layer_backward"} <= called) == compiles
 
 

@@ -69,7 +69,7 @@ class TreePass:
 
     def hand_over(self, repeats: int) -> tuple[NativePlan, Sequence[Tensor]] | None:
         """In place of `attend`: the next layer's plan and cache, for it to fill and read itself."""
-        if not (cached := self._memory.cached(self._layer)):
+        if torch.is_grad_enabled() or not (cached := self._memory.cached(self._layer)):
             return None
         layer, self._layer = self._layer, self._layer + 1
         return self._native_plan(self._window_of(layer), repeats), cached

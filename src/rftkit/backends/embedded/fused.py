@@ -18,17 +18,19 @@ from rftkit.backends.embedded.lora import Lora, LoraLinear
 _FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def fuse_layers(model: Any, lora: Lora) -> None:
+def fuse_layers(model: Any, lora: Lora) -> bool:
     """Replace the model's layers, if it is of the family. Complex numbers need float32."""
     config = model.config
-    if (
+    fits = (
         config.model_type in _FAMILY
         and config.hidden_act == "silu"
         and (model.device.type, model.dtype) == ("cpu", torch.float32)
-    ):
+    )
+    if fits:
         layers = model.base_model.layers
         for index in range(len(layers)):
             layers[index] = FusedLayer(layers[index], lora)
+    return fits
 
 
 class FusedLayer(nn.Module):

@@ -40,6 +40,8 @@ class Learner:
             if init:
                 self._lora.restore(self._lora.read(Path(init)))
             self._save(0)
+        # The step that the weights being trained are those of, unless its checkpoint failed.
+        self._current: int | None = self.step
 
     @property
     def step(self) -> int:
@@ -65,7 +67,7 @@ class Learner:
         with self._computing():
             batch.survey(self._as_now, self._as_at_first)
             with self._lora.learning():
-                self._network.backpropagate(batch.examples, batch.loss, self.step)
+                self._network.backpropagate(batch.examples, batch.loss, self._current)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise RunError(
@@ -73,8 +75,10 @@ class Learner:
                 "an earlier checkpoint (train.init_adapter) with a lower train.learning_rate."
             )
         self._optimizer.param_groups[0]["lr"] = learning_rate
+        self._current = None
         self._optimizer.step()
         self._save(self.step + 1)
+        self._current = self.step
         return {**batch.metrics(), "gradient_norm": norm.item()}
 
     def prune(self, keep: list[int]) -> None:
@@ -92,7 +96,7 @@ class Learner:
 
     def _as_now(self, examples: Sequence[Example], objective: Objective) -> None:
         self._lora.select(self._lora.weights)
-        self._network.backpropagate(examples, objective)
+        self._network.backpropagate(examples, objective, self._current)
 
     def _as_at_first(self, examples: Sequence[Example], objective: Objective) -> None:
         self._lora.select(self._first_weights)

@@ -119,9 +119,9 @@ def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
         tokens = torch.tensor([one, other], device=model.device)
         logits = model(tokens, use_cache=False).logits.float()
         expected = torch.cat([logits[0], logits[1, 3:]])
-        kernel = fastest_kernel(model.device, model.dtype)
+        fused = fuse_layers(model, lora)
+        kernel = fastest_kernel(model.device, model.dtype, fused)
         tree, memory = TreeModel(model, kernel), SlotMemory(13)
-        fuse_layers(model, lora)
         for layer in lora.layers:
             layer.use_kernel(kernel)
         compile_layers(model)

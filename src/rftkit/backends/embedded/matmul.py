@@ -93,7 +93,7 @@ class NativeMatmul:
         return self.transposed.multiply(gradient)
 
 
-def fastest_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
+def fastest_kernel(device: torch.device, dtype: torch.dtype, fused: bool = False) -> Kernel:
     if device.type != "cpu":
         return DenseMatmul
     kernels: list[Kernel] = [DenseMatmul, PackedMatmul, CompactMatmul, NativeMatmul]
@@ -102,8 +102,8 @@ def fastest_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
     wide = PackedMatmul if packed < 0.85 * dense else DenseMatmul
     # The race's weight stays in the processor's cache, which hides what compactness gains.
     slowest = 1.5 * min(dense, packed)
-    # With ours, whole layers run in C, which makes up for somewhat slower products.
-    prefer_native = native <= min(slowest, 1.3 * compact)
+    # With ours, `fused` layers run wholly in C, which makes up for somewhat slower products.
+    prefer_native = native <= min(slowest, compact * (1.3 if fused else 1))
 
     def kernel(weight: Tensor, bias: Tensor | None) -> Matmul:
         if prefer_native and NativeMatmul.holds(weight):

@@ -49,7 +49,8 @@ Objective = Callable[[Tensor, list[list[int]]], Tensor]
 
 
 class Network(Protocol):
-    def decoder(self) -> Decoder: ...
+    def decoder(self) -> Decoder:
+        """To be asked for once."""
 
     def backpropagate(
         self, examples: Sequence[Example], objective: Objective, step: int | None = None
@@ -57,5 +58,5 @@ class Network(Protocol):
         """Add the gradient of the objective, summed over every target, to the adapter's.
 
         With gradients turned off, it only shows the objective every target. If the selected
-        weights are those of a policy `step`, what the decoder computed under it may be used again.
+        weights are those of a policy `step`, what its decoder computed under it may be used again.
         """

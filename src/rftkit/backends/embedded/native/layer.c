@@ -31,14 +31,15 @@ typedef struct { float *down, *up; } Adapter;
 typedef struct { float *heads, *low_rank; } Opening;
 typedef struct { float *middle, *both, *low_ranks[3]; } Closing;
 
-/* The floats that each row needs: to keep in either half, and as any call's scratch. */
-long opening_floats(long threads, const Layer *l) { return l->to_heads.outputs + l->to_heads.rank; }
+/* The floats that each row needs: to keep in either half, and as any call's scratch. Like every
+ * kernel, these are given the number of threads. */
+int opening_floats(long threads, const Layer *l) { return l->to_heads.outputs + l->to_heads.rank; }
 
-long closing_floats(long threads, const Layer *l) {
+int closing_floats(long threads, const Layer *l) {
     return l->widen.inputs + l->widen.outputs + l->merge.rank + l->widen.rank + l->narrow.rank;
 }
 
-long scratch_floats(long threads, const Layer *l) {
+int scratch_floats(long threads, const Layer *l) {
     return 2 * l->merge.inputs + l->widen.inputs + l->narrow.inputs + opening_floats(threads, l) +
            closing_floats(threads, l);
 }
