@@ -12,6 +12,8 @@ from torch import Tensor
 
 from rftkit.backends.embedded.native.frozen import Frozen
 
+_SMALL_WEIGHT = 128 * 128
+
 
 class Matmul(Protocol):
     def forward(self, rows: Tensor) -> Tensor:
@@ -110,7 +112,8 @@ def fastest_kernel(device: torch.device, dtype: torch.dtype, fused: bool = False
             return NativeMatmul(weight, bias)
         if compact <= slowest and CompactMatmul.holds(weight):
             return CompactMatmul(weight, bias)
-        return wide(weight, bias)
+        # The race says little about so small a weight, and a close one would change its rounding.
+        return (wide if weight.numel() > _SMALL_WEIGHT else DenseMatmul)(weight, bias)
 
     return kernel
 
