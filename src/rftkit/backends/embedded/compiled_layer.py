@@ -67,8 +67,8 @@ class _Bound:
     def __init__(self, layer: FusedLayer, scratch: Tensor) -> None:
         self.layer, self.scratch, self._selected = layer, scratch, layer.projections[0].adapter
         self.adapters = [part for linear in layer.projections for part in linear.adapter]
-        self._scale = torch.tensor(layer.scale, dtype=torch.float32)
-        fields: list[Tensor | int | None] = [layer.head_size, *layer.heads[:2], self._scale]
+        scale = library.scalar(layer.scale)
+        fields: list[Tensor | int | None] = [layer.head_size, *layer.heads[:2], scale]
         for norm in (*layer.norms, *(layer.head_norms or (None, None))):
             fields += (norm.weight, norm.floor) if norm else (None, None)
         for linear in layer.projections:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,7 @@ class NativePlan:
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        factor = _as_tensor(query.shape[2] ** -0.5 if scale is None else scale)
+        factor = library.scalar(query.shape[2] ** -0.5 if scale is None else scale)
         inputs = query.contiguous(), key.contiguous(), value.contiguous()
         if torch.is_grad_enabled():
             output: Tensor = _Attention.apply(self, factor, *inputs)
@@ -65,11 +64,6 @@ class NativePlan:
         _, key_heads, size = key.shape
         shape = key_heads, query.shape[1] // key_heads, size
         library.call(kernel, *self.tables, *shape, query, key, *others)
-
-
-@cache
-def _as_tensor(scale: float) -> Tensor:
-    return torch.tensor(scale, dtype=torch.float32)
 
 
 class _Attention(torch.autograd.Function):

@@ -45,6 +45,12 @@ def record(*fields: Tensor | int | None) -> Record:
     return (ctypes.c_void_p * len(fields))(*_words(fields))
 
 
+@cache
+def scalar(value: float) -> Tensor:
+    """A float to pass by its address, which the cache keeps valid."""
+    return torch.tensor(value, dtype=torch.float32)
+
+
 def _words(values: Iterable[object]) -> list[Any]:
     return [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
 
