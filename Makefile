@@ -2,6 +2,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
 EXTRAS := train,aws,strands,langchain,litellm,ray,datasets,tensorboard
 SEED ?= 0
+# A file's tests stay in one process, where they share their fixtures. Each process may load a model.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo install test test-full lint programs constraints
 
@@ -12,10 +14,10 @@ demo: .venv/.train
 install: .venv/.train
 
 test: lint programs
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: lint programs
-	$(BIN)/pytest -m "full or not full"
+	$(PYTEST) -m "full or not full"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
