@@ -109,6 +109,22 @@ def report(work: str, trainer: str, result: Result) -> None:
     )
 
 
+def compare(work: str, steps: int, rounds: int, scratch: Path) -> Result:
+    """Our run in the median round. A shared host's speed drifts, so one round could mislead."""
+    done = []
+    for round_ in range(rounds):
+        mine = ours(work, steps, scratch / f"{work}-{round_}")
+        report(work, "rftkit", mine)
+        peer = trl(work, steps, scratch / f"{work}-{round_}-trl")
+        report(work, "TRL", peer)
+        done.append((sum(peer.seconds) / sum(mine.seconds), mine, peer))
+    each = ", ".join(f"{ratio:.1f}" for ratio, *_ in done)
+    ratio, mine, peer = sorted(done, key=lambda round_: round_[0])[(rounds - 1) // 2]
+    memory = mine.gigabytes / peer.gigabytes
+    print(f"{work}: {ratio:.1f} times TRL's speed ({each}), in {memory:.2f} of its memory\n")
+    return mine
+
+
 def report_floor(results: dict[str, Result]) -> None:
     import trainer_floor  # only now: torch's threads must not compete with the trainers
 
@@ -134,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(shared.WORK)}")
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--rounds", type=int, default=3, help="of ours; the median one counts")
+    parser.add_argument("--rounds", type=int, default=3, help="the median ratio counts")
     parser.add_argument("--scaling", action="store_true", help="leave TRL out")
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -146,20 +162,11 @@ def main() -> None:
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         for work in works:
-            # Our run is over in half a minute, so one busy spell of a shared host could decide it.
-            rounds = range(1 if options.scaling else options.rounds)
-            runs = [ours(work, steps, Path(scratch, f"{work}-{round_}")) for round_ in rounds]
-            for run in runs:
-                report(work, "rftkit", run)
-            runs.sort(key=lambda run: sum(run.seconds))
-            mine = results[work] = runs[len(runs) // 2]
-            if not options.scaling:
-                peer = trl(work, steps, Path(scratch, f"{work}-trl"))
-                report(work, "TRL", peer)
-                print(
-                    f"{work}: {sum(peer.seconds) / sum(mine.seconds):.1f} times TRL's speed, "
-                    f"in {mine.gigabytes / peer.gigabytes:.2f} of its memory\n"
-                )
+            if options.scaling:
+                results[work] = ours(work, steps, Path(scratch, work))
+                report(work, "rftkit", results[work])
+            else:
+                results[work] = compare(work, steps, options.rounds, Path(scratch))
         report_floor(results)
 
 

@@ -32,10 +32,13 @@ def gigaflops_needed(store: Store, step: int, model: str) -> float:
 
 def gigaflops_a_second() -> float:
     """The best rate seen on one of the model's layers, with large batches and warm caches."""
-    layer = fastest_kernel(torch.device("cpu"), torch.float32)(torch.randn(1536, 576), None)
+    kernel, weight = fastest_kernel(torch.device("cpu"), torch.float32), torch.randn(1536, 576)
+    # Only a weight that 16 bits can hold gets one of the compact kernels.
+    layers = kernel(weight, None), kernel(weight.bfloat16().float(), None)
     rows, times = torch.randn(512, 576), []
-    for _ in range(200):
-        start = time.perf_counter()
-        layer.forward(rows)
-        times.append(time.perf_counter() - start)
+    for layer in layers:
+        for _ in range(200):
+            start = time.perf_counter()
+            layer.forward(rows)
+            times.append(time.perf_counter() - start)
     return 2 * 512 * 576 * 1536 / min(times) / 1e9
