@@ -17,7 +17,7 @@ from rftkit.backends.embedded.batch import Batch
 from rftkit.backends.embedded.grammar import Grammars
 from rftkit.backends.embedded.matmul import CompactMatmul, DenseMatmul, NativeMatmul, PackedMatmul
 from rftkit.backends.embedded.native import library
-from rftkit.backends.embedded.tree_decoder import TreeDecoder
+from rftkit.backends.embedded.recall import Recall
 from rftkit.backends.trajectories import to_art
 from rftkit.store.groups import Member
 from tests.backends.support import plain_logprobs, plain_peft, reply_of, served
@@ -169,13 +169,13 @@ async def test_the_learner_takes_earlier_keys_from_the_samplers_cache(
     llama, tmp_path, monkeypatch, max_context, all_cached
 ):
     monkeypatch.setattr(learner, "_MAX_GRADIENT_NORM", 1e9)
-    missing, recall = [], TreeDecoder.recall
+    missing, recall = [], Recall.keys
 
-    def noted(decoder, step, tokens, *rest):
-        missing.append(len(tokens) - (known := recall(decoder, step, tokens, *rest)))
+    def noted(source, tokens, *rest):
+        missing.append(len(tokens) - (known := recall(source, tokens, *rest)))
         return known
 
-    monkeypatch.setattr(TreeDecoder, "recall", noted)
+    monkeypatch.setattr(Recall, "keys", noted)
     async with served(llama, tmp_path, memory_gb=1e-6, max_context=max_context) as server:
         await server.train(await collect(server))
         groups = await collect(server)
@@ -187,6 +187,66 @@ async def test_the_learner_takes_earlier_keys_from_the_samplers_cache(
     reference = plain_peft(llama, tmp_path / "checkpoints/0001")
     reference_loss(reference, [to_art(group) for group in groups], ours.tokenizer).backward()
     assert_same_gradients(gradients(ours.lora), reference)
+
+
+@pytest.fixture
+def compiled_llama(tmp_path, monkeypatch):
+    if not library.compiled():
+        pytest.skip("needs the C kernels")
+    monkeypatch.setattr(loading, "fastest_kernel", lambda *_: NativeMatmul)
+    model = save_model(tmp_path / "model")
+    AutoModelForCausalLM.from_pretrained(model).bfloat16().save_pretrained(model)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("settings", "learning", "least", "most"),
+    [
+        ({}, {}, 0.9, 1),
+        # The reference's pass is under other weights, and must not be given these products.
+        ({}, {"kl_penalty": 0.5}, 0.9, 1),
+        ({"memory_gb": 2e-3}, {}, 0.1, 0.6),
+        # Room for fewer tokens than one pass computes.
+        ({"memory_gb": 1e-4}, {}, 0.001, 0.1),
+        # The cache evicts, so a slot's products may be those of its previous token.
+        ({"memory_gb": 2e-4, "max_context": 100}, {}, 0.001, 0.1),
+    ],
+)
+async def test_the_learner_takes_products_from_the_sampler(
+    compiled_llama, tmp_path, monkeypatch, settings, learning, least, most
+):
+    monkeypatch.setattr(learner, "_MAX_GRADIENT_NORM", 1e9)
+    found, products = [], Recall.products
+
+    def noted(*arguments):
+        places = products(*arguments)
+        found.extend((places.rows >= 0).tolist())
+        return places
+
+    monkeypatch.setattr(Recall, "products", noted)
+    async with served(compiled_llama, tmp_path, LearnerSettings(**learning), **settings) as server:
+        await server.train(await collect(server))
+        groups = await collect(server)
+        assert (await server.train(groups)).metrics["logprob_gap_max"] < 1e-3
+        ours = server.backend._model
+
+    assert least < sum(found) / len(found) < most
+    reference = plain_peft(compiled_llama, tmp_path / "checkpoints/0001").float()
+    options = {"kl_penalty_coef": learning.get("kl_penalty", 0)}
+    art_groups = [to_art(group) for group in groups]
+    reference_loss(reference, art_groups, ours.tokenizer, options).backward()
+    assert_same_gradients(gradients(ours.lora), reference)
+
+
+async def test_sampling_under_the_wrong_weights_shows_although_products_are_kept(
+    compiled_llama, tmp_path, monkeypatch
+):
+    select = learner.Learner.select
+    monkeypatch.setattr(learner.Learner, "select", lambda self, step: select(self, 0))
+    async with served(compiled_llama, tmp_path) as server:
+        right, wrong = [await server.train(await collect(server)) for _ in range(2)]
+    assert right.metrics["logprob_gap_max"] < 1e-3
+    assert wrong.metrics["logprob_gap_max"] > 0.1
 
 
 def test_only_weights_that_lose_nothing_are_kept_in_16_bits():

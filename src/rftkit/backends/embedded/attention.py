@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from rftkit.backends.embedded.blocks import Branch
+from rftkit.backends.embedded.blocks import Branch, new_slots
+from rftkit.backends.embedded.kept_products import Places
 from rftkit.backends.embedded.native.attention import NativePlan
 from rftkit.backends.embedded.padded import PaddedPlan
 
@@ -42,16 +42,16 @@ class TreePass:
         memory: Memory,
         window_of: Callable[[int], int | None],
         device: torch.device,
+        places: Places | None = None,
     ) -> None:
         self._branches, self._memory, self._window_of = branches, memory, window_of
-        self._layer = 0
+        self._layer, self.places = 0, places
         self.tokens = torch.tensor([t for b in branches for t in b.tokens], device=device)
         self.positions = torch.tensor(
             [p for path, new in branches for p in range(len(path) - len(new), len(path))],
             device=device,
         )
-        slots = np.concatenate([path[-len(new) :] for path, new in branches])
-        self.slots = torch.from_numpy(slots).to(device)
+        self.slots = torch.from_numpy(new_slots(branches)).to(device)
         self._native_plan = cache(partial(NativePlan, branches))
         self._padded_plans: dict[object, PaddedPlan] = {}
 

@@ -53,6 +53,10 @@ class Block:
         return visible
 
 
+def new_slots(branches: Sequence[Branch]) -> Slots:
+    return np.concatenate([path[-len(new) :] for path, new in branches])
+
+
 def shared_length(first: Slots, second: Slots) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])

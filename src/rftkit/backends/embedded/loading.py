@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rftkit.backends.embedded.blocks import Branch
 from rftkit.backends.embedded.compiled_layer import compile_layers
 from rftkit.backends.embedded.fused import fuse_layers
+from rftkit.backends.embedded.kept_products import KeptProducts
 from rftkit.backends.embedded.lora import Lora
 from rftkit.backends.embedded.matmul import fastest_kernel
 from rftkit.backends.embedded.network import Example, Network, Objective
@@ -36,9 +36,8 @@ _PROBE = ([1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 9, 8, 7, 6, 5])
 
 
 class TreeNetwork:
-    def __init__(self, model: TreeModel, cache_tokens: int, chunk_tokens: int) -> None:
-        self._model, self._chunk_tokens = model, chunk_tokens
-        self._decoder = TreeDecoder(model, cache_tokens, chunk_tokens)
+    def __init__(self, model: TreeModel, decoder: TreeDecoder, chunk_tokens: int) -> None:
+        self._model, self._decoder, self._chunk_tokens = model, decoder, chunk_tokens
 
     def decoder(self) -> TreeDecoder:
         return self._decoder
@@ -46,7 +45,7 @@ class TreeNetwork:
     def backpropagate(
         self, examples: Sequence[Example], objective: Objective, step: int | None = None
     ) -> None:
-        recall = None if step is None else partial(self._decoder.recall, step)
+        recall = None if step is None else self._decoder.recall(step)
         backpropagate_tree(self._model, examples, objective, self._chunk_tokens, recall)
 
 
@@ -69,22 +68,16 @@ def load_model(name: str, backend: BackendSettings, learner: LearnerSettings) ->
     model, lora = _load_weights(name, backend, learner, device)
     config = model.config.get_text_config()
     window = _window(config, backend.max_context)
-    # Half for the cache and half for the learner.
-    budget = _memory_budget(backend.memory_gb, device) // 2
-    chunk_tokens = min(
-        max(16, budget // _activation_bytes(config, model.dtype)),
-        _MAX_CHUNK_TOKENS.get(device.type, 8192),
-    )
+    budget = _memory_budget(backend.memory_gb, device)
     network: Network
     try:
-        tree, slot_bytes = _as_tree(model, lora)
-        network = TreeNetwork(tree, max(window, budget // slot_bytes), chunk_tokens)
+        network = _tree_network(model, lora, window, budget)
     except Exception as error:  # a model that does not fit can fail in any way at all
         logger.warning("%s runs in plain batches, without prefix sharing: %s", name, error)
         del model, lora
         model, lora = _load_weights(name, backend, learner, device)
         slot_bytes = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
-        network = PlainNetwork(model, budget // slot_bytes, chunk_tokens)
+        network = PlainNetwork(model, budget // 2 // slot_bytes, _chunk_tokens(model, budget // 2))
     ends = model.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     return LoadedModel(network, lora, tokenizer, frozenset(ends), config.vocab_size, window)
@@ -109,9 +102,23 @@ def _load_weights(
     return model, Lora(model.eval(), learner.lora_rank, learner.lora_alpha)
 
 
+def _tree_network(model: Any, lora: Lora, window: int, budget: int) -> TreeNetwork:
+    """Kept products get a quarter of the budget, and the cache and the learner halve the rest."""
+    tree, slot_bytes, width = _as_tree(model, lora)
+    kept_bytes = 4 * width
+    kept_tokens = budget // 4 // kept_bytes if width else 0
+    half = (budget - kept_tokens * kept_bytes) // 2
+    slots, chunk_tokens = max(window, half // slot_bytes), _chunk_tokens(model, half)
+    kept = KeptProducts(slots, kept_tokens, width) if kept_tokens else None
+    return TreeNetwork(tree, TreeDecoder(tree, slots, chunk_tokens, kept), chunk_tokens)
+
+
 @torch.no_grad()
-def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
-    """The model as a tree and its cache's bytes a token, if that gives the model's own logits."""
+def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int, int]:
+    """The model as a tree, if that gives the model's own logits.
+
+    With it come a token's bytes in the cache, and its floats in a table of kept products.
+    """
     config = model.config.get_text_config()
     # The first ids are special tokens, and a run of those magnifies rounding errors.
     one, other = (np.array(_PROBE) + min(300, config.vocab_size // 2)).tolist()
@@ -124,7 +131,7 @@ def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
         tree, memory = TreeModel(model, kernel), SlotMemory(13)
         for layer in lora.layers:
             layer.use_kernel(kernel)
-        compile_layers(model)
+        width = compile_layers(model, lora.rank)
         # Two passes, so that a layer with a state outside the cache is caught too.
         first, _ = tree.states([Branch(np.arange(2), one[:2])], memory)
         fork = Branch(np.r_[0:3, 8:13], other[3:])
@@ -133,7 +140,7 @@ def _as_tree(model: Any, lora: Lora) -> tuple[TreeModel, int]:
     error = (found - expected).norm() / expected.norm()
     if not memory.layers or not error < (1e-4 if model.dtype == torch.float32 else 5e-2):
         raise NotImplementedError("a tree mask changes its output")
-    return tree, memory.bytes_per_slot + first[0].nbytes
+    return tree, memory.bytes_per_slot + first[0].nbytes, width
 
 
 @contextmanager
@@ -174,7 +181,10 @@ def _memory_budget(gigabytes: float | None, device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] * 2 // 3 if device.type == "cuda" else 2 * 2**30
 
 
-def _activation_bytes(config: Any, dtype: torch.dtype) -> int:
-    """Roughly what the backward pass keeps for one token."""
+def _chunk_tokens(model: Any, budget: int) -> int:
+    config = model.config.get_text_config()
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    return int(config.num_hidden_layers * (12 * config.hidden_size + 4 * inner) * dtype.itemsize)
+    # Roughly what the backward pass keeps for one token.
+    values = int(config.num_hidden_layers * (12 * config.hidden_size + 4 * inner))
+    fitting: int = budget // (values * model.dtype.itemsize)
+    return min(max(16, fitting), _MAX_CHUNK_TOKENS.get(model.device.type, 8192))

@@ -107,7 +107,7 @@ class Lora:
             target_modules=list(targets),
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
         )
-        self._scale = alpha / rank
+        self.rank, self._scale = rank, alpha / rank
         self.weights: Weights = {}
         self.layers: list[LoraLinear] = []
         inject_adapter_in_model(self._config, model)

@@ -7,7 +7,7 @@ owns those tokens runs. So only one chunk's activations exist at a time, however
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,13 +16,11 @@ from torch import Tensor
 
 from rftkit.backends.embedded.blocks import Branch, Slots, shared_length
 from rftkit.backends.embedded.network import Example, Objective
+from rftkit.backends.embedded.recall import Recall
 from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel
 
 # Logits are as wide as the vocabulary, so only this many rows of them exist at once.
 _LOGIT_ROWS = 128
-
-# `TreeDecoder.recall`, under the weights that are being trained.
-Recall = Callable[[Sequence[int], int, SlotMemory], int]
 
 
 @dataclass
@@ -48,6 +46,9 @@ class _Tree:
             for position, target in targets.items():
                 tree.predicts[int(path[position - 1])].append(target)
         return tree
+
+    def tokens_of(self, nodes: Slots) -> list[int]:
+        return [self.tokens[node] for node in nodes.tolist()]
 
     def chunks(self, limit: int) -> Iterator[list[Branch]]:
         """Runs of at most `limit` nodes, cut where the next trunk is short."""
@@ -77,10 +78,10 @@ class _Trunk:
 
     @torch.no_grad()
     def move_to(self, nodes: Slots) -> None:
-        tokens = [self._tree.tokens[node] for node in nodes]
+        tokens = self._tree.tokens_of(nodes)
         known = shared_length(self.nodes, nodes)
         if self._recall:
-            known = self._recall(tokens, known, self.memory)
+            known = self._recall.keys(tokens, known, self.memory)
         for start in range(known, len(nodes), self._limit):
             some = tokens[start : start + self._limit]
             self._model.states([Branch(np.arange(start + len(some)), some)], self.memory)
@@ -137,9 +138,11 @@ def backpropagate_tree(
         first = int(path[length])
         trunk.move_to(path[:length])
         owed_slots = torch.from_numpy(_slots(owed_nodes, first, length)).to(model.device)
+        sequences = ((tree.tokens_of(path), len(new)) for path, new in chunk)
         states, _ = model.states(
             [Branch(_slots(path, first, length), tokens) for path, tokens in chunk],
             _ChunkMemory(trunk, owed_slots),
+            recall.products(sequences) if recall else None,
         )
         predicts = [tree.predicts.get(first + row, []) for row in range(len(states))]
         gradient = _gradient_of(states.detach(), predicts, model, objective)

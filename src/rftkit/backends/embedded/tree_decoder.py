@@ -1,14 +1,16 @@
 """Sampling over a prefix cache that lasts across turns and rollouts."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from rftkit.backends.embedded.blocks import Branch, Slots, shared_length
+from rftkit.backends.embedded.blocks import Branch, Slots, new_slots, shared_length
+from rftkit.backends.embedded.kept_products import KeptProducts
 from rftkit.backends.embedded.network import Context
 from rftkit.backends.embedded.prefix_cache import PrefixCache
+from rftkit.backends.embedded.recall import Recall
 from rftkit.backends.embedded.tree_model import SlotMemory, TreeModel, reserved
 
 _NO_SLOTS: Slots = np.empty(0, np.int64)
@@ -18,17 +20,21 @@ _HEADROOM = 32
 
 
 class TreeDecoder:
-    def __init__(self, model: TreeModel, capacity: int, pass_tokens: int) -> None:
+    def __init__(
+        self, model: TreeModel, capacity: int, pass_tokens: int, kept: KeptProducts | None
+    ) -> None:
         self._model, self._capacity, self._pass_tokens = model, capacity, pass_tokens
         self._paths: dict[Context, Slots] = {}
         self._cache = PrefixCache(capacity)
-        self._memory = SlotMemory(capacity)
+        self._memory, self._kept = SlotMemory(capacity), kept
         # A context that is cached to its very end still needs logits.
         self._states: Tensor | None = None
 
     def forget(self) -> None:
         self._cache = PrefixCache(self._capacity)
         self._paths.clear()
+        if self._kept:
+            self._kept.clear()
 
     def release(self, context: Context) -> None:
         self._cache.touch(self._paths.pop(context, _NO_SLOTS))
@@ -69,21 +75,14 @@ class TreeDecoder:
         assert self._states is not None
         return self._model.logits(self._states[list(rows)]), row_of
 
-    def recall(self, step: int, tokens: Sequence[int], start: int, memory: SlotMemory) -> int:
-        """Copy the cached keys and values of `tokens[start:]` to the slots of their positions.
-
-        Returns the position of the first token that is left to compute.
-        """
-        slots = self._cache.follow(step, _NO_SLOTS, tokens)[start:]
-        if len(slots):
-            positions = torch.arange(start, start + len(slots), device=self._model.device)
-            for layer, (keys, values) in enumerate(self._memory.layers):
-                memory.extend(layer, positions, keys[slots], values[slots])
-        return start + len(slots)
+    def recall(self, step: int) -> Recall:
+        """Valid until this decoder is used again."""
+        return Recall(partial(self._cache.follow, step, _NO_SLOTS), self._memory, self._kept)
 
     def _compute(self, branches: list[Branch]) -> None:
         branches.sort(key=lambda branch: branch.path.tobytes())
-        states, slots = self._model.states(branches, self._memory)
+        places = self._kept.to_write(new_slots(branches)) if self._kept else None
+        states, slots = self._model.states(branches, self._memory, places)
         if self._states is None:
             self._states = reserved(self._capacity, states)
         self._states.index_copy_(0, slots, states)

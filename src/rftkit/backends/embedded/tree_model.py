@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rftkit.backends.embedded.attention import IMPLEMENTATION, Memory, TreePass
 from rftkit.backends.embedded.blocks import Branch
+from rftkit.backends.embedded.kept_products import Places
 from rftkit.backends.embedded.matmul import Kernel, Matmul
 
 
@@ -68,10 +69,12 @@ class TreeModel:
         self._head = kernel(head.weight.data, None if head.bias is None else head.bias.data)
         self.device: torch.device = model.device
 
-    def states(self, branches: Sequence[Branch], memory: Memory) -> tuple[Tensor, Tensor]:
+    def states(
+        self, branches: Sequence[Branch], memory: Memory, places: Places | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The last hidden state and the slot of each new token, in the order of the branches."""
         window_of = partial(self._window_of, getattr(self._config, "sliding_window", None))
-        tree_pass = TreePass(branches, memory, window_of, self.device)
+        tree_pass = TreePass(branches, memory, window_of, self.device, places)
         output = self._body(
             input_ids=tree_pass.tokens[None],
             position_ids=tree_pass.positions[None],

@@ -6,17 +6,10 @@
 
 #include "kernels.h"
 
-#define EACH_ROW _Pragma("omp parallel for schedule(static) num_threads(threads)")
 #define SIMD _Pragma("omp simd")
 
 /* A row times `weight`, over the hypotenuse of the row's length and `floor`. */
 typedef struct { const float *weight, *floor; } Norm;
-/* rows weight^T + bias + rows down^T up. The rank may be 0. */
-typedef struct {
-    long inputs, outputs, rank;
-    const bits *weight, *transposed;
-    const float *bias, *down, *up;
-} Projection;
 typedef struct {
     long head_size, query_heads, key_heads;
     const float *scale;
@@ -123,36 +116,17 @@ INLINED floats sigmoid(floats x) {
     return where(negative, small, (floats){0} + 1) / (1 + small);
 }
 
-static void project(long threads, long count, const Projection *p, const float *rows,
-                    float *low_rank, float *output) {
-    narrow_rows(threads, count, p->inputs, p->rank, rows, p->down, low_rank);
-    multiply_frozen(threads, count, p->inputs, p->outputs, rows, p->weight, output,
-                    &(LowRank){p->rank, low_rank, p->up});
-    if (p->bias) {
-        EACH_ROW for (long i = 0; i < count; i++) add(p->outputs, p->bias, output + i * p->outputs);
-    }
-}
-
-/* All but the gradient of `down`, which needs the rows that went in. */
-static void project_backward(long threads, long count, const Projection *p, const float *low_rank,
-                             const float *of_output, float *of_low_rank, float *of_rows,
-                             float *of_up) {
-    Projection back = {p->outputs, p->inputs, p->rank, p->transposed, .down = p->up, .up = p->down};
-    correlate(threads, count, p->outputs, p->rank, low_rank, of_output, of_up);
-    project(threads, count, &back, of_output, of_low_rank, of_rows);
-}
-
 /* Each row's key and value go to its slot, or without `slots` to its own place. */
 void open_layer(long threads, long count, const Layer *l, float *scratch, const float *rows,
                 float *kept, const float *turns, float *query, float *key, float *value,
-                const int64_t *slots) {
+                const int64_t *slots, const Places *places) {
     long width = l->to_heads.inputs, size = l->head_size;
     long queries = l->query_heads * size, keys = l->key_heads * size;
     Opening o = opening_in(kept, count, l);
-    float *normed = scratch;
+    float *normed = take(&scratch, count * width);
     EACH_ROW for (long i = 0; i < count; i++)
         normalise(width, l->first_norm, rows + i * width, normed + i * width);
-    project(threads, count, &l->to_heads, normed, o.low_rank, o.heads);
+    project(threads, count, &l->to_heads, normed, o.low_rank, o.heads, places, scratch);
     EACH_ROW for (long i = 0; i < count; i++) {
         const float *heads = o.heads + i * l->to_heads.outputs, *turn = turns + i * size;
         long slot = slots ? slots[i] : i;
@@ -189,22 +163,22 @@ void open_layer_backward(long threads, long count, const Layer *l, float *scratc
 }
 
 void close_layer(long threads, long count, const Layer *l, float *scratch, const float *rows,
-                 float *kept, const float *attended, float *result) {
+                 float *kept, const float *attended, float *result, const Places *places) {
     long width = l->widen.inputs, inner = l->narrow.inputs;
     Closing c = closing_in(kept, count, l);
-    float *normed = take(&scratch, count * width), *gated = scratch;
-    project(threads, count, &l->merge, attended, c.low_ranks[0], c.middle);
+    float *normed = take(&scratch, count * width), *gated = take(&scratch, count * inner);
+    project(threads, count, &l->merge, attended, c.low_ranks[0], c.middle, places, scratch);
     EACH_ROW for (long i = 0; i < count; i++) {
         add(width, rows + i * width, c.middle + i * width);
         normalise(width, l->second_norm, c.middle + i * width, normed + i * width);
     }
-    project(threads, count, &l->widen, normed, c.low_ranks[1], c.both);
+    project(threads, count, &l->widen, normed, c.low_ranks[1], c.both, places, scratch);
     EACH_ROW for (long i = 0; i < count; i++) {
         const float *gate = c.both + 2 * i * inner, *signal = gate + inner;
         for (long d = 0; d < inner; d += LANES)
             AT(gated + i * inner + d) = AT(gate + d) * sigmoid(AT(gate + d)) * AT(signal + d);
     }
-    project(threads, count, &l->narrow, gated, c.low_ranks[2], result);
+    project(threads, count, &l->narrow, gated, c.low_ranks[2], result, places, scratch);
     EACH_ROW for (long i = 0; i < count; i++) add(width, c.middle + i * width, result + i * width);
 }
 
@@ -242,16 +216,17 @@ void close_layer_backward(long threads, long count, const Layer *l, float *scrat
               adapters[0].down);
 }
 
-/* Both halves and the attention between them, over a cache's keys and values. */
+/* Both halves and the attention between them, over a cache's keys and values. There is no room to
+ * recall products, so `places` may only be written. */
 void run_layer(long threads, long count, const Layer *l, float *scratch, const float *rows,
                const float *turns, const int64_t *slots, long block_count, const Block *blocks,
-               const Key *keys, float *key, float *value, float *result) {
+               const Key *keys, float *key, float *value, float *result, const Places *places) {
     float *query = take(&scratch, count * l->merge.inputs);
     float *attended = take(&scratch, count * l->merge.inputs);
     float *halves = take(&scratch, count * (l->widen.inputs + l->narrow.inputs));
-    /* Nothing is kept, so the rest of the room serves each of these in turn. */
-    open_layer(threads, count, l, halves, rows, scratch, turns, query, key, value, slots);
+    /* No backward pass follows, so the rest of the room serves each of these in turn. */
+    open_layer(threads, count, l, halves, rows, scratch, turns, query, key, value, slots, places);
     attend(threads, block_count, blocks, keys, l->key_heads, l->query_heads / l->key_heads,
            l->head_size, query, key, value, l->scale, attended, scratch);
-    close_layer(threads, count, l, halves, rows, scratch, attended, result);
+    close_layer(threads, count, l, halves, rows, scratch, attended, result, places);
 }
