@@ -59,7 +59,7 @@ def _high_water_mark(process: psutil.Process) -> int:
     return process.memory_info().rss
 
 
-def ours(name: str, steps: int, folder: Path) -> Result:
+def ours(name: str, steps: int, folder: Path, memory_gb: float | None = None) -> Result:
     work = shared.WORK[name]
     folder.mkdir()
     rows = [json.dumps({"prompt": prompt}) for prompt in work.prompts(steps)]
@@ -79,7 +79,12 @@ def ours(name: str, steps: int, folder: Path) -> Result:
         lora_alpha = {shared.LORA_ALPHA}
     """)
     run = folder / "run"
-    gigabytes = peak_gigabytes(sys.executable, "-m", "rftkit", "train", folder, "--run-dir", run)
+    options = [
+        "--run-dir",
+        run,
+        *(["--set", f"backend.memory_gb={memory_gb}"] if memory_gb else []),
+    ]
+    gigabytes = peak_gigabytes(sys.executable, "-m", "rftkit", "train", folder, *options)
     with Store.read(run) as store:
         done = store.steps()
     return Result([s.seconds for s in done], sum(s.trained_tokens for s in done), gigabytes, run)
@@ -133,14 +138,15 @@ def report_floor(results: dict[str, Result]) -> None:
     for work, result in results.items():
         with Store.read(result.folder) as store:
             steps = store.steps()
-            needed = fmean(
-                trainer_floor.gigaflops_needed(store, s.step, shared.MODEL) for s in steps
-            )
+            passes = [trainer_floor.gigaflops_needed(store, s.step, shared.MODEL) for s in steps]
+        forward, backward = map(fmean, zip(*passes, strict=True))
+        needed = forward + backward
         collect, train = (
             fmean(s.metrics[f"{p}_seconds"] for s in steps) for p in ("collect", "train")
         )
         print(
-            f"{work}: {needed:.0f} GFLOP a step, a floor of {needed / rate:.2f} s, "
+            f"{work}: {needed:.0f} GFLOP a step ({forward:.0f} forward), "
+            f"a floor of {needed / rate:.2f} s, "
             f"{needed / rate / fmean(result.seconds):.0%} reached; "
             f"{collect:.2f} s collecting, {train:.2f} s training"
         )
@@ -152,7 +158,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int)
     parser.add_argument("--rounds", type=int, default=3, help="the median ratio counts")
     parser.add_argument("--scaling", action="store_true", help="leave TRL out")
+    parser.add_argument("--memory-gb", type=float, help="with --scaling: backend.memory_gb")
     options = parser.parse_args()
+    if options.memory_gb and not options.scaling:
+        parser.error("--memory-gb needs --scaling: beside TRL, the default budget is used")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     scaling = ["tool-calls", "batch-x10", "context", "context-x10"]
     works = options.work or (scaling if options.scaling else ["tool-calls", "free-text"])
@@ -163,7 +172,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for work in works:
             if options.scaling:
-                results[work] = ours(work, steps, Path(scratch, work))
+                results[work] = ours(work, steps, Path(scratch, work), options.memory_gb)
                 report(work, "rftkit", results[work])
             else:
                 results[work] = compare(work, steps, options.rounds, Path(scratch))

@@ -9,8 +9,8 @@ from rftkit.backends.embedded.matmul import fastest_kernel
 from rftkit.store import Store
 
 
-def gigaflops_needed(store: Store, step: int, model: str) -> float:
-    """With each distinct prefix computed once to sample and once, with its gradient, to learn."""
+def gigaflops_needed(store: Store, step: int, model: str) -> tuple[float, float]:
+    """To take each distinct prefix forward, and to take its gradient back."""
     nodes: dict[tuple[int, int], int] = {}
     predicting, pairs = set(), 0
     for rollout in store.rollouts(split="train", step=step):
@@ -27,7 +27,7 @@ def gigaflops_needed(store: Store, step: int, model: str) -> float:
     head = 2 * len(predicting) * c.hidden_size * c.vocab_size
     attention = 4 * pairs * c.num_hidden_layers * c.num_attention_heads * c.head_dim
     # Frozen weights need one product on the way back, and attention needs two.
-    return (3 * (body + head) + 4 * attention) / 1e9
+    return (body + head + attention) / 1e9, (body + head + 2 * attention) / 1e9
 
 
 def gigaflops_a_second() -> float:
