@@ -218,9 +218,9 @@ async def test_the_learner_takes_products_from_the_sampler(
     monkeypatch.setattr(learner, "_MAX_GRADIENT_NORM", 1e9)
     found, products = [], Recall.products
 
-    def noted(*arguments):
-        places = products(*arguments)
-        found.extend((places.rows >= 0).tolist())
+    def noted(source, sequences):
+        places = products(source, sequences := list(sequences))
+        found.extend((places.rows >= 0).tolist() if places else [0] * sum(n for _, n in sequences))
         return places
 
     monkeypatch.setattr(Recall, "products", noted)

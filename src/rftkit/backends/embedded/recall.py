@@ -46,7 +46,9 @@ class Recall:
         checked = slots[::-_SPOT_CHECK_STRIDE][: self._checks_left]
         checked[:] = NOWHERE
         self._checks_left -= len(checked)
-        return self.kept.to_read(slots)
+        places = self.kept.to_read(slots)
+        # A stale batch finds nothing, and is spared the copying.
+        return places if (places.rows != NOWHERE).any() else None
 
     def _slots(self, tokens: Sequence[int]) -> Slots:
         found = self.follow(tokens)
