@@ -14,6 +14,7 @@ import time
 import tracemalloc
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import gpu_models
 
@@ -22,7 +23,6 @@ from rftkit.backends.embedded import backend as embedded
 from rftkit.backends.embedded.learning.batch import Batch
 from rftkit.backends.embedded.learning.tree_backprop import _Tree
 from rftkit.backends.embedded.model.devices import find_device
-from rftkit.backends.embedded.sampling.grammar import Grammars
 from rftkit.records import Member, Rollout, Status, Turn
 from rftkit.store import Store
 
@@ -78,7 +78,11 @@ async def memory(store, turns):
     by_turn = [[Member([each.turns[n]], each.reward) for each in group] for n in range(turns)]
 
     def in_the_learner(groups):
-        batch = Batch(pickle.loads(pickle.dumps(groups)), None, Grammars(None, 0, frozenset()))
+        batch = Batch(
+            pickle.loads(pickle.dumps(groups)),
+            None,
+            SimpleNamespace(matcher=lambda request, prompt: None),
+        )
         return sum(1 for _ in _Tree.of(batch.examples).chunks(240))
 
     return {

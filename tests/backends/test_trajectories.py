@@ -8,6 +8,7 @@ from art.preprocessing.tokenize import tokenize_trajectory_groups
 from rftkit.backends.embedded.learning.trained_sequences import from_art, from_turns
 from rftkit.backends.embedded.sampling.grammar import Grammars
 from rftkit.backends.trajectories import to_art
+from rftkit.chat.templates import chat_template_for
 from rftkit.records import Member, Turn
 from tests.support.tiny_models import END, tokenizer
 
@@ -68,7 +69,7 @@ def assert_read_directly_as_art_reads_it(turns):
         )
 
     group = [Member(turns, 1.0), *(Member([turn([n], [END])], n / 2) for n in (0, 1))]
-    grammars = Grammars(WORDS, len(WORDS), frozenset([END]))
+    grammars = Grammars(chat_template_for(WORDS), len(WORDS), frozenset([END]))
     assert tokens(from_turns(group, grammars)) == tokens(from_art(to_art(group), WORDS, grammars))
 
 
@@ -81,7 +82,14 @@ def test_a_stop_text_splits_no_sequence():
     turns = [turn(ids("Q"), ids("STOP"), stop=["STOP"]), turn(ids("QSTOP!"), [END], stop=["STOP"])]
     assert_exact(turns, count=2)
     group = [Member(turns, 1.0), Member(turns, 0.0)]
-    assert len(list(from_turns(group, Grammars(WORDS, len(WORDS), frozenset([END]))))) == 2
+    assert (
+        len(
+            list(
+                from_turns(group, Grammars(chat_template_for(WORDS), len(WORDS), frozenset([END])))
+            )
+        )
+        == 2
+    )
 
 
 def test_turns_that_continue_one_another_are_one_sequence():

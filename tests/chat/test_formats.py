@@ -6,7 +6,7 @@ import json
 import jsonschema
 import pytest
 
-from rftkit.chat.formats import NativeHermes, PromptedHermes, chat_format_for
+from rftkit.chat.templates import chat_template_for
 from rftkit.records import Member
 from tests.support.backends import reply_of, served
 from tests.support.tiny_models import CHATML, tokenizer
@@ -43,18 +43,15 @@ def history(arguments):
 @pytest.mark.parametrize("arguments", ['{"op": "add"}', '{"op": "ad'])
 def test_the_model_sees_tools_calls_and_results_under_any_template(template, arguments):
     words = tokenizer(template)
-    text = words.decode(chat_format_for(words).prompt(history(arguments), TOOLS))
+    text = words.decode(chat_template_for(words).prompt(history(arguments), TOOLS))
     for part in ("Sums.", "Add.", f'<tool_call>\n{{"name": "calc", "arguments": {arguments}', "42"):
         assert part in text
     assert text.startswith("TOOLS") == (template == NATIVE)
 
 
-@pytest.mark.parametrize(
-    ("template", "kind"),
-    [(NATIVE, NativeHermes), *((each, PromptedHermes) for each in (CHATML, OTHER_CONVENTION))],
-)
-def test_a_format_is_chosen_by_what_the_template_does(template, kind):
-    assert type(chat_format_for(tokenizer(template))) is kind
+@pytest.mark.parametrize("template", [NATIVE, CHATML, OTHER_CONVENTION])
+def test_a_format_is_chosen_by_what_the_template_does(template):
+    assert chat_template_for(tokenizer(template)).format.in_prompt == (template != NATIVE)
 
 
 CALL = '<tool_call>\n{"name": "calc", "arguments": {"op": "add"}}\n</tool_call>'
@@ -72,7 +69,7 @@ CALL = '<tool_call>\n{"name": "calc", "arguments": {"op": "add"}}\n</tool_call>'
 )
 def test_the_prompts_that_adapters_are_trained_on(template, prompt):
     words = tokenizer(template)
-    assert words.decode(chat_format_for(words).prompt(history('{"op":"add"}'), None)) == prompt
+    assert words.decode(chat_template_for(words).prompt(history('{"op":"add"}'), None)) == prompt
 
 
 @pytest.mark.parametrize(

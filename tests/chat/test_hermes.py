@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rftkit.chat.hermes import has_malformed_call, parse_tool_calls, tools_in_prompt
+from rftkit.chat.formats import has_malformed_call
+from rftkit.chat.hermes import parse_tool_calls, tools_in_prompt
 
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 CALL_TEXT = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'

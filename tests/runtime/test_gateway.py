@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rftkit.chat.hermes import has_malformed_call
+from rftkit.chat.formats import has_malformed_call
 from rftkit.records import Cause, Status
 from tests.support.fake_vllm import Error, FakeVllm, Reply, call, decode
 from tests.support.runtime import ADD, HELLO, running

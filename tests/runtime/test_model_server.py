@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from jinja2 import TemplateError
 
 from rftkit.chat import role_fixes
-from rftkit.chat.formats import chat_format_for
+from rftkit.chat.templates import chat_template_for
 from rftkit.export.chat_template import training_template
 from tests.support.fake_vllm import Error, FakeVllm, Reply, call, decode, error_response
+from tests.support.real_templates import real
 from tests.support.runtime import ADD, SCHEMA, running
 from tests.support.strict_templates import TEMPLATES
 from tests.support.tiny_models import CHATML, tokenizer
@@ -119,7 +120,7 @@ def test_a_run_of_the_first_release_exports_no_role_fixes():
     words = tokenizer(TEMPLATES["drops later system messages"])
     messages, template = conversation("system system user"), training_template(words, embedded=True)
     ids = words.apply_chat_template(messages, chat_template=template, add_generation_prompt=True)
-    assert ids["input_ids"] == chat_format_for(words).prompt(messages, None)
+    assert ids["input_ids"] == chat_template_for(words).prompt(messages, None)
 
 
 def wanting(schema):
@@ -157,3 +158,33 @@ async def test_a_schema_that_the_server_refuses_is_enforced_in_part(h, caplog):
     assert h.vllm.requests[-1]["response_format"] == wanting({"type": "array"})
     (warning,) = caplog.messages
     assert "`uniqueItems`" in warning
+
+
+async def test_a_server_gets_the_messages_as_the_chat_format_needs_them(tmp_path):
+    chat = conversation("user tool")
+    chat[1]["tool_calls"].append({**call("add"), "id": "2"})
+    chat.append({"role": "tool", "content": "second", "tool_call_id": "2"})
+    async with running(tmp_path) as h:
+        sent = {}
+        for name in ("llama3_1", "olmo3_instruct"):
+            h.runtime.set_upstream(h.vllm.url, chat_format=real(name).format)
+            await h.chat(live := await h.open(), chat, tools=[ADD])
+            sent[name] = [message["role"] for message in h.turns(live)[0].request["messages"]]
+    assert sent == {
+        "llama3_1": ["user", "assistant", "tool", "assistant", "tool"],
+        "olmo3_instruct": ["system", "user", "assistant", "user"],
+    }
+
+
+async def test_a_server_with_no_reasoning_parser_is_named(tmp_path):
+    warnings = []
+    async with running(tmp_path, FakeVllm(lambda _: "Hm.</think>No."), warn=warnings.append) as h:
+        await h.chat(await h.open())
+    assert ["--reasoning-parser qwen3" in each for each in warnings] == [True]
+
+
+async def test_arguments_that_a_server_passes_on_as_a_string_are_read(tmp_path):
+    reply = Reply(tool_calls=[call("add", json.dumps('{"a": 16}'))])
+    async with running(tmp_path, FakeVllm(lambda _: reply)) as h:
+        answer = await h.chat(await h.open(), tools=[ADD])
+    assert answer.message["tool_calls"][0]["function"]["arguments"] == '{"a": 16}'

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rftkit.backends import BackendSettings, LearnerSettings
@@ -59,6 +59,13 @@ async def served(model, run_dir, learner=None, **settings):
 def plain_peft(model, adapter):
     base = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
     return PeftModel.from_pretrained(base, adapter, is_trainable=True, torch_device="cpu").eval()
+
+
+def save_adapter(model, folder, **options):
+    """An adapter as PEFT makes it, by default on q and v alone, with weights that are not zero."""
+    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(folder)
+    return str(folder)
 
 
 def plain_logprobs(model, turn):

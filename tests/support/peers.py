@@ -1,5 +1,6 @@
-"""Other projects' SDKs, each in an environment of its own."""
+"""Other projects' SDKs and programs, each in an environment of its own."""
 
+import shutil
 import subprocess
 import sys
 
@@ -17,3 +18,14 @@ def python_with(name, *requirements):
         subprocess.run([*uv, "venv", "--python", sys.executable, PEERS / name], check=True)
     subprocess.run([*uv, "pip", "install", "--python", python, *requirements], check=True)
     return python
+
+
+def program(name, package):
+    """A program on the PATH, or else conda-forge's build of it."""
+    installed = PEERS / name / "bin" / name
+    if found := shutil.which(name) or shutil.which(installed):
+        return found
+    assert shutil.which("micromamba"), f"This test needs {name}, or micromamba to install it."
+    create = ["micromamba", "create", "--quiet", "--yes", "--prefix", PEERS / name]
+    subprocess.run([*create, "--channel", "conda-forge", package], check=True)
+    return installed

@@ -27,7 +27,7 @@ class ScriptedBackend:
         self.vllm, self.step, self.train_seconds = vllm, step, train_seconds
         self.batches, self.kept = [], []
 
-    async def start(self):
+    async def start(self, chat_format="auto"):
         return Serving(self.vllm.url, "key", await self.policy(self.step))
 
     async def policy(self, step):
@@ -58,7 +58,7 @@ class CheckpointingBackend(ScriptedBackend):
         self.checkpoints = Checkpoints(run_dir)
         self.weights = []
 
-    async def start(self):
+    async def start(self, chat_format="auto"):
         if steps := self.checkpoints.steps():
             self.step = steps[-1]
             self.weights = json.loads((self.checkpoints.open(self.step) / "weights").read_text())

@@ -133,7 +133,7 @@ class Sampler:
         self._lora, self._engine = model.lora, Engine()
         self._load(self.launch.served_model_name, self.launch.lora_path)
         self._engine.serve(model.runner.decoder, lambda n: self._lora.select(self._weights[n]))
-        grammars = Grammars(model.tokenizer, model.vocabulary, model.end_tokens)
+        grammars = Grammars(model.template, model.vocabulary, model.end_tokens)
         chat = ChatServer(self._engine, model, grammars, self._steps.get, seed=0)
         chat.api_key = "default"
         app = web.Application()

@@ -80,6 +80,7 @@ def test_a_rollout_shows_its_calls_results_splits_and_judge(page, url):
     page.locator("article code").first.click()
     arrive(page, re.compile("Rollout "))
     expect(page.locator(".call")).to_contain_text('add({"a": 2')
+    expect(page.locator(".reasoning > *")).to_have_text(["thinking", "Two numbers."])
     expect(page.locator(".tool .text")).to_have_text(MARKUP)
     expect(page.locator(".judge .text")).to_have_text(f"A fair attempt. {MARKUP}")
     expect(page.locator(".split").last).to_contain_text("kept 1 message of turn 2")

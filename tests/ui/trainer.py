@@ -23,7 +23,7 @@ class SlowToLoad(CheckpointingBackend):
         super().__init__(SimpleNamespace(url=url), run_dir)
         self.flag = run_dir.with_name("loading")
 
-    async def start(self):
+    async def start(self, chat_format="auto"):
         while self.flag.exists():
             await asyncio.sleep(0.02)
         return await super().start()

@@ -11,6 +11,7 @@ import art
 from rftkit.backends.protocol import Capabilities, Serving, Update, sampled_tokens
 from rftkit.backends.settings import LOSS_KEYWORDS, LearnerSettings
 from rftkit.backends.trajectories import to_art
+from rftkit.chat.formats import AUTO
 from rftkit.errors import UsageError
 from rftkit.records import Comparison, Policy
 
@@ -59,14 +60,16 @@ class ArtDriver:
         overlaps = bool(asked and asked(self._model))
         self.capabilities = capabilities or Capabilities(serves_while_training=overlaps)
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         self._refuse_unknown_keywords()
-        model = self._model
+        model, chosen = self._model, None
+        if choose := getattr(self._backend, "choose_chat_format", None):
+            chosen = await asyncio.to_thread(choose, model.base_model, chat_format)
         await model.register(self._backend)
         policy = self._policy_at(await model.get_step())
         url = (model.inference_base_url or "").rstrip("/")
         is_ours = getattr(self._backend, "has_rftkit_server", False)
-        return Serving(url, model.inference_api_key or "", policy, is_ours)
+        return Serving(url, model.inference_api_key or "", policy, is_ours, chosen)
 
     async def policy(self, step: int) -> Policy:
         # After a restart ART's servers hold only the newest adapter, until a lease loads another.

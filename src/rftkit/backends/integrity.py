@@ -11,6 +11,8 @@ from rftkit.errors import UsageError
 FORMAT_VERSION = 1
 MANIFEST = "rftkit.json"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+TEMPLATE_FILE = "chat_template.jinja"
+"""In a checkpoint only if the run began from an adapter with a template of its own."""
 
 
 def digest_of(path: Path) -> str:

@@ -11,7 +11,11 @@ _GPU_KEYS = {"trainer_gpus", "inference_gpus", "max_context", "engine_args"}
 _CUDA_TORCH = "--extra-index-url https://download.pytorch.org/whl/cu128"
 _QUIET = {"TOKENIZERS_PARALLELISM": "false", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 _EMBEDDED_LEARNER = Capabilities(
-    serves_while_training=True, restores_optimizer=True, scores_as_sampled=True, keeps_adapters=True
+    serves_while_training=True,
+    restores_optimizer=True,
+    scores_as_sampled=True,
+    keeps_adapters=True,
+    chooses_chat_format=True,
 )
 _ART_ON_GPUS = Capabilities(
     serves_while_training=True, restores_optimizer=True, keeps_adapters=True

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from rftkit.backends.kinds import KINDS
 from rftkit.backends.protocol import Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.chat.formats import AUTO
 from rftkit.errors import RftError, RunError
 from rftkit.processes import ChildProcess
 from rftkit.records import Comparison, Policy
@@ -52,7 +53,7 @@ class BackendProcess:
         self._process: ChildProcess | None = None
         self._lock = asyncio.Lock()
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         ours, theirs = socket.socketpair()
         self._reader, self._writer = await asyncio.open_connection(sock=ours)
         self._error_file = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
@@ -68,7 +69,7 @@ class BackendProcess:
             )
         await self._exchange(self._arguments)
         self._created = True
-        serving: Serving = await self._exchange(("start",))
+        serving: Serving = await self._exchange(("start", chat_format))
         return serving
 
     async def policy(self, step: int) -> Policy:

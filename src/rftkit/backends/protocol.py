@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
+from rftkit.chat.formats import AUTO, ChatFormat
 from rftkit.records import Comparison, Policy
 
 
@@ -29,6 +30,9 @@ class Capabilities:
     keeps_adapters: bool = False
     """Its adapters are in the run folder, and it can start from one."""
 
+    chooses_chat_format: bool = False
+    """It finds the model's chat format, or takes the one that `start` names."""
+
     takes_template_kwargs: bool = True
     """Its server passes `chat_template_kwargs` to the model's template."""
 
@@ -37,13 +41,15 @@ class Capabilities:
 class Serving:
     """A vLLM-shaped server, and the newest policy on it.
 
-    A server that `is_ours` is spared the runtime's ways around vLLM's handling of schemas.
+    A server that `is_ours` is spared the runtime's ways around vLLM's handling of schemas. The
+    `chat_format` is known only if the backend `chooses_chat_format`.
     """
 
     base_url: str
     api_key: str
     policy: Policy
     is_ours: bool = False
+    chat_format: ChatFormat | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +71,7 @@ class Backend(Protocol):
 
     capabilities: Capabilities
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         """Load the newest checkpoint, or else the base model, and begin to serve it."""
 
     async def policy(self, step: int) -> Policy:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validat
 from rftkit.backends.kinds import KINDS
 from rftkit.backends.protocol import Capabilities
 
+MAX_RANK = 512
 LOSS_KEYWORDS = {
     "loss": "loss_fn",
     "ratio": "importance_sampling_level",
@@ -92,7 +93,7 @@ class LearnerSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     seed: int = Field(default=0, ge=0, lt=2**63)
-    lora_rank: int = Field(default=8, ge=1, le=512)
+    lora_rank: int = Field(default=8, ge=1, le=MAX_RANK)
     lora_alpha: int = Field(default=16, ge=1)
     init_adapter: str | None = None
     loss: Literal["cispo", "ppo"] = "cispo"

@@ -1,151 +1,165 @@
-"""Chat formats: how one model's messages become a prompt, and its reply becomes tool calls.
+"""A model's chat format, and how to read a message whatever the format that wrote it.
 
-To add one, subclass `ChatFormat` and list it in `FORMATS`. They serve the embedded backend. Other
-model servers render and parse by themselves, and `runtime/template_probe.py` finds out how.
+Nothing here needs a tokenizer, so the gateway, the alarms and the dashboard can all use it.
 """
 
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
-
-from jinja2 import TemplateError
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 from rftkit.chat import hermes
+from rftkit.chat.families import ATTEMPTED_CALL, FAMILIES, HERMES, THINKING, Family, Thinking
+from rftkit.chat.messages import calls_are_well_formed, content_text, parsed_arguments
 from rftkit.records import Json
 
 Tools = list[Json] | None
+ThoughtPlace = Literal["field", "part", "content"]
+
+AUTO = "auto"
+NAMES = (AUTO, *FAMILIES)
+FIRST_RELEASE = "0.1.0"
+"""The format of the runs that 0.1.0 began: Hermes calls, and thinking left in the content."""
 
 
 class BadRequest(ValueError):
     """A request that the caller must change."""
 
 
-class ChatFormat(ABC):
-    """A tokenizer's chat template, with one convention for tool calls.
+@dataclass(frozen=True)
+class ChatFormat:
+    """How one model writes calls and thinking, and how its template is to be given them.
 
-    `parse_tool_calls` reads Hermes calls unless overridden, and `call_tags` survive in a reply's
-    text. Forced and `strict` calls, and malformed ones, are Hermes in every format.
+    `in_prompt` is the fallback for a template with no tool format that we know: tools, calls and
+    results are written into the messages. `thought_in` is where the template looks for a thought.
     """
 
-    call_tags: tuple[str, ...] = hermes.CALL_TAGS
+    name: str
+    family: Family
+    in_prompt: bool = False
+    thinking: Thinking | None = None
+    thought_in: ThoughtPlace = "field"
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._control_tokens = {
-            token
-            for token, added in tokenizer.added_tokens_decoder.items()
-            if added.special and added.content not in self.call_tags
-        }
-        self._takes_system = self._shows("Sx", [_message("system", "Sx"), _message("user", "u")])
-        # Every rollout of a group begins with the same prompt.
-        self._encode = lru_cache(maxsize=64)(
-            lambda text: tuple(tokenizer.encode(text, add_special_tokens=False))
-        )
-
-    @abstractmethod
-    def fits(self) -> bool:
-        """Whether this is the model's format, found by trying its template."""
-
-    @abstractmethod
-    def template_inputs(self, messages: list[Json], tools: Tools) -> tuple[list[Json], Tools]:
-        """OpenAI's messages and tools, as the template is to get them."""
-
-    def parse_tool_calls(self, text: str) -> tuple[str | None, list[Json]]:
-        return hermes.parse_tool_calls(text)
-
-    def prompt(
-        self, messages: list[Json], tools: Tools, variables: Json | None = None
-    ) -> list[int]:
-        """The token ids of a conversation. `variables` are its `chat_template_kwargs`."""
-        messages, tools = self.template_inputs(messages, tools)
-        if not self._takes_system:
-            messages = _without_system(messages)
-        try:
-            return list(self._encode(self._render(messages, tools or None, **variables or {})))
-        except (TemplateError, TypeError) as error:
-            raise BadRequest(f"The model's chat template refused these messages: {error}") from None
-
-    def text(self, tokens: Sequence[int]) -> str:
-        """A reply's text without control tokens, which an agent would echo into its next prompt."""
-        shown = [token for token in tokens if token not in self._control_tokens]
-        return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
-
-    def _render(self, messages: list[Json], tools: Tools, /, **variables: Any) -> str:
-        text: str = self._tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=True, **variables
-        )
-        return text
-
-    def _shows(self, text: str, messages: list[Json], tools: Tools = None) -> bool:
-        try:
-            return text in self._render(messages, tools)
-        except (TemplateError, TypeError):
-            return False
-
-
-class NativeHermes(ChatFormat):
-    """For a template that shows tools and results, and writes Hermes calls by itself."""
-
-    def fits(self) -> bool:
-        function = {"name": "f", "arguments": {"a": 1}}
-        parameters = {"type": "object", "properties": {}}
-        tool = {"name": "f", "description": "Dx", "parameters": parameters}
-        calls = {"tool_calls": [{"type": "function", "function": function}]}
-        messages = [
-            _message("user", "u"),
-            _message("assistant", "") | calls,
-            _message("tool", "Rx"),
-        ]
-        call = f"\n{json.dumps(function)}\n".join(self.call_tags)
-        tools = [{"type": "function", "function": tool}]
-        return all(self._shows(text, messages, tools) for text in ("Dx", call, "Rx"))
+    def __str__(self) -> str:
+        calls = f"{self.family.name}, by the model's own template"
+        if self.in_prompt:
+            calls = f"{self.family.name}, with tools written into the prompt as text"
+        if self.name == FIRST_RELEASE:
+            calls += ", as when rftkit 0.1.0 began this run"
+        elif self.in_prompt:
+            calls += ", since the model's template writes calls in no way that rftkit knows"
+        thinks = f" Thinking begins with {self.thinking.open}." if self.thinking else ""
+        return f"Chat format: {calls}.{thinks}"
 
     def template_inputs(self, messages: list[Json], tools: Tools) -> tuple[list[Json], Tools]:
-        return [for_template(message) for message in messages], tools
+        """OpenAI's messages and tools, as the model's template is to get them."""
+        if self.in_prompt:
+            return self.adapted(hermes.tools_in_prompt(messages, tools)), None
+        return self.adapted(list(map(for_template, messages))), tools
+
+    def adapted(self, messages: list[Json]) -> list[Json]:
+        """The changes that a model server would not make by itself, still in OpenAI's form."""
+        if self.family.separator is None:
+            messages = list(_one_call_each(messages))
+        if self.family.short_ids:
+            messages = list(map(_with_short_ids, messages))
+        return list(map(self._with_thought, messages))
+
+    def _with_thought(self, message: Json) -> Json:
+        thought = message.get("reasoning") or message.get("reasoning_content")
+        if not (self.thinking and thought):
+            return message
+        text = content_text(message)
+        rest = {key: value for key, value in message.items() if not key.startswith("reasoning")}
+        if self.thought_in == "part":
+            parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]
+            return {**rest, "content": parts}
+        if self.thought_in == "content":
+            written = f"{self.thinking.open}\n{thought}\n{self.thinking.close}\n{text}"
+            return {**rest, "content": written}
+        if self.family.answer and message.get("tool_calls") and text:
+            thought, text = f"{thought}\n{text}", ""  # gpt-oss has room for only one of them
+        fields = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), thought)
+        return {**rest, **fields, "content": text}
 
 
-class PromptedHermes(ChatFormat):
-    """The fallback for any template: tools, calls and results are written into the messages."""
+FALLBACK = ChatFormat(HERMES.name, HERMES, in_prompt=True)
 
-    def fits(self) -> bool:
-        return True
-
-    def template_inputs(self, messages: list[Json], tools: Tools) -> tuple[list[Json], Tools]:
-        return hermes.tools_in_prompt(messages, tools), None
+# The fallback's own functions, for those that write or meet tools as text.
+tools_in_prompt = hermes.tools_in_prompt
+as_text = hermes.as_text
+calls_in_text = hermes.parse_tool_calls
 
 
-# The first that fits is used, and the last fits all. A run does not record its format, so one that
-# takes over a model changes its old runs' prompts.
-FORMATS = (NativeHermes, PromptedHermes)
+def lists_tools(message: Json) -> bool:
+    """Whether tools were written into this system message."""
+    return "<tools>" in content_text(message)
 
 
-def chat_format_for(tokenizer: Any) -> ChatFormat:
-    return next(found for kind in FORMATS if (found := kind(tokenizer)).fits())
+def split_results(message: Json) -> tuple[list[str], str]:
+    """The tool results that a message is, or begins with as text, and the rest of its text."""
+    text = content_text(message)
+    if message["role"] == "tool":
+        return [text], ""
+    results, position = [], 0
+    while message["role"] == "user" and (result := hermes.RESULT.match(text, position)):
+        results.append(result[1])
+        position = result.end()
+    return results, text[position:]
+
+
+def has_malformed_call(message: Json) -> bool:
+    """Whether an assistant message tried to call a tool in a way that no agent could run."""
+    rest, _ = calls_in_text(content_text(message))
+    return bool(ATTEMPTED_CALL.search(rest or "")) or not calls_are_well_formed(message)
+
+
+def unread_thinking(content: str | None) -> str | None:
+    """If a server has left a thought in a reply's content, the vLLM parser that would read it."""
+    return next((each.vllm_parser for each in THINKING if each.close in (content or "")), None)
 
 
 def for_template(message: Json) -> Json:
     """A message as templates expect it: content as text, and a call's arguments as an object."""
-    if not hermes.calls_are_well_formed(message):
-        return hermes.as_text(message)
-    message = {**message, "content": hermes.content_text(message)}
+    if not calls_are_well_formed(message):
+        return as_text(message)
+    message = {**message, "content": content_text(message)}
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in calls]
     return message
 
 
-def _message(role: str, content: str) -> Json:
-    return {"role": role, "content": content}
-
-
 def _parsed(function: Json) -> Json:
-    return {**function, "arguments": hermes.parsed_arguments(function)}
+    return {**function, "arguments": parsed_arguments(function)}
 
 
-def _without_system(messages: list[Json]) -> list[Json]:
-    """For a template with no system role, the system message begins the user's."""
-    if [message["role"] for message in messages[:2]] != ["system", "user"]:
-        return messages
-    system, user, *rest = messages
-    return [_message("user", f"{system['content']}\n\n{user['content']}"), *rest]
+def _one_call_each(messages: list[Json]) -> Iterator[Json]:
+    """Parallel calls as a message each, before its result. Some templates drop all but one."""
+    waiting: list[Json] = []
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            ids = [each["tool_calls"][0].get("id") for each in waiting]
+            wanted = message.get("tool_call_id")
+            yield waiting.pop(ids.index(wanted) if wanted in ids else 0)
+        else:
+            yield from waiting
+            waiting = []
+        if len(calls := message.get("tool_calls") or []) > 1:
+            later = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+            waiting = [{**message, "tool_calls": calls[:1]}, *later]
+        else:
+            yield message
+    yield from waiting
+
+
+def _with_short_ids(message: Json) -> Json:
+    def short(id_: str) -> str:
+        fits = re.fullmatch(r"[a-zA-Z0-9]{9}", id_)
+        return id_ if fits else hashlib.sha256(id_.encode()).hexdigest()[:9]
+
+    if message["role"] == "tool":
+        return {**message, "tool_call_id": short(message.get("tool_call_id") or "")}
+    if calls := message.get("tool_calls"):
+        return {**message, "tool_calls": [{**c, "id": short(c.get("id") or "")} for c in calls]}
+    return message

@@ -2,11 +2,11 @@
 
 import json
 import re
-import secrets
 
+from rftkit.chat.messages import content_text, function_of, parsed_arguments, tool_call
 from rftkit.records import Json
 
-CALL_TAGS = _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _OPENING = re.compile(r"<tool_call>\s*")
 # A stop sequence or the end-of-turn token may take the place of the last closing tag.
 _CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
@@ -60,53 +60,6 @@ def parse_tool_calls(text: str) -> tuple[str | None, list[Json]]:
     return "".join([*pieces, text[position:]]).strip() or None, calls
 
 
-def results_in(message: Json) -> list[str]:
-    """The tool results that a message holds, as its own content or written out as text."""
-    text = content_text(message)
-    if message["role"] == "tool":
-        return [text]
-    return RESULT.findall(text) if text.startswith("<tool_response>") else []
-
-
-def has_malformed_call(message: Json) -> bool:
-    """Whether an assistant message tried to call a tool in a way that no agent could run."""
-    rest, _ = parse_tool_calls(content_text(message))
-    return _OPEN in (rest or "") or not calls_are_well_formed(message)
-
-
-def calls_are_well_formed(message: Json) -> bool:
-    return all(map(is_well_formed, message.get("tool_calls") or ()))
-
-
-def is_well_formed(call: Json) -> bool:
-    """Whether a call in OpenAI's form has a name, and arguments that are a JSON object."""
-    function = call.get("function") or {}
-    return _function(function.get("name"), parsed_arguments(function)) is not None
-
-
-def parsed_arguments(function: Json) -> object:
-    arguments = function.get("arguments")
-    if arguments in (None, ""):
-        return {}
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        return json.loads(arguments)
-    except (ValueError, RecursionError):
-        return None
-
-
-def content_text(message: Json) -> str:
-    content = message.get("content")
-    if isinstance(content, list):
-        return "\n".join(part.get("text", "") for part in content)
-    return content if isinstance(content, str) else ""
-
-
-def new_call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"
-
-
 def _with_instruction(messages: list[Json], tools: list[Json]) -> list[Json]:
     instruction = _INSTRUCTION % "\n".join(_dump(tool.get("function", tool)) for tool in tools)
     if not messages or messages[0]["role"] != "system":
@@ -118,7 +71,7 @@ def _with_instruction(messages: list[Json], tools: list[Json]) -> list[Json]:
 
 def _call_text(call: Json) -> str:
     function = call.get("function") or {}
-    parsed = _function(function.get("name"), parsed_arguments(function))
+    parsed = function_of(function.get("name"), parsed_arguments(function))
     # Broken arguments go back as they came, so that the model sees its own mistake.
     raw = function.get("arguments")
     text = parsed["arguments"] if parsed else raw if isinstance(raw, str) else _dump(raw)
@@ -135,22 +88,8 @@ def _call_at(text: str, start: int) -> tuple[Json, int] | None:
     closing = _CLOSING.match(text, end)
     if not closing or not isinstance(value, dict):
         return None
-    function = _function(value.get("name"), value.get("arguments"))
-    if function is None:
-        return None
-    return {"id": new_call_id(), "type": "function", "function": function}, closing.end()
-
-
-def _function(name: object, arguments: object) -> Json | None:
-    """A call's `function`, with its arguments as JSON text, or None if it is malformed."""
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-        return None
-    try:
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        (name + text).encode()  # Half of a surrogate pair could not be sent on.
-    except (ValueError, RecursionError):
-        return None
-    return {"name": name, "arguments": text}
+    call = tool_call(value.get("name"), value.get("arguments"))
+    return (call, closing.end()) if call else None
 
 
 def _dump(value: object) -> str:

@@ -84,3 +84,19 @@ def _restated(node: Json, definitions: Any) -> Json:
     rest = {key: value for key, value in node.items() if key != "propertyNames"}
     properties = dict.fromkeys(map(str, names["enum"]), node.get("additionalProperties", True))
     return {**rest, "properties": properties, "additionalProperties": False}
+
+
+def choices(node: Any, root: Json, depth: int = 3) -> list[Json]:
+    """The schemas that a value may match, each of one type, with `$ref`s looked up in `root`."""
+    if not isinstance(node, dict):
+        return [{}]
+    table, _, name = str(node.get("$ref")).removeprefix("#/").partition("/")
+    if name in root.get(table, ()):
+        options = [root[table][name]]
+    elif isinstance(node.get("type"), list):
+        options = [{**node, "type": kind} for kind in node["type"]]
+    else:
+        options = node.get("anyOf") or node.get("oneOf") or []
+    if not (options and depth):
+        return [node]
+    return [choice for each in options for choice in choices(each, root, depth - 1)]

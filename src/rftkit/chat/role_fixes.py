@@ -1,7 +1,7 @@
 """Fixes for the orders of roles that a chat template would refuse or drop.
 
 Providers take roles in any order, and templates do not. Which fixes a template needs is found by
-trying it. `export/joining.jinja` makes the same fixes in an exported template.
+trying it. `export/templates/role_fixes.jinja` makes the same fixes in an exported template.
 """
 
 from collections.abc import Collection

@@ -1,6 +1,7 @@
 """How a run turns requests into prompts. It is fixed when the run begins, even across releases."""
 
 from rftkit.backends.kinds import KINDS
+from rftkit.chat.formats import FIRST_RELEASE
 from rftkit.records import Json
 from rftkit.runtime.options import THINKING_FIELDS, RequestOptions
 from rftkit.store import Store
@@ -20,16 +21,20 @@ _KEEPS_ITS_PROMPTS = (
 
 
 def request_options(config: Json, prompt_format: int, store: Store | None) -> RequestOptions:
-    """The runtime's options for a stored config. `store` is read only for a run of format 1."""
+    """The runtime's options for a stored config. `store` is that of a run that has begun."""
     kind = config["backend"]["kind"]
     if prompt_format == 1:
         applied = kind != "embedded" and store and _sent_template_kwargs(store)
         names = _DROPPED_IN_FORMAT_1 + ("chat_template_kwargs",) * (not applied)
-        return RequestOptions(fix_roles=False, ignored=dict.fromkeys(names, _KEEPS_ITS_PROMPTS))
+        ignored = dict.fromkeys(names, _KEEPS_ITS_PROMPTS)
+        return RequestOptions(fix_roles=False, ignored=ignored, chat_format=FIRST_RELEASE)
     reason = f"the {kind} backend has no switch for thinking."
     takes_them = KINDS[kind].capabilities.takes_template_kwargs
     ignored = {} if takes_them else dict.fromkeys(THINKING_FIELDS, reason)
-    return RequestOptions(config["model_options"]["chat_template_kwargs"], ignored=ignored)
+    options = config["model_options"]
+    # What "auto" found is kept, since a later release may know more families.
+    name = store.run().get("chat_format", FIRST_RELEASE) if store else options["chat_format"]
+    return RequestOptions(options["chat_template_kwargs"], ignored=ignored, chat_format=name)
 
 
 def recorded_options(store: Store) -> RequestOptions:

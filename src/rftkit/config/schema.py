@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from rftkit.backends import BackendSettings, LearnerSettings
+from rftkit.chat import formats
 from rftkit.dispatch import AgentSettings
 from rftkit.records import Json, Sampling
 from rftkit.rewards.judge.judge import JudgeSettings
@@ -64,9 +65,17 @@ class SamplingSettings(_Table):
 
 
 class ModelOptions(_Table):
-    """Defaults for the chat template's variables, for the calls that do not set them."""
+    """The model's chat format, and its template's variables for calls that do not set them."""
 
+    chat_format: str = formats.AUTO
     chat_template_kwargs: dict[str, JsonValue] = {}
+
+    @field_validator("chat_format")
+    @classmethod
+    def _check_format(cls, name: str) -> str:
+        if name not in formats.NAMES:
+            raise ValueError(f"it must be one of {', '.join(formats.NAMES)}")
+        return name
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -131,10 +140,14 @@ class Config(_Table):
 
     @field_validator("backend")
     @classmethod
-    def _takes_variables(cls, backend: BackendSettings, info: ValidationInfo) -> BackendSettings:
+    def _takes_model_options(
+        cls, backend: BackendSettings, info: ValidationInfo
+    ) -> BackendSettings:
         options = info.data.get("model_options") or ModelOptions()
         if options.chat_template_kwargs and not backend.capabilities.takes_template_kwargs:
             raise ValueError(f"{backend.kind} cannot honour model_options.chat_template_kwargs")
+        if options.chat_format != formats.AUTO and not backend.capabilities.chooses_chat_format:
+            raise ValueError(f"{backend.kind} cannot honour model_options.chat_format")
         return backend
 
     @property

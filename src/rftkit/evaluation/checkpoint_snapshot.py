@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rftkit.backends import Checkpoints
 from rftkit.backends.checkpoints import DamagedCheckpoint
-from rftkit.backends.integrity import ADAPTER_FILES
+from rftkit.backends.integrity import ADAPTER_FILES, TEMPLATE_FILE
 from rftkit.config.prompts import recorded_options
 from rftkit.errors import UsageError
 from rftkit.records import Eval, Json, Step
@@ -92,6 +92,8 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
         raise UsageError(f"{error.problem} Put back a whole copy{way_back}.") from None
     for name in ADAPTER_FILES:
         shutil.copyfile(folder / name, copy / name)
+    if (folder / TEMPLATE_FILE).is_file():
+        shutil.copy(folder / TEMPLATE_FILE, copy)
     shape = json.loads((copy / ADAPTER_FILES[0]).read_bytes())
     return CheckpointSnapshot(
         copy,

@@ -9,10 +9,21 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from rftkit.chat import hermes, role_fixes
-from rftkit.chat.formats import BadRequest, chat_format_for, for_template
+from rftkit.chat import role_fixes
+from rftkit.chat.formats import (
+    AUTO,
+    FIRST_RELEASE,
+    BadRequest,
+    ChatFormat,
+    for_template,
+    tools_in_prompt,
+)
+from rftkit.chat.templates import chat_template_for
 from rftkit.errors import RunError
 from rftkit.records import Json
+from rftkit.runtime.options import RequestOptions
+
+TEMPLATES = Path(__file__).with_name("templates")
 
 _PromptBuilder = Callable[[list[Json], list[Json] | None], list[int]]
 _TEMPLATE_ERRORS = (BadRequest, TemplateError, TypeError)
@@ -25,38 +36,45 @@ _TOOL_ROUND: list[Json] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "r", "tool_call_id": _CALL["id"]},
 ]
-_PROBES = [(_OPENING, None), (_OPENING[1:], _TOOLS), (_OPENING + _TOOL_ROUND, _TOOLS)]
+_DEVELOPER: list[Json] = [{"role": "developer", "content": "s"}, _OPENING[1]]
+_PROBES = [
+    (_OPENING, None),
+    (_DEVELOPER, None),
+    (_OPENING[1:], _TOOLS),
+    (_OPENING + _TOOL_ROUND, _TOOLS),
+]
 
 
-def training_template(
-    tokenizer: Any, embedded: bool, variables: Json | None = None, joins: bool = False
-) -> str | None:
+def training_template(tokenizer: Any, embedded: bool, requests: RequestOptions) -> str | None:
     """A Jinja template that gives training's prompts, or None if the model's own does.
 
-    `embedded` says whose server built them, `variables` are the run's `chat_template_kwargs`, and
-    `joins` is whether it joined messages. Each candidate is tried against training's own code.
+    `embedded` says whose server built them. Each candidate is tried against training's own code.
     """
-    given, original = variables or {}, tokenizer.get_chat_template()
-    server: _PromptBuilder = partial(_vllm_prompt, tokenizer, given)
-    if embedded:
-        server = partial(chat_format_for(tokenizer).prompt, variables=given)
-    needed = [join for join in role_fixes.ALL_FIXES if joins and _needs(server, join)]
+    given, original = requests.template_kwargs, tokenizer.get_chat_template()
+    trained = chat_template_for(tokenizer, requests.chat_format)
+    # With no format on record, the runtime asked the server what its template does with tools.
+    is_known = embedded or requests.chat_format not in (AUTO, FIRST_RELEASE)
+    chat_format = trained.format if is_known else None
+    server: _PromptBuilder = partial(trained.prompt, variables=given)
+    if not embedded:
+        server = partial(_vllm_prompt, tokenizer, chat_format, given)
+    needed = [fix for fix in role_fixes.ALL_FIXES if requests.fix_roles and _needs(server, fix)]
     # The embedded server writes tools out by itself. For another, the runtime does so first.
-    writes_tools = not embedded and _drops_tools(tokenizer)
+    writes_tools = not embedded and (
+        chat_format.in_prompt if chat_format else _drops_tools(tokenizer)
+    )
     expected = []
     for messages, tools in _PROBES:
-        sent = (
-            (hermes.tools_in_prompt(messages, tools), None) if writes_tools else (messages, tools)
-        )
+        read = _OPENING if messages is _DEVELOPER else messages  # as the runtime reads that role
+        sent = (tools_in_prompt(read, tools), None) if writes_tools else (read, tools)
         with suppress(*_TEMPLATE_ERRORS):  # Then no agent trained on the like.
             expected.append((messages, tools, server(role_fixes.apply(sent[0], needed), sent[1])))
 
     defaults = "".join(
         _setting(k, f"{k} if {k} is defined else {_literal(v)}") for k, v in given.items()
     )
-    joiner = _setting("rft_joins", _literal(needed)) + _text_of("joining.jinja") if needed else ""
-    for rewriter in _rewriters():
-        template = defaults + (joiner + rewriter if embedded else rewriter + joiner) + original
+    for rewriter in _rewriters(chat_format, needed, embedded):
+        template = defaults + rewriter + original
         with suppress(*_TEMPLATE_ERRORS):
             if all(_ids(tokenizer, chat, tools, template) == ids for chat, tools, ids in expected):
                 return None if template == original else template
@@ -83,9 +101,15 @@ def _drops_tools(tokenizer: Any) -> bool:
 
 
 def _vllm_prompt(
-    tokenizer: Any, variables: Json, messages: list[Json], tools: list[Json] | None
+    tokenizer: Any,
+    chat_format: ChatFormat | None,
+    variables: Json,
+    messages: list[Json],
+    tools: list[Json] | None,
 ) -> list[int]:
-    return _ids(tokenizer, list(map(for_template, messages)), tools, None, **variables)
+    messages = list(map(for_template, messages))
+    messages = chat_format.adapted(messages) if chat_format else messages
+    return _ids(tokenizer, messages, tools, None, **variables)
 
 
 def _ids(
@@ -101,24 +125,25 @@ def _literal(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _text_of(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
-
-
 def _setting(name: str, expression: str) -> str:
     return f"{{%- set {name} = {expression} %}}\n"
 
 
-def _rewriters() -> Iterator[str]:
-    """Each way to write tools or a system message as text, beginning with none."""
-    yield ""
-    before, _, after = hermes.tools_in_prompt([], [{}])[0]["content"].partition("{}")
-    for tools_as_text, system_as_user in ((True, False), (False, True), (True, True)):
-        settings = {
-            "tools_as_text": tools_as_text,
-            "system_as_user": system_as_user,
-            "before_tools": before,
-            "after_tools": after,
-        }
-        lines = [_setting(f"rft_{key}", _literal(value)) for key, value in settings.items()]
-        yield "".join([*lines, _text_of("chat_template.jinja")])
+def _rewriters(chat_format: ChatFormat | None, fixes: list[str], embedded: bool) -> Iterator[str]:
+    """Each way to rewrite the messages that may be training's, beginning with the least."""
+    thinking = chat_format and chat_format.thinking
+    thought_in = chat_format.thought_in if chat_format else "field"
+    if not fixes and thought_in == "field":
+        yield ""
+    before, _, after = tools_in_prompt([], [{}])[0]["content"].partition("{}")
+    fixer = _step("role_fixes", fixes=fixes) if fixes else ""
+    markers = [thinking.open, thinking.close] if thinking else []
+    last = _step("last", thought_in=thought_in, thought_markers=markers)
+    for tools in ("", _step("tools_as_text", before_tools=before, after_tools=after)):
+        for system in ("", _step("system_as_user")):
+            yield _step("first") + (fixer + tools if embedded else tools + fixer) + system + last
+
+
+def _step(name: str, **settings: object) -> str:
+    lines = (_setting(f"rft_{key}", _literal(value)) for key, value in settings.items())
+    return "".join(lines) + (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.checkpoint_snapshot import checkpoint_snapshot
-from rftkit.export.model_card import model_card
 
 
 def export_model(
@@ -17,16 +16,9 @@ def export_model(
     with checkpoint_snapshot(run_dir, step) as model, _new_folder(output) as folder:
         say(f"Exporting {model.base_model} as it was after step {model.step}.")
         # Importing transformers takes seconds, which a wrong step or folder should not wait for.
-        from rftkit.export.weights import save_merged, save_tokenizer
+        from rftkit.export.contents import write_contents
 
-        rewritten = save_tokenizer(model, folder)
-        if merged_as:
-            save_merged(model, merged_as, folder)
-        else:
-            for path in model.adapter.iterdir():
-                shutil.copyfile(path, folder / path.name)
-        card = model_card(model, merged_as is not None, rewritten)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        write_contents(model, merged_as, folder)
 
 
 @contextmanager

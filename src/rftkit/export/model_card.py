@@ -2,7 +2,10 @@
 
 import json
 import re
+import shlex
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
 from rftkit.rollouts.describe import describe_eval
@@ -14,8 +17,18 @@ _REWRITTEN = (
 )
 
 
-def model_card(model: CheckpointSnapshot, merged: bool, rewritten: bool) -> str:
-    """The card as Markdown. `rewritten` says that the chat template is not the base model's."""
+class Usage(NamedTuple):
+    """What an export's user must know. `rewritten` says that the template is not the base's."""
+
+    merged: bool
+    rewritten: bool
+    multimodal: bool
+    vllm_flags: dict[str, str]
+
+
+def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
+    """The card as Markdown."""
+    merged, flags = usage.merged, shlex.join(chain(*usage.vllm_flags.items()))
     updates = model.steps[-1].policy_step if model.steps else 0
     local = Path(model.base_model).is_absolute()
     base = Path(model.base_model).name if local else model.base_model
@@ -37,8 +50,9 @@ def model_card(model: CheckpointSnapshot, merged: bool, rewritten: bool) -> str:
         f"{model.step} steps of reinforcement learning ({updates} updates) for one agent. "
         "It expects that agent's prompts and tools. The base model's licence applies.",
         "## Use",
-        _usage(merged),
-        _REWRITTEN if rewritten else "The chat template is the base model's own.",
+        _sample(usage, base),
+        _REWRITTEN if usage.rewritten else "The chat template is the base model's own.",
+        f"vLLM reads its replies with `--enable-auto-tool-choice {flags}`.",
         "## Validation",
         "\n".join(["| After step | Result |", "|---|---|", *results]),
         "The last row is this model. If it was chosen as the best on these tasks, expect a little "
@@ -51,10 +65,14 @@ def model_card(model: CheckpointSnapshot, merged: bool, rewritten: bool) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _usage(merged: bool) -> str:
-    if merged:
-        imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
-        load = "AutoModelForCausalLM.from_pretrained(folder)"
+def _sample(usage: Usage, base: str) -> str:
+    loader = "AutoModelForImageTextToText" if usage.multimodal else "AutoModelForCausalLM"
+    if usage.merged:
+        imports = f"from transformers import {loader}, AutoTokenizer"
+        load = f"{loader}.from_pretrained(folder)"
+    elif usage.multimodal:
+        imports = f"from peft import PeftModel\nfrom transformers import {loader}, AutoTokenizer"
+        load = f"PeftModel.from_pretrained({loader}.from_pretrained({base!r}), folder)"
     else:
         imports = (
             "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"

@@ -38,7 +38,7 @@ async def serve_trained(
 
     async def serve(backend: Backend) -> None:
         try:
-            serving = await backend.start()
+            serving = await backend.start(model.requests.chat_format)
             upstream = Upstream(serving.base_url, serving.api_key)
             endpoint = Endpoint(name, serving.policy.model, upstream, key, defaults, model.requests)
             async with endpoint.serving(listening.Listener(bound, tls)):

@@ -1,41 +1,103 @@
-"""The parts of a model's export that need transformers: the tokenizer, and merged weights."""
+"""Writes a checkpoint's weights under the names that the base model was published with."""
 
+import json
+import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
-from transformers import AutoTokenizer
-from transformers.utils.logging import disable_progress_bar
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.modeling_utils import load_state_dict
+from transformers.pytorch_utils import Conv1D
+from transformers.utils.hub import cached_file
 
-from rftkit.backends.pretrained import loading
-from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
-from rftkit.export.chat_template import training_template
+from rftkit.backends.embedded.model.architecture import shapes_of, target_modules, without_weights
+from rftkit.backends.embedded.model.peft_adapters import Factors, keys_of, read_adapter, unnested
+from rftkit.backends.integrity import ADAPTER_FILES
+from rftkit.errors import RunError
+from rftkit.export.base_files import update_json
 
-_ADVICE = "It must be where it was in training."
-
-
-def save_tokenizer(model: CheckpointSnapshot, folder: Path) -> bool:
-    """Save it with training's chat template, and return whether that differs from the model's."""
-    with loading("the base model", model.base_model, _ADVICE):
-        tokenizer: Any = AutoTokenizer.from_pretrained(model.base_model)
-    variables, joins = model.requests.template_kwargs, model.requests.fix_roles
-    if template := training_template(tokenizer, model.embedded, variables, joins):
-        tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-    return template is not None
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ROUNDED = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def save_merged(model: CheckpointSnapshot, dtype: str, folder: Path) -> None:
-    import torch
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM
+def save_adapter(adapter: Path, config: Any, folder: Path) -> None:
+    """Copy it. 0.1.0 named the layers of some multimodal models as if they had no wrapper."""
+    for name in ADAPTER_FILES:
+        shutil.copyfile(adapter / name, folder / name)
+    layers = target_modules(without_weights(config))
+    names = {unnested(key): key for layer in layers for key in keys_of(layer)}
+    weights = load_file(adapter / ADAPTER_FILES[1])
+    if not weights.keys() <= set(names.values()):
+        renamed = {names[unnested(k)]: w for k, w in weights.items() if unnested(k) in names}
+        _save(renamed, folder / ADAPTER_FILES[1])
+        update_json(folder / ADAPTER_FILES[0], {"target_modules": list(layers)})
 
-    disable_progress_bar()
-    # Added in float32 whatever is saved, so that the sum is rounded once at most.
-    with loading("the adapter with its base model", model.base_model, _ADVICE):
-        base = AutoModelForCausalLM.from_pretrained(model.base_model, dtype=torch.float32)
-        adapted: Any = PeftModel.from_pretrained(base, model.adapter, torch_device="cpu")
+
+def save_merged(adapter: Path, base: str, config: Any, dtype: torch.dtype, folder: Path) -> None:
+    """Add the adapter into the base model's files, one at a time, and keep all else in them."""
+    model = without_weights(config)
+    layers, names = target_modules(model), model.state_dict()
+    waiting = read_adapter(adapter, shapes_of(layers))
+    conversions = get_model_conversion_mapping(model)
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    index, files = _weight_files(base)
+    size = 0
+    for file in files:
+        weights = load_state_dict(str(cached_file(base, file)))
+        for key, weight in weights.items():
+            loaded_as, _ = rename_source_key(key, renamings, [], model.base_model_prefix, names)
+            layer, _, kind = loaded_as.rpartition(".")
+            if weight.dtype in _ROUNDED:
+                if kind == "weight" and layer in waiting:
+                    weight = _merged(weight, waiting.pop(layer), layers[layer])
+                # A copy, since safetensors refuses tied weights, which a .bin file may hold.
+                weights[key] = weight.to(dtype, copy=True).contiguous()
+            size += weights[key].nbytes
+        _save(weights, folder / file)
+    if waiting:
+        raise RunError(
+            f"The files of {base} hold {min(waiting)} quantised or fused with another layer, so "
+            "the adapter cannot be added in. Export with --format adapter, or start from a copy of "
+            "the model that is not quantised."
+        )
+    if index:
+        shutil.copyfile(index, folder / index.name)
+        metadata = json.loads(index.read_bytes()).get("metadata") or {}
+        update_json(folder / index.name, {"metadata": metadata | {"total_size": size}})
+
+
+def _weight_files(base: str) -> tuple[Path | None, list[str]]:
+    """The index if there is one, and the files that transformers would load."""
+    for name in _WEIGHT_FILES:
+        if _find(base, name):
+            return None, [name]
+        if index := _find(base, f"{name}.index.json"):
+            shards = json.loads(index.read_bytes())["weight_map"].values()
+            return index, sorted({Path(shard).name for shard in shards})
+    raise RunError(f"{base} has no weights. It must be as it was in training.")
+
+
+def _find(base: str, name: str) -> Path | None:
+    found = cached_file(base, name, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+def _merged(weight: Tensor, factors: Factors, layer: Any) -> Tensor:
+    """The sum in float32, whatever is saved, so that it is rounded once at most."""
+    change = factors.b.float() @ factors.a.float() * factors.scale
+    return weight.float() + (change.T if isinstance(layer, Conv1D) else change)
+
+
+def _save(weights: dict[str, Tensor], path: Path) -> None:
+    if path.suffix == ".bin":
+        torch.save(weights, path)
+        return
     try:
-        adapted.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(folder)
+        save_file(weights, path, {"format": "pt"})
     except SafetensorError as error:  # how it reports a full disk
         raise OSError(str(error)) from error

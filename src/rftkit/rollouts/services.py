@@ -34,6 +34,7 @@ class Services:
     judge: Judge | None
     policy: Policy
     warnings: list[str]
+    chat_format: str
 
     def take_alarms(self) -> list[Alarm]:
         """The runtime's warnings about the agent's requests since this was last called."""
@@ -54,6 +55,7 @@ async def start_services(
     `requests` are the options that a run began with, and by default those of a new run.
     """
     warnings: list[str] = []
+    requests = requests or request_options(config.model_dump(), PROMPT_FORMAT, None)
     dispatcher = create_dispatcher(config.agent, root=config.root, agent=agent)
     judge = Judge(config.judge, config.train.seed) if config.judge else None
     runtime = Runtime(
@@ -64,7 +66,7 @@ async def start_services(
         tls_cert=config.path(config.runtime.tls_cert),
         tls_key=config.path(config.runtime.tls_key),
         tools="native" if backend.capabilities.shows_tools else "auto",
-        requests=requests or request_options(config.model_dump(), PROMPT_FORMAT, None),
+        requests=requests,
         warn=warnings.append,
     )
     async with AsyncExitStack() as stack:
@@ -72,14 +74,17 @@ async def start_services(
         await stack.enter_async_context(runtime)
         stack.push_async_callback(dispatcher.close)
         # Together, so that a mistake in the agent does not wait for the model to load.
-        starts: list[Any] = [backend.start(), dispatcher.start(runtime.url)]
+        starts: list[Any] = [backend.start(requests.chat_format), dispatcher.start(runtime.url)]
         if judge:
             starts.append(judge.start())
         serving: Serving = (await all_of(starts))[0]
-        runtime.set_upstream(serving.base_url, serving.api_key, serving.is_ours)
+        runtime.set_upstream(
+            serving.base_url, serving.api_key, serving.is_ours, serving.chat_format
+        )
         settings = _within_the_tunnel(config.agent, runtime.url, warnings.append)
         executor = Executor(runtime, store, dispatcher, settings, config.rules)
-        yield Services(backend, runtime, executor, judge, serving.policy, warnings)
+        chosen = serving.chat_format.name if serving.chat_format else requests.chat_format
+        yield Services(backend, runtime, executor, judge, serving.policy, warnings, chosen)
 
 
 def _within_the_tunnel(

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from rftkit.chat import hermes
+from rftkit.chat import formats
+from rftkit.chat.messages import is_well_formed, new_call_id, unquoted
 from rftkit.records import Json
 from rftkit.runtime.apis import to_chat
 from rftkit.runtime.apis.chat_request import ChatRequest
@@ -14,12 +15,12 @@ def assistant_message(sample: Sample, parse_calls: bool, one_call: bool = False)
 
     With `one_call`, those after the first are left out, as vLLM leaves them out.
     """
-    content, calls = sample.content, sample.tool_calls
-    if broken := [call for call in calls if not hermes.is_well_formed(call)]:
-        content = hermes.as_text(to_chat.assistant(content, broken))["content"]
+    content, calls = sample.content, list(map(unquoted, sample.tool_calls))
+    if broken := [call for call in calls if not is_well_formed(call)]:
+        content = formats.as_text(to_chat.assistant(content, broken))["content"]
     calls = [_runnable(call) for call in calls if call not in broken]
     if parse_calls and content and not calls:
-        content, calls = hermes.parse_tool_calls(content)
+        content, calls = formats.calls_in_text(content)
     content = content or (None if calls else "")
     return to_chat.assistant(content, calls[:1] if one_call else calls, sample.reasoning)
 
@@ -54,4 +55,4 @@ def with_asked_logprobs(response: Json, sample: Sample, request: ChatRequest) ->
 
 def _runnable(call: Json) -> Json:
     name, arguments = call["function"]["name"], call["function"]["arguments"]
-    return to_chat.tool_call(call["id"] or hermes.new_call_id(), name, arguments)
+    return to_chat.tool_call(call["id"] or new_call_id(), name, arguments)

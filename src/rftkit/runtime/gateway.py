@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from rftkit.chat.formats import ChatFormat
 from rftkit.errors import RunError
 from rftkit.records import Cause, Failure, Json
 from rftkit.runtime import errors, tools
@@ -51,9 +52,17 @@ class Gateway:
         self._upstreams = contextlib.AsyncExitStack()
         self.baseline: Baseline | None = None
 
-    def set_upstream(self, upstream: Upstream, mode: tools.ToolMode, handles_schemas: bool) -> None:
+    def set_upstream(
+        self,
+        upstream: Upstream,
+        mode: tools.ToolMode,
+        handles_schemas: bool,
+        chat_format: ChatFormat | None,
+    ) -> None:
         self._upstreams.push_async_callback(upstream.close)
-        self._server = ModelServer(upstream, mode, handles_schemas, self._options, self._warn)
+        self._server = ModelServer(
+            upstream, mode, handles_schemas, self._options, self._warn, chat_format
+        )
 
     async def close(self) -> None:
         await self._upstreams.aclose()

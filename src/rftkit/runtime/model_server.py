@@ -1,6 +1,7 @@
 """Samples the reply to a chat request, making up for what the model server cannot do."""
 
 from rftkit.chat import json_schema
+from rftkit.chat.formats import FIRST_RELEASE, ChatFormat, unread_thinking
 from rftkit.records import Json
 from rftkit.runtime import tools
 from rftkit.runtime.apis.chat_request import ChatRequest
@@ -14,6 +15,11 @@ from rftkit.runtime.upstream import Upstream
 _NOT_STRICT = (
     "A tool's `strict` is not enforced: the model's template has no place for tools, so the server "
     "never sees their schemas. Check a call's arguments in the agent."
+)
+_THINKING_IN_CONTENT = (
+    "The model server leaves thinking in the reply's content, where a call that was only drafted "
+    "may be run. Start vLLM with --reasoning-parser %s, or turn thinking off with "
+    "model_options.chat_template_kwargs = { enable_thinking = false }."
 )
 
 
@@ -30,8 +36,13 @@ class ModelServer:
         handles_schemas: bool,
         options: RequestOptions,
         warn: Warn,
+        chat_format: ChatFormat | None = None,
     ) -> None:
         self.upstream = upstream
+        # Our own servers apply the format themselves.
+        self._format = None if handles_schemas else chat_format
+        if self._format and mode == "auto":
+            mode = "prompt" if self._format.in_prompt else "native"
         self._template = TemplateProbe(upstream, mode, options.template_kwargs)
         self._handles_schemas, self._options, self._warn = handles_schemas, options, warn
 
@@ -64,6 +75,8 @@ class ModelServer:
             body = tools.with_tools_in_prompt(body)
         if self._options.fix_roles:
             body = await self._template.fix_roles(body)
+        if self._format:
+            body = {**body, "messages": self._format.adapted(body["messages"])}
         parse_calls = in_prompt and choice != "none"
         if choice == "auto" and "response_format" in body and not self._handles_schemas:
             # vLLM holds the first token to the schema, which rules out a call. So the model first
@@ -87,6 +100,9 @@ class ModelServer:
             sample = await self.upstream.sample(reduced, key)
         if dropped:
             self._warn(json_schema.partly_enforced(dropped))
+        may_parse = not self._handles_schemas and self._options.chat_format != FIRST_RELEASE
+        if may_parse and not sample.reasoning and (parser := unread_thinking(sample.content)):
+            self._warn(_THINKING_IN_CONTENT % parser)
         for warning in sample.warnings:
             self._warn(warning)
         return sample

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from rftkit.chat.formats import AUTO
 from rftkit.records import Json
 from rftkit.runtime.apis import Api, to_chat
 from rftkit.runtime.apis.chat_request import ChatRequest
@@ -32,12 +33,14 @@ class RequestOptions:
     """How one run turns requests into prompts, which stays the same for its whole life.
 
     `template_kwargs` are its defaults, and `fix_roles` allows `chat.role_fixes`. `ignored` has the
-    fields that it cannot apply, by dotted name, each with the reason.
+    fields that it cannot apply, by dotted name, each with the reason. `chat_format` is the name
+    that its backend starts with.
     """
 
     template_kwargs: Json = field(default_factory=dict)
     fix_roles: bool = True
     ignored: Mapping[str, str] = field(default_factory=dict)
+    chat_format: str = AUTO
 
     def parse(self, api: Api, body: Json, warn: Warn) -> ChatRequest:
         """Raises `ApiError` for a field that cannot be honoured."""

@@ -6,6 +6,7 @@ import re
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, get_args
 
+from rftkit.chat.formats import ChatFormat
 from rftkit.errors import UsageError
 from rftkit.keys import read_key
 from rftkit.records import Failure, Policy, Rollout, Sampling, Slot
@@ -100,11 +101,17 @@ class Runtime:
         return self._metrics.late_calls
 
     def set_upstream(
-        self, base_url: str, api_key: str | None = None, handles_schemas: bool = False
+        self,
+        base_url: str,
+        api_key: str | None = None,
+        handles_schemas: bool = False,
+        chat_format: ChatFormat | None = None,
     ) -> None:
         """Sample from the server at `base_url`, which ends in /v1. See `ModelServer`."""
         base_url = listening.checked_url(base_url, "The model server's URL")
-        self._gateway.set_upstream(Upstream(base_url, api_key), self._tools, handles_schemas)
+        self._gateway.set_upstream(
+            Upstream(base_url, api_key), self._tools, handles_schemas, chat_format
+        )
 
     def set_baseline(self, model: Baseline) -> None:
         """Answer from `model` from now on. Its turns hold no tokens, so none can be trained."""

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from rftkit.backends import Backend, Serving, Update
 from rftkit.backends.protocol import sampled_tokens
+from rftkit.chat.formats import AUTO
 from rftkit.console import Progress
 from rftkit.errors import UsageError
 from rftkit.records import Comparison, Policy
@@ -26,8 +27,8 @@ class IdempotentBackend:
         self._trained: set[str] = set()
         self._owed: list[Comparison] = []
 
-    async def start(self) -> Serving:
-        serving = await self._backend.start()
+    async def start(self, chat_format: str = AUTO) -> Serving:
+        serving = await self._backend.start(chat_format)
         if serving.policy.step == self._step:
             return serving
         sent = self._store.run().get("last_batch", {})

@@ -4,17 +4,20 @@ from rftkit.backends import Checkpoints
 from rftkit.backends.checkpoints import DamagedCheckpoint
 from rftkit.backends.integrity import ADAPTER_FILES, MANIFEST, damage
 from rftkit.backends.kinds import KINDS
-from rftkit.config.prompts import PROMPT_FORMAT
-from rftkit.config.schema import Config
+from rftkit.config.prompts import PROMPT_FORMAT, request_options
+from rftkit.config.schema import Config, ModelOptions
 from rftkit.errors import UsageError
 from rftkit.records import Json
 from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts.reuse import reusable
+from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
 from rftkit.store.run_status import best_kept
 from rftkit.tasks import TaskSet
 
-_VARIABLES = "model_options.chat_template_kwargs"
+
+def _named(options: ModelOptions) -> Json:
+    return {f"model_options.{key}": value for key, value in options.model_dump().items()}
 
 
 def identity(config: Config, tasks: TaskSet) -> Json:
@@ -22,7 +25,7 @@ def identity(config: Config, tasks: TaskSet) -> Json:
     fixed = {"seed", "group_size", "lora_rank", "lora_alpha", "init_adapter"}
     train = {f"train.{k}": v for k, v in config.train.model_dump(include=fixed).items()}
     backend = KINDS[config.backend.kind].checkpoints
-    model = {"model": config.model, _VARIABLES: config.model_options.chat_template_kwargs}
+    model = {"model": config.model, **_named(config.model_options)}
     return {**model, "tasks": tasks.fingerprint, "backend.kind": backend, **train}
 
 
@@ -60,11 +63,12 @@ def _check_best(checkpoints: Checkpoints, step: int) -> None:
         ) from None
 
 
-def prompt_format(store: Store, config: Config) -> int:
-    """The version of the prompts that the run began with. 0.1.0 recorded none."""
-    record = store.run()
+def run_prompts(store: Store, config: Config) -> tuple[int, RequestOptions]:
+    """The version of the prompts that the run began with, and its options. 0.1.0 recorded none."""
+    record, tables = store.run(), config.model_dump(mode="json")
     has_begun = "identity" in record and _has_results(store, config.rules)
-    return int(record.get("prompt_format", 1)) if has_begun else PROMPT_FORMAT
+    version = int(record.get("prompt_format", 1)) if has_begun else PROMPT_FORMAT
+    return version, request_options(tables, version, store if has_begun else None)
 
 
 def _check_init_adapter(config: Config) -> None:
@@ -97,7 +101,7 @@ def _refuse_changes(store: Store, wanted: Json, rules: RewardRules) -> None:
         "the tasks have changed"
         if key == "tasks"
         else f"{key} was {old!r} and is now {wanted[key]!r}"
-        for key, old in {_VARIABLES: {}, **recorded}.items()
+        for key, old in {**_named(ModelOptions()), **recorded}.items()
         if old != wanted[key]
     ]
     if changes:

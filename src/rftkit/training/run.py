@@ -11,7 +11,6 @@ from typing import Any
 from rftkit.backends import Backend
 from rftkit.concurrency import first_of
 from rftkit.config.loading import ConfigSource, load_config, run_folder
-from rftkit.config.prompts import request_options
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
@@ -27,7 +26,7 @@ from rftkit.training.loop import Loop
 from rftkit.training.mirror.sync import mirrored, restore
 from rftkit.training.reporting.summary import Summary
 from rftkit.training.reporting.trackers import require_trackers
-from rftkit.training.resume import identity, prompt_format, rewind
+from rftkit.training.resume import identity, rewind, run_prompts
 from rftkit.training.status import set_status
 
 
@@ -71,15 +70,17 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
             await discard_misses(store)  # 0.1.0 would have retried some, and misnamed others
         backend = IdempotentBackend(backend, store, rewind(store, config, tasks), progress)
         _announce(config, tasks, store, backend, progress)
-        stored, prompts = _as_stored(config.model_dump(mode="json")), prompt_format(store, config)
-        requests = request_options(stored, prompts, store)
+        prompts, requests = run_prompts(store, config)
         async with (
             mirrored(url, store, progress.warn) if url else nullcontext() as mirror,
             _status_kept(store),
             start_services(config, store, backend, agent, requests) as services,
         ):
             await store.set_run(
-                identity=identity(config, tasks), config=stored, prompt_format=prompts
+                identity=identity(config, tasks),
+                config=_as_stored(config.model_dump(mode="json")),
+                prompt_format=prompts,
+                chat_format=services.chat_format,
             )
             loop = Loop(config, tasks, store, services, progress, mirror)
             # Agents would go on retrying reports that cannot be stored, and hide why.

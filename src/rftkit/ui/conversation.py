@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import compress, count
 from operator import ne
 
-from rftkit.chat import hermes
+from rftkit.chat import formats
 from rftkit.records import Json, Status, Trajectory, Turn
 from rftkit.rewards.rules import RewardRules
 from rftkit.store.sequences import continued
@@ -69,7 +69,7 @@ def conversation(turns: Sequence[Turn]) -> list[Json]:
                 "messages": [part for message in messages[kept:] for part in _parts(message)],
                 "tools": [] if kept and tools == turns[parent].request.get("tools") else tools,
                 "reply": _parts(reply)[0],
-                "malformed": hermes.has_malformed_call(reply),
+                "malformed": formats.has_malformed_call(reply),
                 "finish_reason": turn.finish_reason,
                 "tokens": len(turn.token_ids),
                 "seconds": turn.ended_at - turn.started_at,
@@ -94,20 +94,16 @@ def _why_split(parent: Turn, kept: int, whole: bool) -> str | None:
 
 def _comparable(message: Json) -> tuple[str, str]:
     """The same for a reply and for its echo in a later request, with native tools or not."""
-    return message["role"], hermes.tools_in_prompt([message], None)[0]["content"].strip()
+    return message["role"], formats.tools_in_prompt([message], None)[0]["content"].strip()
 
 
 def _parts(message: Json) -> list[Json]:
     """One message, or the several tool results that were written into it as text."""
-    role, text = message["role"], as_text(message.get("content") or "")
-    results: list[Json] = []
-    position = 0
-    while role == "user" and (result := hermes.RESULT.match(text, position)):
-        results.append({"role": "tool", "text": result[1], "calls": []})
-        position = result.end()
-    if results and position == len(text):
+    texts, text = formats.split_results(message)
+    results: list[Json] = [{"role": "tool", "text": each, "calls": []} for each in texts]
+    if results and not text:
         return results
-    rest = {"role": role, "text": text[position:], "reasoning": message.get("reasoning")}
+    rest = {"role": message["role"], "text": text, "reasoning": message.get("reasoning")}
     return [*results, {**rest, "calls": _calls(message)}]
 
 

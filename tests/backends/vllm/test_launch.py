@@ -18,8 +18,9 @@ from rftkit.backends.vllm.client import Client
 from rftkit.errors import RunError, UsageError
 from tests.backends.contract import RATE, a_batch, same_weights, started, weights_of
 from tests.support import ROOT
-from tests.support.backends import served
+from tests.support.backends import save_adapter, served
 from tests.support.dispatch import is_gone
+from tests.support.real_templates import source_of
 from tests.support.runtime import until
 
 
@@ -92,11 +93,13 @@ async def test_one_that_ignores_sigterm_ends_when_its_starter_is_killed(program,
     starter = """
 import asyncio, pathlib, sys, types
 from rftkit.backends import BackendSettings, LearnerSettings
+from rftkit.backends.starting_point import StartingPoint
 from rftkit.backends.vllm.launch import ManagedServer
 settings = BackendSettings(kind="vllm", command=sys.argv[1:])
-server = ManagedServer("model", settings, LearnerSettings(), pathlib.Path())
+server = ManagedServer(settings, pathlib.Path())
 plan = types.SimpleNamespace(window=99)
-asyncio.run(server.start(types.SimpleNamespace(learner=plan, share=None, sleep_mode=False)))
+split = types.SimpleNamespace(learner=plan, share=None, sleep_mode=False)
+asyncio.run(server.start(split, StartingPoint("model", LearnerSettings()), {}))
 """
     command = [sys.executable, "-c", starter, *program, "--hang"]
     with psutil.Popen(command, cwd=tmp_path) as process:
@@ -181,3 +184,17 @@ async def test_one_that_cannot_sleep_is_refused_before_any_rollout(create, monke
     with pytest.raises(UsageError, match=r"404 to /sleep.*does not fit beside the learner"):
         async with started(create("--sleepless")):
             pass
+
+
+async def test_it_gets_the_parsers_rank_and_template_of_what_the_run_starts_from(
+    program, llama, tmp_path
+):
+    folder = save_adapter(llama, tmp_path / "adapter", r=40)
+    Path(folder, "chat_template.jinja").write_text(template := source_of("qwen3_5_think"))
+    settings = BackendSettings(kind="vllm", command=[*program, "--polite"], device="cpu")
+    async with started(vllm.create(folder, settings, LearnerSettings(), tmp_path)) as server:
+        words = (await record_of(program))["words"]
+    flags = "--model --max-lora-rank --tool-call-parser --reasoning-parser --chat-template"
+    given = [words[words.index(flag) + 1] for flag in flags.split()]
+    assert given == [llama, "64", "qwen3_xml", "qwen3", template]
+    assert server.serving.chat_format.name == "qwen-xml"

@@ -124,3 +124,11 @@ def test_the_manual_explains_every_code():
     )
     assert sorted(raised) == sorted(listed)
     assert [cause for cause in Cause if f"`{cause.value}`" not in manual] == []
+
+
+async def test_a_reply_that_is_cut_off_while_thinking_names_the_switch(tmp_path, backend, vllm):
+    replies = itertools.cycle([Reply("", reasoning="Let me", finish_reason="length"), SOUND])
+    vllm.respond = lambda request: next(replies)
+    [step] = (await run_with(tmp_path, backend, caller(float))).steps
+    [alarm] = (each for each in step.alarms if each.code == "unfinished_thinking")
+    assert alarm.count == 2 and "{ enable_thinking = false }" in alarm.text

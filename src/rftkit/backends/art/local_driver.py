@@ -12,6 +12,7 @@ from rftkit.backends.art.on_disk import OnDiskDriver, art_folder
 from rftkit.backends.art.patching import replace
 from rftkit.backends.protocol import Serving
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.chat.formats import AUTO
 from rftkit.errors import UsageError
 
 _OPTIMIZER_FILE = "optimizer.pt"
@@ -36,7 +37,7 @@ class LocalDriver(OnDiskDriver):
         backend = LocalBackend(in_process=True, path=str(art_folder(run_dir)))
         super().__init__(backend, model, settings, learner, run_dir, config)
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         shutil.rmtree(self._folder, ignore_errors=True)
         if steps := self._checkpoints.steps():
             for step in steps:
@@ -44,7 +45,7 @@ class LocalDriver(OnDiskDriver):
             if (saved := self._checkpoints.path(steps[-1]) / _OPTIMIZER_FILE).is_file():
                 shutil.copy(saved, self._folder)
         self._patch_art()
-        serving = await super().start()
+        serving = await super().start(chat_format)
         # Without an adapter to compare with, ART's KL reference is the base model.
         if self._learner.init_adapter and self._learner.kl_penalty:
             self._copy_adapter(Path(self._learner.init_adapter), self._folder / "reference")

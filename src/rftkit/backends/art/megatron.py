@@ -24,6 +24,7 @@ from rftkit.backends.art.on_disk import OnDiskDriver, art_folder
 from rftkit.backends.art.patching import overrides
 from rftkit.backends.protocol import Backend, Serving
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.chat.formats import AUTO
 from rftkit.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ class MegatronDriver(OnDiskDriver):
         self._keywords["optimizer_save_interval"] = 1
         self.always_kept = {0}
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         if any(self._checkpoints.steps()) and not self._art_checkpoint(0).is_dir():
             raise UsageError(
                 f"The run cannot go on without Megatron's own state in {self._folder}, which the "
@@ -128,7 +129,7 @@ class MegatronDriver(OnDiskDriver):
                 startup_timeout_s=cluster.startup_timeout_s,
             )
             await self._runtime._start()
-        return await super().start()
+        return await super().start(chat_format)
 
     async def close(self) -> None:
         try:

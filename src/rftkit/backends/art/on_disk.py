@@ -20,6 +20,7 @@ from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.integrity import ADAPTER_FILES
 from rftkit.backends.protocol import Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.chat.formats import AUTO
 from rftkit.errors import UsageError
 from rftkit.records import Comparison
 
@@ -57,12 +58,12 @@ class OnDiskDriver(ArtDriver):
         self._learner, self._checkpoints = learner, Checkpoints(run_dir)
         self._folder = Path(get_model_dir(self._model, str(art_folder(run_dir))))
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         if not self._checkpoints.steps():
             shutil.rmtree(self._folder, ignore_errors=True)
             if self._learner.init_adapter:
                 self._copy_adapter(Path(self._learner.init_adapter), self._art_checkpoint(0))
-        serving = await super().start()
+        serving = await super().start(chat_format)
         self._step = serving.policy.step
         self._save_checkpoint()
         return serving

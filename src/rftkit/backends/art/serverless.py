@@ -21,6 +21,7 @@ from rftkit.backends.kinds import KINDS
 from rftkit.backends.protocol import Backend, Serving, Update, sampled_tokens
 from rftkit.backends.remote import Job, RemoteRecord
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.chat.formats import AUTO
 from rftkit.errors import RftError, RunError, UsageError
 from rftkit.keys import read_key, without_key
 from rftkit.records import Comparison
@@ -59,13 +60,13 @@ class ServerlessDriver(ArtDriver):
                 "kl_penalty_source": "current_learner",
             }
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         # Read only now, since the mirror may have just restored it.
         self._record = RemoteRecord(self._run_dir)
         self._record.save()
         self._model.run_name = self._record.state.name
         async with self._calling("starting", UsageError):
-            serving = await super().start()
+            serving = await super().start(chat_format)
         async with self._calling("finishing the last update"):
             if self._record.state.job:
                 await self._wait_for_job(self._record.state.job)

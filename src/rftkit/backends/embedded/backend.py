@@ -1,6 +1,7 @@
 """The embedded backend as an `art.Backend`: it joins the server, the engine and the learner."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -16,7 +17,7 @@ from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.embedded.learning.batch import Batch
 from rftkit.backends.embedded.learning.learner import Learner
-from rftkit.backends.embedded.loading import load_model
+from rftkit.backends.embedded.loading import load_model, load_template
 from rftkit.backends.embedded.model.devices import is_fault, is_out_of_memory
 from rftkit.backends.embedded.model.memory_plan import MemoryPlan
 from rftkit.backends.embedded.sampling.engine import Engine
@@ -24,8 +25,13 @@ from rftkit.backends.embedded.sampling.grammar import Grammars
 from rftkit.backends.embedded.sampling.server import ChatServer
 from rftkit.backends.protocol import Backend
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.backends.starting_point import StartingPoint
+from rftkit.chat.formats import AUTO, ChatFormat
+from rftkit.chat.templates import ChatTemplate
 from rftkit.errors import RunError, UsageError
 from rftkit.records import Comparison
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -43,6 +49,7 @@ class EmbeddedBackend:
     has_rftkit_server = takes_rftkit_groups = True
     plan: MemoryPlan | None = None
     """To be set before it loads, if the model shares its device."""
+    template: ChatTemplate | None = None
 
     def __init__(self, run_dir: Path, settings: BackendSettings, learner: LearnerSettings) -> None:
         self._checkpoints = Checkpoints(run_dir)
@@ -51,18 +58,28 @@ class EmbeddedBackend:
         self._server: ChatServer | None = None
         self._leases: Counter[int] = Counter()
 
+    def choose_chat_format(self, model: str, name: str) -> ChatFormat:
+        """Read the tokenizer and what the run starts from, before the weights, and only once."""
+        if self.template is None:
+            self.start = StartingPoint.of(model, self._learner_settings, self._checkpoints)
+            self.template = load_template(self.start.base, name, self.start.template)
+            logger.info("%s", self.template.format)
+        return self.template.format
+
     async def register(self, model: Any) -> None:
         self._name: str = model.name
-        await self.load(model.base_model)
+        self.choose_chat_format(model.base_model, AUTO)
+        await self.load()
+        logger.info("%s", self._model.lora.description)
 
-    async def load(self, name: str) -> None:
+    async def load(self) -> None:
         try:
-            await self._call(self._load, name)
+            await self._call(self._load)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             raise UsageError(
-                f"The device ran out of memory while {name} was loading. Stop what "
+                f"The device ran out of memory while {self.start.base} was loading. Stop what "
                 "else is using it, or use a smaller model or another backend.device."
             ) from None
 
@@ -140,11 +157,13 @@ class EmbeddedBackend:
                 raise _failed(error) from None
             raise
 
-    def _load(self, name: str) -> None:
+    def _load(self) -> None:
         disable_progress_bar()
-        self._model = model = load_model(name, self._settings, self._learner_settings, self.plan)
-        self._grammars = Grammars(model.tokenizer, model.vocabulary, model.end_tokens)
-        self._learner = Learner(model, self._checkpoints, self._learner_settings.init_adapter)
+        start = self.start
+        model = load_model(start.base, self._settings, start.learner, self.plan, self.template)
+        self._model = model
+        self._grammars = Grammars(model.template, model.vocabulary, model.end_tokens)
+        self._learner = Learner(model, self._checkpoints, start)
 
     def _train(
         self,

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from rftkit.backends.embedded.cpu.optimize import optimize_lora, optimized_tree
+from rftkit.backends.embedded.model.architecture import auto_class
 from rftkit.backends.embedded.model.blocks import Branch, ForwardBatch
 from rftkit.backends.embedded.model.devices import (
     find_device,
@@ -24,6 +25,8 @@ from rftkit.backends.embedded.model.tree_model import KvCache, TreeModel
 from rftkit.backends.embedded.runners import PlainRunner, TreeRunner
 from rftkit.backends.pretrained import MODEL_ADVICE, loading
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.chat.formats import AUTO
+from rftkit.chat.templates import ChatTemplate, chat_template_for
 from rftkit.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -33,14 +36,25 @@ _PROBE = ([1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 9, 8, 7, 6, 5])
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 
 
-def load_model(
-    name: str, backend: BackendSettings, learner: LearnerSettings, plan: MemoryPlan | None = None
-) -> LoadedModel:
-    """Load a model with a new adapter. Without a `plan`, it makes and logs one for the device."""
+def load_template(name: str, chat_format: str, own: str | None = None) -> ChatTemplate:
+    """A model's tokenizer and chat format. `own` is a chat template to use in place of its own."""
     with loading("the model", name, MODEL_ADVICE):
         tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    tokenizer.chat_template = own or tokenizer.chat_template
     if not tokenizer.chat_template:
         raise UsageError(f"{name} has no chat template. Use an instruction-tuned model.")
+    return chat_template_for(tokenizer, chat_format)
+
+
+def load_model(
+    name: str,
+    backend: BackendSettings,
+    learner: LearnerSettings,
+    plan: MemoryPlan | None = None,
+    template: ChatTemplate | None = None,
+) -> LoadedModel:
+    """Load a model with a new adapter. Without a `plan`, it makes and logs one for the device."""
+    template = template or load_template(name, AUTO)
     planner = None
     if plan is None:
         planner = Planner.of(name, find_device(backend), backend, learner.lora_rank)
@@ -60,14 +74,15 @@ def load_model(
     if planner:
         logger.info("%s", plan)
     ends = model.generation_config.eos_token_id
-    ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+    ends = {*(ends if isinstance(ends, list) else [ends]), template.tokenizer.eos_token_id} - {None}
     vocabulary = model.config.get_text_config().vocab_size
-    return LoadedModel(runner, lora, tokenizer, frozenset(ends), vocabulary, plan)
+    return LoadedModel(runner, lora, template, frozenset(ends), vocabulary, plan)
 
 
 def _load_weights(name: str, learner: LearnerSettings, plan: MemoryPlan) -> tuple[Any, Lora]:
     with loading("the model", name, MODEL_ADVICE):
-        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=plan.device.dtype)
+        loader = auto_class(AutoConfig.from_pretrained(name))
+        model = loader.from_pretrained(name, dtype=plan.device.dtype)
     torch.manual_seed(learner.seed)
     model.to(plan.device.handle)
     # Dropout stays off in training too: the learner must score what the sampler drew.

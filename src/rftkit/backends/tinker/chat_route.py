@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from rftkit.chat import hermes
+from rftkit.chat import formats
 from rftkit.records import Json
 
-_IGNORED = ("stop", "top_logprobs", "chat_template_kwargs")
+_IGNORED = ("stop", "top_logprobs", "chat_template_kwargs", "continue_final_message")
 _NOT_STRICT = (
     "A tool's `strict` is not enforced: Tinker has no grammars. Check a call's arguments in the "
     "agent."
@@ -77,7 +77,7 @@ def _unsupported(body: Json) -> str | None:
 
 def _conversation(messages: list[Json], tools: list[Json] | None, native: bool) -> Json:
     if not native:
-        return {"messages": hermes.tools_in_prompt(messages, tools), "tools": None}
+        return {"messages": formats.tools_in_prompt(messages, tools), "tools": None}
     if tools and messages[0]["role"] != "system":  # without one, ART drops the tools
         messages = [{"role": "system", "content": ""}, *messages]
     # Some formats name the tool in its result.
@@ -94,7 +94,7 @@ def _repair_tool_calls(message: Json, text: str, has_tools: bool) -> None:
     calls = message.get("tool_calls") or []
     if not calls and "<tool_call>" in text:
         # A renderer hides a broken call, and one without tools does not see a good one.
-        message["content"], calls = hermes.parse_tool_calls(text) if has_tools else (text, [])
+        message["content"], calls = formats.calls_in_text(text) if has_tools else (text, [])
     for call in calls:
         if call["id"].startswith("call_"):  # ART counts from 0 in every reply
             call["id"] = f"call_{secrets.token_hex(12)}"

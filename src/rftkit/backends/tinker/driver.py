@@ -13,6 +13,7 @@ from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.protocol import Backend, Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.backends.tinker.backend import NativeBackend, end_session, without_key
+from rftkit.chat.formats import AUTO
 from rftkit.errors import RftError, RunError, UsageError
 from rftkit.records import Comparison, Policy
 
@@ -45,10 +46,10 @@ class TinkerDriver(ArtDriver):
         super().__init__(backend, model, learner, run_dir, capabilities, _internal_config=config)
         self._timeout = settings.timeout
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         async with self._calling("start", UsageError):
             await self._check_model()
-            return await super().start()
+            return await super().start(chat_format)
 
     async def policy(self, step: int) -> Policy:
         return self._policy_at(step)

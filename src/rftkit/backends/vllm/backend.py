@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import shlex
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
@@ -12,6 +14,7 @@ from urllib.parse import urlsplit
 from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.embedded.model.devices import find_device
 from rftkit.backends.embedded.model.memory_plan import Planner
+from rftkit.backends.integrity import TEMPLATE_FILE
 from rftkit.backends.protocol import Backend, Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.backends.vllm.adapters import Adapters
@@ -19,6 +22,8 @@ from rftkit.backends.vllm.client import Client
 from rftkit.backends.vllm.launch import ManagedServer
 from rftkit.backends.vllm.learner import LearnerOnly, needs_rescoring
 from rftkit.backends.vllm.memory_split import MemorySplit, beside_a_running_server, split
+from rftkit.chat.formats import AUTO, FIRST_RELEASE
+from rftkit.chat.templates import ChatTemplate
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import read_key
 from rftkit.records import Comparison, Member, Policy
@@ -55,33 +60,42 @@ class VllmBackend:
         self._server = (
             _external_server(settings.url, settings.timeout)
             if settings.url
-            else ManagedServer(model, settings, learner, run_dir)
+            else ManagedServer(settings, run_dir)
         )
         self._learner = LearnerOnly(run_dir, settings, learner)
-        self._rank = learner.lora_rank
         self._driver = ArtDriver(self._learner, model, learner, run_dir)
         self._adapters: Adapters | None = None
         self._warned = False
 
-    async def start(self) -> Serving:
+    async def start(self, chat_format: str = AUTO) -> Serving:
         try:
-            return await self._start()
+            return await self._start(chat_format)
         except RunError as error:  # a server that fails now is a mistake in the set-up
             raise UsageError(str(error)) from None
 
-    async def _start(self) -> Serving:
+    async def _start(self, name: str) -> Serving:
         server = self._server
+        chosen = await asyncio.to_thread(self._learner.choose_chat_format, self._model, name)
+        start, template = self._learner.start, self._learner.template
+        assert template is not None
+        flags = template.vllm_flags()
         served = 0
         if isinstance(server, Client):  # before the wait for the model
-            served = await server.check_model(self._model, self._settings.max_context)
+            own = f" --chat-template {TEMPLATE_FILE}, from the adapter" * bool(start.template)
+            logger.info(
+                "For this format, the server needs %s%s.", shlex.join(chain(*flags.items())), own
+            )
+            served = await server.check_model(start.base, self._settings.max_context)
         self._split = await asyncio.to_thread(self._split_memory, served)
         logger.info("%s", self._split)
         self._learner.plan = self._split.learner
-        self._step = (await self._driver.start()).policy.step
+        self._step = (await self._driver.start(name)).policy.step
         if self._split.sleep_mode:
             await self._learner.unload()
         # One after the other, since vLLM measures the GPU's free memory as it starts.
-        client = server if isinstance(server, Client) else await server.start(self._split)
+        client = (
+            server if isinstance(server, Client) else await server.start(self._split, start, flags)
+        )
         self._client = client
         if self._split.sleep_mode:  # a server that cannot sleep must not cost a step's rollouts
             await client.sleep()
@@ -90,7 +104,19 @@ class VllmBackend:
         await self._adapters.clear()
         policy = await self.policy(self._step)
         self._processed = await client.reports_processed_logprobs(policy.model)
-        return Serving(client.url, client.api_key, policy)
+        is_left = name == FIRST_RELEASE or (name == AUTO and self._has_its_own_parser(template))
+        return Serving(client.url, client.api_key, policy, chat_format=None if is_left else chosen)
+
+    def _has_its_own_parser(self, template: ChatTemplate) -> bool:
+        """Whether the user's server may read calls in a format that we do not know."""
+        server = self._server
+        is_chosen = isinstance(server, Client) or server.names_tool_parser
+        if found := is_chosen and template.format.in_prompt and template.shows_tools():
+            logger.warning(
+                "The server gets the tools instead, since its parser is yours, and must read the "
+                'calls. To have them in the prompt, set model_options.chat_format = "hermes".'
+            )
+        return found
 
     async def policy(self, step: int) -> Policy:
         assert self._adapters is not None
@@ -125,7 +151,8 @@ class VllmBackend:
     def _split_memory(self, served: int) -> MemorySplit:
         """Plan the GPU's memory. `served` is the context length of a server at `backend.url`."""
         server, settings = self._server, self._settings
-        planner = Planner.of(self._model, find_device(settings), settings, self._rank)
+        start = self._learner.start
+        planner = Planner.of(start.base, find_device(settings), settings, start.learner.lora_rank)
         planner = replace(planner, samples=False)
         if isinstance(server, Client):  # it has taken its share already
             return beside_a_running_server(planner, served)
@@ -136,7 +163,7 @@ class VllmBackend:
         """In sleep mode, vLLM sleeps and the learner is loaded for the length of the block."""
         if self._split.sleep_mode:
             await self._client.sleep()
-            await self._learner.load(self._model)
+            await self._learner.load()
         yield
         if self._split.sleep_mode:
             await self._learner.unload()

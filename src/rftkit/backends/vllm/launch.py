@@ -9,7 +9,8 @@ import socket
 from pathlib import Path
 
 from rftkit.backends.environment import TUNING
-from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.backends.settings import BackendSettings
+from rftkit.backends.starting_point import StartingPoint
 from rftkit.backends.vllm.client import Client
 from rftkit.backends.vllm.memory_split import MemorySplit
 from rftkit.errors import UsageError
@@ -29,10 +30,8 @@ _GRACE_SECONDS = 5
 
 
 class ManagedServer:
-    def __init__(
-        self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
-    ) -> None:
-        self._model, self._settings, self._learner = model, settings, learner
+    def __init__(self, settings: BackendSettings, run_dir: Path) -> None:
+        self._settings = settings
         self._command = settings.command or ["vllm", "serve"]
         self._given = {word.partition("=")[0].replace("_", "-") for word in self._command}
         self._log = run_dir / "vllm.log"
@@ -57,10 +56,16 @@ class ManagedServer:
         return float(found[1]) if found else None
 
     @property
+    def names_tool_parser(self) -> bool:
+        return "--tool-call-parser" in self._given
+
+    @property
     def multi_gpu(self) -> bool:
         return not self._given.isdisjoint(_PARALLEL_FLAGS)
 
-    async def start(self, split: MemorySplit) -> Client:
+    async def start(
+        self, split: MemorySplit, start: StartingPoint, parsers: dict[str, str]
+    ) -> Client:
         """Start the server, and return a client once it answers."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
@@ -75,7 +80,7 @@ class ManagedServer:
         }
         if split.sleep_mode:
             environment["VLLM_SERVER_DEV_MODE"] = "1"  # which the routes for sleeping are part of
-        command = self._arguments(port, split)
+        command = self._arguments(port, split, start, parsers)
         try:
             with self._log.open("wb") as log:
                 self._process = ChildProcess(
@@ -112,19 +117,23 @@ class ManagedServer:
         if self._process:
             await asyncio.to_thread(self._process.stop)
 
-    def _arguments(self, port: int, split: MemorySplit) -> list[str]:
+    def _arguments(
+        self, port: int, split: MemorySplit, start: StartingPoint, parsers: dict[str, str]
+    ) -> list[str]:
         defaults: dict[str, list[object]] = {
             "--enable-lora": [],
-            "--max-lora-rank": [self._learner.vllm_rank],
+            "--max-lora-rank": [start.learner.vllm_rank],
             "--max-loras": [2],  # with overlap, two policy steps are sampled at once
             "--max-model-len": [split.learner.window],
-            "--seed": [self._learner.seed % 2**32],
+            "--seed": [start.learner.seed % 2**32],
             "--logprobs-mode": ["processed_logprobs"],
             "--enable-auto-tool-choice": [],
-            "--tool-call-parser": ["hermes"],
+            **{flag: [value] for flag, value in parsers.items()},
             "--host": ["127.0.0.1"],
             "--port": [port],
         }
+        if start.template:
+            defaults["--chat-template"] = [start.template]
         if split.share:
             defaults["--gpu-memory-utilization"] = [split.share]
         if split.sleep_mode:
@@ -134,9 +143,9 @@ class ManagedServer:
         words: list[object] = [*self._command]
         # `vllm serve` wants the model next, and the server's module wants it as a flag.
         if "serve" in words:
-            words.insert(words.index("serve") + 1, self._model)
+            words.insert(words.index("serve") + 1, start.base)
         else:
-            words += ["--model", self._model]
+            words += ["--model", start.base]
         for flag, values in defaults.items():
             words += [] if flag in self._given else [flag, *values]
         return list(map(str, words))

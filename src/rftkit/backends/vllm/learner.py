@@ -58,15 +58,15 @@ class LearnerOnly(EmbeddedBackend):
     async def _prepare_backend_for_training(self, model: Any, config: object) -> tuple[str, str]:
         return "", ""
 
-    def _load(self, name: str) -> None:
-        super()._load(name)
+    def _load(self) -> None:
+        super()._load()
         self._grammars = cast(Grammars, _ForcedTokens())
 
 
 class _ForcedTokens:
     """In place of our grammars, which are not vLLM's. A forced token gets no gradient."""
 
-    def matcher(self, request: Json) -> "_ForcedTokenMatcher | None":
+    def matcher(self, request: Json, prompt: Sequence[int]) -> "_ForcedTokenMatcher | None":
         return _ForcedTokenMatcher(iter(request[_FORCED])) if _FORCED in request else None
 
 
@@ -83,8 +83,9 @@ class _ForcedTokenMatcher:
         # What is missing from the end of a mask counts as forbidden.
         return bytes(self._next // 8) + bytes([1 << self._next % 8])
 
-    def consume_token(self, token: int) -> None:
+    def consume_token(self, token: int) -> bool:
         self._next = next(self._forced, None)
+        return True
 
 
 def _rescored(turn: Turn, scores: list[float]) -> Turn:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rftkit.chat import hermes
+from rftkit.chat import formats
 from rftkit.records import Json, Turn
 
 # Below this length a cut text tells the judge nothing, so whole messages are dropped instead.
@@ -91,7 +91,7 @@ class _Merger:
         """Where the chat template has no tools, a reply's calls come back written into its text."""
         if message.role != "assistant" or message.calls or message in self._seen:
             return message
-        text, calls = hermes.parse_tool_calls(message.text)
+        text, calls = formats.calls_in_text(message.text)
         return _message({"role": "assistant", "content": text, "tool_calls": calls}, {})
 
     def _show_change(self, history: list[_Message], kept: int) -> None:

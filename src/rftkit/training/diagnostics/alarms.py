@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from rftkit.backends.agreement import disagree
-from rftkit.chat import hermes
+from rftkit.chat import formats
 from rftkit.evaluation.scoring import needs_judge
 from rftkit.records import Alarm, Group, Turn
 from rftkit.training.diagnostics.health import FEWEST_FAULTS, MOSTLY, WORSE_BY, Health
@@ -86,6 +86,22 @@ def _truncation(health: Health) -> Iterator[Alarm]:
     )
 
 
+def _unfinished_thinking(health: Health) -> Iterator[Alarm]:
+    turns = health.batch.turns
+    cut = (turn.reply for turn in turns if turn.finish_reason == "length")
+    if count := sum(
+        bool(r.get("reasoning")) and not (r["content"] or "tool_calls" in r) for r in cut
+    ):
+        text = (
+            f"{count} of {len(turns)} ran out of tokens before their answer began. Turn thinking "
+            "off with model_options.chat_template_kwargs = { enable_thinking = false }, or for "
+            'gpt-oss down with { reasoning_effort = "low" }. To keep it, raise '
+            f"sampling.max_tokens, now {health.config.sampling.max_tokens}."
+        )
+        blocking = count > MOSTLY * len(turns)
+        yield Alarm("unfinished_thinking", count, text, "Replies end while thinking", blocking)
+
+
 def _malformed_calls(health: Health) -> Iterator[Alarm]:
     broken = health.shares["malformed_rate"]
     advice = (
@@ -129,7 +145,7 @@ def _unused_tools(health: Health) -> Iterator[Alarm]:
     turns, calls = health.batch.turns, health.shares["malformed_rate"].total
     offered = sum(map(_offers_tools, turns))
     messages = (message for turn in turns for message in turn.request["messages"])
-    if not offered and any(map(hermes.results_in, messages)):
+    if not offered and any(formats.split_results(each)[0] for each in messages):
         text = (
             "the agent sends tool results, but no request lists any tool. Pass `tools` with each "
             "model call."
@@ -147,7 +163,7 @@ def _unused_tools(health: Health) -> Iterator[Alarm]:
 def _offers_tools(turn: Turn) -> bool:
     """Whether a request lists tools, in its own field or written into its system message."""
     first = turn.request["messages"][0]
-    return bool(turn.request.get("tools")) or "<tools>" in str(first.get("content"))
+    return bool(turn.request.get("tools")) or formats.lists_tools(first)
 
 
 def logprob_mismatch(health: Health) -> Iterator[Alarm]:
@@ -189,6 +205,7 @@ def _entropy_collapse(health: Health) -> Iterator[Alarm]:
 _CHECKS = (
     _flat_groups,
     _truncation,
+    _unfinished_thinking,
     _malformed_calls,
     _tool_errors,
     _timeouts,

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from rftkit.backends import Update
-from rftkit.chat import hermes
+from rftkit.chat import formats
 from rftkit.config.schema import Config
 from rftkit.records import Cause, Step, Turn
 from rftkit.training.batch import Batch
@@ -55,9 +55,9 @@ class Health:
         """Each fault that has a rate, under the name of its metric."""
         turns = self.batch.turns
         cut = [_ending(turn) for turn in turns if turn.finish_reason == "length"]
-        broken = [_ending(turn) for turn in turns if hermes.has_malformed_call(turn.reply)]
+        broken = [_ending(turn) for turn in turns if formats.has_malformed_call(turn.reply)]
         calls = sum(
-            bool(turn.reply.get("tool_calls") or hermes.has_malformed_call(turn.reply))
+            bool(turn.reply.get("tool_calls") or formats.has_malformed_call(turn.reply))
             for turn in turns
         )
         results = [result for turn in turns for result in _new_results(turn)]
@@ -105,7 +105,7 @@ def _new_results(turn: Turn) -> Iterator[str]:
     for message in reversed(turn.request["messages"]):
         if message["role"] == "assistant":
             return
-        yield from hermes.results_in(message)
+        yield from formats.split_results(message)[0]
 
 
 def _ending(turn: Turn) -> str:

@@ -30,7 +30,7 @@ function text(words) {
 
 const calls = (message) => message.calls.map((call) => h("div.call.text", call));
 const said = (message) => [
-  message.reasoning && h("div.reasoning", text(message.reasoning)),
+  message.reasoning && h("div.reasoning", h("div.role", "thinking"), text(message.reasoning)),
   text(message.text),
 ];
 
@@ -82,7 +82,10 @@ export function reply(rollout, turn, count, withTokens) {
   const reward = rollout.turns > 1 && rollout.rewards?.length === rollout.turns;
   const about = [plural(turn.tokens, "token")];
   if (reward) about.push(`reward ${number(rollout.rewards[count - 1])}`);
-  const blank = !turn.reply.text && !turn.reply.calls.length && h("div.muted", "An empty reply");
+  const blank =
+    !turn.reply.text &&
+    !turn.reply.calls.length &&
+    h("div.muted", turn.reply.reasoning ? "No answer after it" : "An empty reply");
   return h(
     "div.message.assistant",
     h(

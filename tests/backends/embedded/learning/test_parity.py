@@ -60,7 +60,7 @@ async def test_logprobs_loss_and_gradients_equal_plain_passes(
             expected_loss = reference_loss(reference, art_groups, ours.tokenizer)
             expected_loss.backward()
         ours.lora.restore(ours.lora.read(adapter))
-        grammars = Grammars(ours.tokenizer, ours.vocabulary, ours.end_tokens)
+        grammars = Grammars(ours.template, ours.vocabulary, ours.end_tokens)
         batch = Batch(art_groups, ours.tokenizer, grammars)
         with ours.lora.learning():
             ours.runner.backpropagate(batch.examples, batch.loss)

@@ -12,6 +12,7 @@ import pydantic
 import pytest
 
 from rftkit.backends.embedded.sampling.grammar import Grammars
+from rftkit.chat.templates import chat_template_for
 from rftkit.export.chat_template import training_template
 from rftkit.records import Member
 from rftkit.runtime.options import RequestOptions
@@ -83,7 +84,7 @@ GOOD = written("calc", '{"op": "add"}')
 def test_what_a_grammar_allows(fields, text, allowed, tags_are_tokens):
     words = tokenizer()
     words.add_tokens(["<tool_call>", "</tool_call>"] * tags_are_tokens)
-    matcher = Grammars(words, len(words), frozenset([END])).matcher(fields)
+    matcher = Grammars(chat_template_for(words), len(words), frozenset([END])).matcher(fields, [])
 
     def takes(token):
         mask = matcher.compute_bitmask()
@@ -142,7 +143,7 @@ async def test_template_variables_reach_the_prompt_and_the_export(tmp_path):
         own = await h.turn(chat_template_kwargs={"enable_thinking": True})
 
     assert [words.decode(t.prompt_token_ids).endswith("<quiet>") for t in (default, own)] == [1, 0]
-    words.chat_template = training_template(words, True, variables)
+    words.chat_template = training_template(words, True, RequestOptions(variables))
     for turn, given in ((default, {}), (own, {"enable_thinking": True})):
         ids = words.apply_chat_template(HELLO, add_generation_prompt=True, **given)["input_ids"]
         assert ids == turn.prompt_token_ids
@@ -151,7 +152,7 @@ async def test_template_variables_reach_the_prompt_and_the_export(tmp_path):
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 async def test_messages_are_joined_as_the_export_joins_them(tmp_path, template):
     words = tokenizer(template)
-    words.chat_template = training_template(words, embedded=True, joins=True)
+    words.chat_template = training_template(words, True, RequestOptions())
     model = save_model(tmp_path / "model", template=template)
     async with embedded(model, tmp_path, tools="native") as h:
         for order in ORDERS:

@@ -17,7 +17,10 @@ from rftkit.backends.embedded.learning.targets import Targets
 from rftkit.backends.embedded.model.devices import is_out_of_memory, release_memory
 from rftkit.backends.embedded.model.limits import MEMORY_ADVICE
 from rftkit.backends.embedded.model.lora import Adapter
+from rftkit.backends.embedded.model.peft_adapters import unnested
 from rftkit.backends.embedded.model.runner import Example, LoadedModel, Objective
+from rftkit.backends.integrity import ADAPTER_FILES, TEMPLATE_FILE
+from rftkit.backends.starting_point import StartingPoint
 from rftkit.errors import RunError
 
 logger = logging.getLogger(__name__)
@@ -30,7 +33,7 @@ _BETAS, _WEIGHT_DECAY, _MAX_GRADIENT_NORM = (0.9, 0.99), 0.1, 0.1
 
 
 class Learner:
-    def __init__(self, model: LoadedModel, checkpoints: Checkpoints, init: str | None) -> None:
+    def __init__(self, model: LoadedModel, checkpoints: Checkpoints, start: StartingPoint) -> None:
         self._runner, self._lora, self._checkpoints = model.runner, model.lora, checkpoints
         self._parameters = [weight for _, weight in sorted(self._lora.weights.items())]
         self._optimizer = torch.optim.AdamW(
@@ -38,13 +41,13 @@ class Learner:
         )
         self._selected: int | None = None
         self._served: dict[int, Adapter] = {}
-        self._init = init
+        self._init, self._template = start.learner.init_adapter, start.template
         self.steps = frozenset(checkpoints.steps())
         if self.steps:
             self._restore(checkpoints.open(self.step))
         else:
-            if init:
-                self._lora.restore(self._lora.read(Path(init)))
+            if self._init:
+                self._lora.restore(self._lora.read(Path(self._init)))
             self._save(0)
         # The step that the weights being trained are those of, unless its checkpoint failed.
         self._current: int | None = self.step
@@ -133,6 +136,8 @@ class Learner:
         with self._checkpoints.writing(step) as folder:
             try:
                 self._lora.save(folder)
+                if self._template:
+                    (folder / TEMPLATE_FILE).write_text(self._template, encoding="utf-8")
                 save_file(state, folder / _OPTIMIZER_FILE)
             except SafetensorError as error:  # how it reports a full disk
                 raise OSError(error) from error
@@ -142,8 +147,13 @@ class Learner:
     def _restore(self, folder: Path) -> None:
         self._checkpoints.open(self.step, only=[_OPTIMIZER_FILE])  # 0.1.0 did not list its files
         self._lora.restore(self._lora.read(folder))
+        # The state is in the order of the checkpoint's own names, and 0.1.0 adapted vision towers.
+        saved = {k: w.shape for k, w in sorted(load_file(folder / ADAPTER_FILES[1]).items())}
+        ours = {unnested(key): weight for key, weight in self._lora.weights.items()}
         for name, joined in load_file(folder / _OPTIMIZER_FILE).items():
-            shapes = [() if name == "step" else weight.shape for weight in self._parameters]
+            shapes = [() if name == "step" else shape for shape in saved.values()]
             parts = joined.split([math.prod(shape) for shape in shapes])
-            for weight, part, shape in zip(self._parameters, parts, shapes, strict=True):
-                self._optimizer.state[weight][name] = part.view(shape).to(weight.device, copy=True)
+            for key, part, shape in zip(saved, parts, shapes, strict=True):
+                if (weight := ours.get(unnested(key))) is not None:
+                    state = self._optimizer.state[weight]
+                    state[name] = part.view(shape).to(weight.device, copy=True)

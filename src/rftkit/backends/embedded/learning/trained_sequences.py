@@ -40,7 +40,7 @@ def from_turns(group: Comparison, grammars: Grammars) -> Iterator[TrainedSequenc
             new = TrainedSequence((), advantage, weight)
             sequence = sequences[index] = new if parent is None else sequences.pop(parent)
             sequence.tokens = tokens_of(turn)
-            drawn = _distributions(turn.request, turn.token_ids, grammars)
+            drawn = _distributions(turn.request, turn.prompt_token_ids, turn.token_ids, grammars)
             sequence.drawn_from.update(enumerate(drawn, len(turn.prompt_token_ids)))
             sequence.logprobs += turn.logprobs
         yield from sequences.values()
@@ -61,7 +61,7 @@ def from_art(
                 prompt = getattr(choice, "prompt_token_ids", None) or response.prompt_token_ids
                 whole = prompt + choice.token_ids
                 if result.token_ids[: len(whole)] == whole:
-                    drawn = _distributions(request, choice.token_ids, grammars)
+                    drawn = _distributions(request, prompt, choice.token_ids, grammars)
                     drawn_from.update(enumerate(drawn, len(prompt)))
         trained = [position for position, mask in enumerate(result.assistant_mask) if mask]
         if not drawn_from.keys() >= set(trained):
@@ -78,9 +78,11 @@ def from_art(
         )
 
 
-def _distributions(request: Json, tokens: list[int], grammars: Grammars) -> Iterator[Distribution]:
+def _distributions(
+    request: Json, prompt: Sequence[int], tokens: list[int], grammars: Grammars
+) -> Iterator[Distribution]:
     """What each token of a reply was drawn from, going by its request."""
-    matcher = grammars.matcher(request)
+    matcher = grammars.matcher(request, prompt)
     plain = Distribution(request.get("temperature", 1.0), request.get("top_p", 1.0))
     for token in tokens:
         allowed = matcher.compute_bitmask() if matcher else None

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
+from rftkit.backends.embedded.model.architecture import target_modules, without_weights
 from rftkit.backends.embedded.model.limits import MAX_NUM_SEQS, logit_rows
-from rftkit.backends.embedded.model.lora import target_modules
 from rftkit.backends.embedded.model.padded_attention import GPU
 
 # In float32: the weight, its gradient, Adam's two moments, and the sum over chunks and its copy.
@@ -50,8 +49,7 @@ class Footprint:
 
     @classmethod
     def of(cls, config: Any, dtype: torch.dtype, rank: int) -> "Footprint":
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = without_weights(config, dtype)
         text, size = config.get_text_config(), dtype.itemsize
 
         def given(name: str, otherwise: int) -> int:

@@ -8,21 +8,19 @@ from typing import Any
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import Linear as PeftLinear
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rftkit.backends.embedded.model.architecture import describe_targets, shapes_of, target_modules
 from rftkit.backends.embedded.model.matmul import Matmul, MatmulFactory
-from rftkit.errors import UsageError
+from rftkit.backends.embedded.model.peft_adapters import keys_of, read_adapter
 
 Weights = dict[str, Tensor]
 # For each of `Lora.layers`, its `lora_a` as `[rank, inputs]` and `lora_b` as `[rank, outputs]`.
 Adapter = list[tuple[Tensor, ...]]
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
-# Mamba's mixer reads these weights directly, so an adapter on them would be skipped.
-_UNADAPTABLE = ("mixer.out_proj", "mixer.dt_proj", "mamba.out_proj", "mamba.dt_proj")
 
 
 class _Projection(torch.autograd.Function):
@@ -71,7 +69,7 @@ class LoraLinear(nn.Module):
     def combined(self, weights: Weights, scale: float) -> tuple[Tensor, Tensor]:
         """`lora_a` and `lora_b` for all the layers that it stands for, still in float32."""
         all_a, all_b = zip(
-            *((weights[a], weights[b]) for a, b in map(_keys, self.names)), strict=True
+            *((weights[a], weights[b]) for a, b in map(keys_of, self.names)), strict=True
         )
         lora_b = torch.block_diag(*all_b) * scale
         lora_b = lora_b if self._order is None else lora_b[self._order]
@@ -91,7 +89,7 @@ class LoraLinear(nn.Module):
 
 
 class Lora:
-    """Puts an adapter on every linear layer but the head. `weights` are the ones being trained."""
+    """Puts an adapter on each of `target_modules`. `weights` are the ones being trained."""
 
     def __init__(self, model: Any, rank: int, alpha: float) -> None:
         model.requires_grad_(False)
@@ -105,6 +103,8 @@ class Lora:
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
         )
         self.rank, self._scale = rank, alpha / rank
+        self.description = f"Adapter: rank {rank}, on {describe_targets(model)}"
+        self._shapes = shapes_of(targets)
         self.weights: Weights = {}
         self.layers: list[LoraLinear] = []
         inject_adapter_in_model(self._config, model)
@@ -113,7 +113,7 @@ class Lora:
                 model.set_submodule(name, self._replacement(name, layer))
 
     def _replacement(self, name: str, layer: Any) -> LoraLinear:
-        for key, part in zip(_keys(name), (layer.lora_A, layer.lora_B), strict=True):
+        for key, part in zip(keys_of(name), (layer.lora_A, layer.lora_B), strict=True):
             self.weights[key] = part["default"].weight.data.float().requires_grad_()
         base = layer.get_base_layer()
         weight = base.weight.data.T if isinstance(base, Conv1D) else base.weight.data
@@ -175,36 +175,13 @@ class Lora:
         save_file({k: w.detach().cpu() for k, w in self.weights.items()}, folder / _WEIGHTS_FILE)
 
     def read(self, folder: Path) -> Weights:
-        """An adapter from disk, refused unless it means the same thing on this model."""
-        try:
-            weights = load_file(folder / _WEIGHTS_FILE)
-            config: Any = LoraConfig.from_pretrained(str(folder))
-        except (OSError, ValueError, SafetensorError) as error:
-            raise UsageError(f"{folder} is not a readable PEFT adapter: {error}") from None
-        if (config.r, config.lora_alpha) != (self._config.r, self._config.lora_alpha):
-            raise UsageError(
-                f"The adapter in {folder} has rank {config.r} and alpha {config.lora_alpha}. "
-                "Set train.lora_rank and train.lora_alpha to match."
-            )
-        shapes = {key: weight.shape for key, weight in weights.items()}
-        if config.use_rslora or shapes != {k: w.shape for k, w in self.weights.items()}:
-            raise UsageError(
-                f"The adapter in {folder} does not fit {self._config.base_model_name_or_path}. "
-                "Use a plain LoRA adapter that was trained on all linear layers of this model."
-            )
-        return {key: weights[key].to(ours) for key, ours in self.weights.items()}
-
-
-def target_modules(model: Any) -> dict[str, Any]:
-    """The layers that get an adapter, by name."""
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D)
-        and module is not model.get_output_embeddings()
-        and not name.endswith(_UNADAPTABLE)
-    }
-
-
-def _keys(layer: str) -> tuple[str, str]:
-    return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
+        """An adapter from disk as our weights. Layers and ranks that it lacks start at zero."""
+        found, weights = read_adapter(folder, self._shapes), {}
+        for name in self._shapes:
+            key_a, key_b = keys_of(name)
+            a, b = self.weights[key_a].detach().clone(), torch.zeros_like(self.weights[key_b])
+            if factors := found.get(name):
+                a[: len(factors.a)] = factors.a
+                b[:, : len(factors.a)] = factors.b.float() * (factors.scale / self._scale)
+            weights[key_a], weights[key_b] = a, b
+        return weights

@@ -9,6 +9,7 @@ from torch import Tensor
 from rftkit.backends.embedded.model.limits import MIN_PASS_TOKENS, halved
 from rftkit.backends.embedded.model.lora import Lora
 from rftkit.backends.embedded.model.memory_plan import MemoryPlan
+from rftkit.chat.templates import ChatTemplate
 
 
 @dataclass(eq=False)
@@ -91,10 +92,14 @@ class LoadedModel:
 
     runner: ModelRunner
     lora: Lora
-    tokenizer: Any
+    template: ChatTemplate
     end_tokens: frozenset[int]
     vocabulary: int
     plan: MemoryPlan
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.template.tokenizer
 
     @property
     def window(self) -> int:

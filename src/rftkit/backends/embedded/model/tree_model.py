@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rftkit.backends.embedded.model.activation_cache import ActivationRows
+from rftkit.backends.embedded.model.architecture import text_body
 from rftkit.backends.embedded.model.attention import IMPLEMENTATION, KvStore, TreePass
 from rftkit.backends.embedded.model.blocks import ForwardBatch
 from rftkit.backends.embedded.model.matmul import Matmul, MatmulFactory
@@ -64,7 +65,7 @@ class TreeModel:
         if others := set(self._kinds) - {"full_attention", "sliding_attention"}:
             raise NotImplementedError(f"it has {', '.join(sorted(others))} layers")
         model.set_attn_implementation(IMPLEMENTATION)
-        self._body, self._pass_type = model.base_model, pass_type
+        self._body, self._pass_type = text_body(model), pass_type
         head = model.get_output_embeddings()
         self._head = matmul(head.weight.data, None if head.bias is None else head.bias.data)
         self.device: torch.device = model.device

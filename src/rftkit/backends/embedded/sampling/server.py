@@ -19,9 +19,9 @@ from rftkit.backends.embedded.model.limits import MEMORY_ADVICE
 from rftkit.backends.embedded.model.runner import Context, LoadedModel
 from rftkit.backends.embedded.sampling.distribution import Distribution
 from rftkit.backends.embedded.sampling.engine import Engine, Generation
-from rftkit.backends.embedded.sampling.grammar import Grammars, Matcher
+from rftkit.backends.embedded.sampling.grammar import Grammars
 from rftkit.chat import json_schema
-from rftkit.chat.formats import BadRequest, chat_format_for
+from rftkit.chat.formats import BadRequest
 from rftkit.records import Json
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class _ChatRequest(BaseModel):
     stop: str | list[str] | None = None
     seed: int | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool = False
     top_logprobs: int | None = None
     return_tokens_as_token_ids: bool = True
     n: Literal[1] = 1
@@ -65,7 +66,7 @@ class ChatServer:
     ) -> None:
         self._engine, self._model, self._grammars = engine, model, grammars
         self._step_of, self._seed = step_of, seed
-        self._format = chat_format_for(model.tokenizer)
+        self._template = model.template
         self._random = random.Random(seed)
         self.api_key = secrets.token_urlsafe(24)
 
@@ -92,9 +93,8 @@ class ChatServer:
             if (step := self._step_of(request.model)) is None:
                 return _error(404, f"The model `{request.model}` does not exist.")
             dropped: set[str] = set()
-            matcher = self._grammars.matcher(body, dropped)
-            key = http.headers.get("X-Rftkit-Sample-Key")
-            generation = self._prepare(request, matcher, step, key)
+            generation = self._prepare(request, step, http.headers.get("X-Rftkit-Sample-Key"))
+            generation.matcher = self._grammars.matcher(body, generation.context.tokens, dropped)
         except (BadRequest, ValidationError, orjson.JSONDecodeError) as error:
             return _error(400, str(error))
         except (KeyError, TypeError, AttributeError) as error:
@@ -113,12 +113,15 @@ class ChatServer:
         warnings = {"rftkit_warnings": [json_schema.partly_enforced(dropped)]} if dropped else {}
         return _json(200, self._completion(request, prompt, generation, reason) | warnings)
 
-    def _prepare(
-        self, request: _ChatRequest, matcher: Matcher | None, step: int, key: str | None
-    ) -> Generation:
+    def _prepare(self, request: _ChatRequest, step: int, key: str | None) -> Generation:
         if request.top_logprobs:
             raise BadRequest("The embedded backend cannot honour `top_logprobs`. Remove it.")
-        prompt = self._format.prompt(request.messages, request.tools, request.chat_template_kwargs)
+        prompt = self._template.prompt(
+            request.messages,
+            request.tools,
+            request.chat_template_kwargs,
+            request.continue_final_message,
+        )
         room = self._model.window - len(prompt)
         if room < 1:
             raise BadRequest(
@@ -133,14 +136,13 @@ class ChatServer:
             min(request.max_completion_tokens or request.max_tokens or room, room),
             random.Random(self._random.getrandbits(64) if seed is None else seed),
             partial(self._stops, request.stop_texts),
-            matcher,
         )
 
     def _stops(self, texts: list[str], tokens: list[int]) -> bool:
         if tokens[-1] in self._model.end_tokens:
             return True
         # A token holds at least one byte, so this many cover the text and what leads into it.
-        return any(text in self._format.text(tokens[-len(text.encode()) - 1 :]) for text in texts)
+        return any(text in self._template.text(tokens[-len(text.encode()) - 1 :]) for text in texts)
 
     def _spelled(self, token: int, request: _ChatRequest) -> Json:
         if request.return_tokens_as_token_ids:
@@ -152,17 +154,19 @@ class ChatServer:
         self, request: _ChatRequest, prompt: list[int], generation: Generation, reason: str
     ) -> Json:
         tokens = generation.tokens
-        text = self._format.text(tokens[:-1] if tokens[-1] in self._model.end_tokens else tokens)
+        text = self._template.text(tokens[:-1] if tokens[-1] in self._model.end_tokens else tokens)
         stop = min(
             (each for each in request.stop_texts if each in text), key=text.index, default=None
         )
         text = text.partition(stop)[0] if stop else text
-        message: Json = {"role": "assistant", "content": text}
-        if request.tools and request.tool_choice != "none":
-            message["content"], calls = self._format.parse_tool_calls(text)
-            if calls:
-                message["tool_calls"] = calls
-                reason = "tool_calls" if reason == "stop" else reason
+        tools = None if request.tool_choice == "none" else request.tools
+        content, reasoning, calls = self._template.parse(prompt, text, tools)
+        message: Json = {"role": "assistant", "content": content}
+        if reasoning:
+            message["reasoning"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+            reason = "tool_calls" if reason == "stop" else reason
         logprobs: list[Json] = [
             {**self._spelled(token, request), "logprob": logprob, "top_logprobs": []}
             for token, logprob in zip(tokens, generation.logprobs, strict=True)

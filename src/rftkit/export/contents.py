@@ -1,0 +1,44 @@
+"""Fills an export's folder. This is the part that needs transformers."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from rftkit.backends.embedded.model.architecture import is_multimodal
+from rftkit.backends.pretrained import loading
+from rftkit.backends.starting_point import template_in
+from rftkit.chat.templates import chat_template_for
+from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
+from rftkit.export import base_files, weights
+from rftkit.export.chat_template import training_template
+from rftkit.export.model_card import Usage, model_card
+from rftkit.export.ollama import modelfile
+
+_ADVICE = "It must be where it was in training."
+
+
+def write_contents(model: CheckpointSnapshot, merged_as: str | None, folder: Path) -> None:
+    base, requests = model.base_model, model.requests
+    disable_progress_bar()
+    with loading("the base model", base, _ADVICE):
+        tokenizer, config = AutoTokenizer.from_pretrained(base), AutoConfig.from_pretrained(base)
+        wanted = base_files.TOKENIZER_FILES + base_files.MODEL_FILES * bool(merged_as)
+        source = base_files.find_base_files(base, wanted)
+    base_files.copy_files(source, wanted, folder)
+    own = template_in(model.adapter)
+    tokenizer.chat_template = own or tokenizer.chat_template
+    trained = chat_template_for(tokenizer, requests.chat_format)
+    if template := training_template(tokenizer, model.embedded, requests) or own:
+        base_files.set_template(folder, template)
+    if merged_as:
+        weights.save_merged(model.adapter, base, config, getattr(torch, merged_as), folder)
+        base_files.set_dtype(folder, merged_as)
+        base_files.set_generation(folder, tokenizer.eos_token_id)
+        if text := modelfile(trained, requests.template_kwargs):
+            (folder / "Modelfile").write_text(text, encoding="utf-8")
+    else:
+        weights.save_adapter(model.adapter, config, folder)
+    usage = Usage(bool(merged_as), bool(template), is_multimodal(config), trained.vllm_flags())
+    (folder / "README.md").write_text(model_card(model, usage), encoding="utf-8")
