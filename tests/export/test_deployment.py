@@ -10,6 +10,8 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
+from pathlib import Path
+
 import openai
 import pytest
 import torch
@@ -21,7 +23,7 @@ from tests.export.test_ship import rftkit, serving
 from tests.support import ROOT
 from tests.support.peers import program, python_with
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 
 EXAMPLE = ROOT / "examples" / "calculator"
 AGENT = runpy.run_path(str(EXAMPLE / "agent.py"))
@@ -147,9 +149,12 @@ def test_transformers_of_bedrocks_import(export, served):
     assert agreement(served, answer, "transformers 4.51.3") >= 0.95
 
 
-def test_llama_cpp(export, served, ollama):
+def test_llama_cpp(export, served, ollama, tmp_path):
     binary = program("llama-server", "llama.cpp=9222=cpu*")
-    command = [binary, "-m", ollama[1], "--host", "127.0.0.1", "--port", "PORT", "--offline"]
+    # conda-forge's build is very slow in float16.
+    quantize, weights = Path(binary).with_name("llama-quantize"), tmp_path / "demo.gguf"
+    subprocess.run([quantize, ollama[1], weights, "F32"], check=True)
+    command = [binary, "-m", weights, "--host", "127.0.0.1", "--port", "PORT", "--offline"]
     command += ["--chat-template-file", export / "chat_template.jinja", "-c", "2048", "-np", "1"]
     # Ollama's converter leaves out the pre-tokenizer, which llama.cpp's own names.
     command += ["--override-kv", "tokenizer.ggml.pre=str:smollm"]
@@ -163,7 +168,8 @@ def test_llama_cpp(export, served, ollama):
         assert agreement(served, lambda chat: said(ask(client, chat)), "llama.cpp") >= 0.95
 
 
-def test_ollama(demo, export, served, ollama):
+def test_ollama(demo, export, served, ollama, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
     url, chat = ollama[0], served[0][-1][0]
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
     asked = {"model": "demo", "messages": chat, "tools": TOOLS}
@@ -180,6 +186,8 @@ def test_ollama(demo, export, served, ollama):
     flags = ["--model", "openai/demo", "--api-base", f"{url}/v1", "--limit", "20", "--json"]
     card = json.loads(rftkit("eval", EXAMPLE, "--run-dir", demo, *flags).stdout)
     print(card)
+    base, tuned, deployed = (each["reward"]["mean"] for each in card["models"])
+    assert deployed > base + 0.5 and deployed == pytest.approx(tuned, abs=0.15)
 
 
 def prompt_of(export, chat):
