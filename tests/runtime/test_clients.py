@@ -20,11 +20,6 @@ streamed_and_not = pytest.mark.parametrize("stream", [False, True])
 
 
 @pytest.fixture
-async def live(h):
-    return await h.open()
-
-
-@pytest.fixture
 def check_round_trip(h, live):
     """Whatever the API, the model must be shown the same two requests."""
     made = call("add", a=1)
@@ -41,20 +36,6 @@ def check_round_trip(h, live):
         assert result == {"role": "tool", "content": "2", "tool_call_id": made["id"]}
 
     return check
-
-
-@pytest.fixture
-async def gpt(h, live):
-    options = {"api_key": live.wire_id, "max_retries": 0, "_strict_response_validation": True}
-    async with openai.AsyncOpenAI(base_url=f"{h.runtime.url}/v1", **options) as client:
-        yield client
-
-
-@pytest.fixture
-async def claude(h, live):
-    options = {"api_key": live.wire_id, "max_retries": 0, "_strict_response_validation": True}
-    async with anthropic.AsyncAnthropic(base_url=h.runtime.url, **options) as client:
-        yield client
 
 
 @pytest.fixture
@@ -235,14 +216,11 @@ async def test_every_api_says_why_a_reply_ended(h, gpt, claude):
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "END")
 
 
-async def test_state_and_tools_that_live_at_a_provider_are_refused_by_name(gpt, claude):
+async def test_state_and_tools_that_live_at_a_provider_are_refused_by_name(gpt):
     with pytest.raises(openai.BadRequestError, match="`previous_response_id`"):
         await gpt.responses.create(model="m", input="Hi", previous_response_id="resp_1")
     with pytest.raises(openai.BadRequestError, match=r"`tools\[0\]`"):
         await gpt.responses.create(model="m", input="Hi", tools=[{"type": "web_search"}])
-    prefilled = [*HELLO, {"role": "assistant", "content": "{"}]
-    with pytest.raises(anthropic.BadRequestError, match="prefilled"):
-        await claude.messages.create(model="m", max_tokens=9, messages=prefilled)
 
 
 async def test_an_error_after_a_stream_began_is_raised_by_every_client(h, gpt, claude, monkeypatch):
@@ -269,9 +247,10 @@ async def test_anthropics_client_takes_the_rollouts_base_url(h, live, claude):
     assert len(h.turns(live)) == 1
 
 
-async def test_models_can_be_listed(gpt, claude):
-    for client in (gpt, claude):
+async def test_models_can_be_listed_and_any_name_looked_up(h, live, gpt, claude):
+    for client in (gpt, claude, claude.with_options(base_url=h.base_url(live))):
         assert [model.id async for model in client.models.list()] == ["default"]
+        assert (await client.models.retrieve("Qwen/Qwen3-8B")).id == "Qwen/Qwen3-8B"
 
 
 async def test_anthropics_tool_runner_falls_back_from_threads(h, live, claude):

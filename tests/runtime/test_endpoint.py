@@ -69,7 +69,8 @@ async def test_the_other_apis_and_routes(client, url):
     assert (await client.models.retrieve("gpt-4o")).id == "tuned"
     async with anthropic.AsyncAnthropic(base_url=url, api_key=KEY) as claude:
         reply = await claude.messages.create(model="any", messages=HELLO, max_tokens=50)
-    assert reply.content[0].text == "Hello."
+        counted = await claude.messages.count_tokens(model="any", messages=HELLO)
+    assert (reply.content[0].text, counted.input_tokens) == ("Hello.", reply.usage.input_tokens)
 
 
 async def test_only_health_is_open_without_the_key(client, url, vllm):

@@ -171,6 +171,8 @@ class FakeVllm(ThreadedServer):
             return _bad("`tools` must not be an empty array. (parameter=tools)", "tools")
         if body.get("tool_choice", "none") != "none" and not body.get("tools"):
             return _bad("When using `tool_choice`, `tools` must be set.", "tool_choice")
+        if body.get("continue_final_message") and body.get("add_generation_prompt", True):
+            return _bad("`continue_final_message` needs `add_generation_prompt` to be false.")
         try:
             size = len(self._prompt_ids(body))
         except (ValueError, TypeError, KeyError) as error:
@@ -197,7 +199,10 @@ class FakeVllm(ThreadedServer):
             for made in message.get("tool_calls", ()) if self.native_tools else ():
                 function = made["function"]
                 text += function["name"] + json.dumps(json.loads(function["arguments"]))
-        return list(f"{text}<assistant>".encode())
+        if body.get("continue_final_message"):
+            return list(text.encode())
+        opening = "<assistant>" if body.get("add_generation_prompt", True) else "<end>"
+        return list(f"{text}{opening}".encode())
 
     def _completion(self, body, reply):
         prompt_ids = self._prompt_ids(body)

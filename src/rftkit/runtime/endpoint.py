@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 from rftkit.records import Sampling
 from rftkit.runtime import bodies, listening
 from rftkit.runtime.access import keys_of
-from rftkit.runtime.apis import APIS, Api
+from rftkit.runtime.apis import APIS, Api, messages
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.completions import completion, with_asked_logprobs
 from rftkit.runtime.delivery import Delivery
@@ -25,6 +25,7 @@ from rftkit.runtime.gateway import NEUTRAL_SAMPLING
 from rftkit.runtime.model_server import ModelServer
 from rftkit.runtime.options import RequestOptions, warn_once
 from rftkit.runtime.routes import describe_model, health, list_models, no_route
+from rftkit.runtime.token_count import COUNT_PATHS, count_tokens
 from rftkit.runtime.upstream import Upstream
 
 _NOT_SAMPLED_WITH = dict.fromkeys(
@@ -70,6 +71,8 @@ class Endpoint:
         app.router.add_get("/v1/models/{name:.+}", partial(describe_model, self.name))
         for path, api in APIS.items():
             app.router.add_post(f"/v1/{path}", partial(self._answer, api))
+        for path in COUNT_PATHS:
+            app.router.add_post(f"/v1/{path}", self._count_tokens)
         app.router.add_route("*", "/{anything:.*}", no_route)
         try:
             async with listener.serving(app):
@@ -95,6 +98,12 @@ class Endpoint:
                 401,
                 code="invalid_api_key",
             )
+
+    async def _count_tokens(self, http: web.Request) -> web.Response:
+        body = bodies.parse_object(await bodies.read_body(http))
+        request = self._options.parse(messages, body, self._warn)
+        count = await count_tokens(self._server, request, {"model": self.model})
+        return bodies.json_response({"input_tokens": count})
 
     async def _answer(self, api: Api, http: web.Request) -> web.StreamResponse:
         body = bodies.parse_object(await bodies.read_body(http))

@@ -82,6 +82,7 @@ class ContextOverflow(UpstreamFailure):
             code="context_length_exceeded",
         )
         self.detail = detail
+        self.request: Json = {}  # As it went to the model server.
 
 
 def as_api_error(error: ApiError | RunError) -> ApiError:

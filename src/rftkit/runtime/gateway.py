@@ -19,6 +19,7 @@ from rftkit.runtime.metrics import Metrics
 from rftkit.runtime.model_server import ModelServer
 from rftkit.runtime.options import RequestOptions, Warn
 from rftkit.runtime.samples import Sample
+from rftkit.runtime.token_count import count_tokens
 from rftkit.runtime.upstream import Upstream
 from rftkit.store.rollouts import Recorder
 from rftkit.store.turns import NewTurn
@@ -31,6 +32,8 @@ NEUTRAL_SAMPLING = {
     "frequency_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
+# For a reply that is not wanted. Some providers refuse a smaller budget.
+_BRIEF = {"max_tokens": 16}
 
 
 class Baseline(Protocol):
@@ -107,6 +110,18 @@ class Gateway:
         live.last_call_failure = _out_of_tokens(turn) if sample.finish_reason == "length" else None
         self._metrics.count_turn(sample.prompt_tokens, len(turn.token_ids), turn.ended_at - started)
 
+    async def count_tokens(self, live: LiveRollout, request: ChatRequest) -> int:
+        """The length of a call's prompt. Counting is no turn, so nothing is recorded."""
+        try:
+            server, settings = await self._server_and_settings(live, request)
+            if self.baseline:
+                sample, _ = await _sample_baseline(self.baseline, request, settings | _BRIEF)
+                return sample.prompt_tokens
+            return await count_tokens(server, request, settings)
+        except UpstreamFailure as error:
+            live.last_call_failure = _failure_of(error, live)
+            raise
+
     async def _sample_unless_abandoned(
         self, live: LiveRollout, call: Call, request: ChatRequest
     ) -> tuple[Sample, Json]:
@@ -126,20 +141,25 @@ class Gateway:
     async def _sample(
         self, live: LiveRollout, call: Call, request: ChatRequest
     ) -> tuple[Sample, Json]:
+        server, settings = await self._server_and_settings(live, request)
+        if self.baseline:
+            return await _sample_baseline(self.baseline, request, settings)
+        key = live.sample_key and f"{live.sample_key}/{call.number}"
+        return await server.answer(request, settings, key)
+
+    async def _server_and_settings(
+        self, live: LiveRollout, request: ChatRequest
+    ) -> tuple[ModelServer, Json]:
         if self._server is None:
             raise UpstreamFailure("The model server has not started yet.", 503, retry=True)
         sampling, upstream = live.sampling, self._server.upstream
-        settings = {
+        return self._server, {
             "model": live.policy.model or await upstream.first_model() or request.model,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "max_tokens": min(sampling.max_tokens, request.max_tokens or sampling.max_tokens),
             **NEUTRAL_SAMPLING,
         }
-        if self.baseline:
-            return await _sample_baseline(self.baseline, request, settings)
-        key = live.sample_key and f"{live.sample_key}/{call.number}"
-        return await self._server.answer(request, settings, key)
 
 
 async def _sample_baseline(

@@ -13,14 +13,16 @@ from rftkit.errors import RunError
 from rftkit.records import Json, Policy
 from rftkit.runtime import wire_ids
 from rftkit.runtime.access import JOB_HEADER, Access, is_local
-from rftkit.runtime.apis import APIS, Api, chat
+from rftkit.runtime.apis import APIS, Api, chat, messages
 from rftkit.runtime.bodies import MAX_BODY_BYTES, error_response, json_response, read_body
 from rftkit.runtime.delivery import Delivery
 from rftkit.runtime.errors import ApiError, RolloutClosed, as_api_error
 from rftkit.runtime.gateway import Gateway
+from rftkit.runtime.live_rollout import LiveRollout
 from rftkit.runtime.metrics import CONTENT_TYPE, Metrics
 from rftkit.runtime.reports import CompleteRollout, Report, UpdateReward, parse_report
 from rftkit.runtime.rollouts import Rollouts, Standalone
+from rftkit.runtime.token_count import COUNT_PATHS
 from rftkit.store import Store
 from rftkit.store.json_lines import rollout_line
 
@@ -54,8 +56,11 @@ class Routes:
         for base in ("/v1", "/rollout/{wire_id}/v1"):
             for path, api in APIS.items():
                 table.append(("POST", f"{base}/{path}", partial(self._sample, api, False)))
-            # Any name is served by the rollout's policy, and this is the one that AWS's agents use.
-            table.append(("GET", f"{base}/models", partial(list_models, "default")))
+            table += [("POST", f"{base}/{path}", self._count_tokens) for path in COUNT_PATHS]
+            for models in (f"{base}/models", f"{base}/v1/models"):
+                # The rollout's policy serves any name, and this is the one that AWS's agents use.
+                table.append(("GET", models, partial(list_models, "default")))
+                table.append(("GET", models + "/{name:.+}", _describe_any_model))
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         for method, path, handler in [*table, ("*", "/{anything:.*}", no_route)]:
             app.router.add_route(method, path, partial(self._handle, handler))
@@ -73,12 +78,22 @@ class Routes:
         if error.status >= 500 and self.standalone:
             _log.warning(error.message)
 
-    async def _sample(self, api: Api, stream: bool, http: web.Request) -> web.StreamResponse:
+    async def _admit(self, http: web.Request) -> tuple[LiveRollout, bytes]:
+        """A model call's rollout and body."""
         wire_id = self.access.wire_id(http)
         self.access.check_job(http.headers.get(JOB_HEADER))
         body = wire_ids.scrub_body(await read_body(http))
         live = await self.rollouts.find(wire_id, self.access.open and is_local(http))
         live.admit()
+        return live, body
+
+    async def _count_tokens(self, http: web.Request) -> web.Response:
+        live, body = await self._admit(http)
+        request = self.gateway.parse(live, messages, body)
+        return json_response({"input_tokens": await self.gateway.count_tokens(live, request)})
+
+    async def _sample(self, api: Api, stream: bool, http: web.Request) -> web.StreamResponse:
+        live, body = await self._admit(http)
         request = self.gateway.parse(live, api, body)
         request.stream |= stream
         delivery = Delivery(http, api, request)
@@ -123,6 +138,10 @@ async def list_models(name: str, request: web.Request) -> web.Response:
 
 async def describe_model(name: str, request: web.Request) -> web.Response:
     return json_response(_model_entry(name))
+
+
+async def _describe_any_model(request: web.Request) -> web.Response:
+    return await describe_model(request.match_info["name"], request)
 
 
 def _model_entry(name: str) -> Json:

@@ -49,6 +49,8 @@ class Upstream:
             if status == 200:
                 return parse_sample(request, body)
             failure = self._failure(status, body)
+            if isinstance(failure, ContextOverflow):
+                failure.request = request
             if not (budget := _shorter_budget(failure, request["max_tokens"])):
                 raise failure
             request = {**request, "max_tokens": budget}
@@ -61,6 +63,15 @@ class Upstream:
             return list(msgspec.json.decode(body)["tokens"]) if status == 200 else None
         except (ValueError, LookupError, TypeError):
             return None
+
+    async def refused_prompt_size(self, overflow: ContextOverflow) -> int:
+        """The tokens in a prompt that did not fit. Raises `overflow` if the server cannot tell."""
+        # vLLM's error has only the count at which it gave up.
+        if ids := await self.tokenize(overflow.request):
+            return len(ids)
+        if stated := _PROMPT_SIZE.search(overflow.detail):
+            return int(stated[2])
+        raise overflow
 
     async def first_model(self) -> str:
         """The first model that the server lists, or nothing if it lists none."""

@@ -11,13 +11,14 @@ from rftkit.runtime.apis.chat_request import (
     ChatRequest,
     CommonFields,
     Content,
+    Effort,
     FunctionCall,
     Positive,
     Reasoning,
     TopLogprobs,
 )
 from rftkit.runtime.bodies import convert, sse_event
-from rftkit.runtime.errors import ApiError
+from rftkit.runtime.errors import ApiError, unsupported
 
 FIELDS = known_fields.CHAT
 
@@ -82,6 +83,9 @@ class _Body(CommonFields):
     reasoning_effort: str | Reasoning | None = None
     reasoning: Reasoning | None = None
     thinking: Json | bool | None = None
+    output_config: Reasoning | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
 
 def parse(body: Json) -> ChatRequest:
@@ -91,12 +95,18 @@ def parse(body: Json) -> ChatRequest:
         options["response_format"] = msgspec.to_builtins(wanted)
     options |= to_chat.drop_none(stop=request.stop or None)
     options |= to_chat.logprob_options(request.logprobs, request.top_logprobs)
-    level = request.reasoning_effort or request.reasoning
+    messages = [_message(message, index) for index, message in enumerate(request.messages)]
+    if request.continue_final_message:
+        options |= to_chat.prefill_options(messages, options, "continue_final_message")
+    if request.add_generation_prompt == bool(request.continue_final_message):
+        raise unsupported(
+            "add_generation_prompt", "it must be false with `continue_final_message`, else true."
+        )
     return request.chat_request(
-        [_message(message, index) for index, message in enumerate(request.messages)],
+        messages,
         options,
         request.max_completion_tokens or request.max_tokens,
-        to_chat.effort(level.effort if isinstance(level, Reasoning) else level, request.thinking),
+        _effort(request),
         stream_usage=bool(request.stream_options and request.stream_options.include_usage),
     )
 
@@ -122,7 +132,8 @@ def events(request: ChatRequest, completion: Json) -> Iterator[bytes]:
         yield chunk({"content": message["content"]})
     for index, call in enumerate(message.get("tool_calls", ())):
         yield chunk({"tool_calls": [{"index": index, **call}]})
-    yield chunk({}, finish_reason=choice["finish_reason"], logprobs=choice.get("logprobs"))
+    ending = {key: choice.get(key) for key in ("finish_reason", "stop_reason", "logprobs")}
+    yield chunk({}, **ending)
     if request.stream_usage:
         yield sse_event({**head, "choices": [], "usage": completion["usage"]})
     yield b"data: [DONE]\n\n"
@@ -130,6 +141,13 @@ def events(request: ChatRequest, completion: Json) -> Iterator[bytes]:
 
 def error_event(error: ApiError) -> bytes:
     return sse_event(error.body)
+
+
+def _effort(request: _Body) -> Effort:
+    level = request.reasoning_effort or request.reasoning
+    if level is None and request.output_config:
+        return to_chat.effort(request.output_config.effort, request.thinking, level_switches=False)
+    return to_chat.effort(level.effort if isinstance(level, Reasoning) else level, request.thinking)
 
 
 def _message(message: _Message, index: int) -> Json:

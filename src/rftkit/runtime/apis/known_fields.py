@@ -25,9 +25,7 @@ _VLLM = {
     ),
     "logit_bias allowed_token_ids bad_words min_tokens use_beam_search ignore_eos stop_token_ids "
     "logits_processors": "it changes which tokens are sampled, and the run owns the sampling.",
-    "chat_template continue_final_message truncate_prompt_tokens documents echo": (
-        "it changes how the prompt is built."
-    ),
+    "chat_template truncate_prompt_tokens documents echo": "it changes how the prompt is built.",
 }
 
 _OPENAI_HARMLESS = (
@@ -76,7 +74,7 @@ _CHAT_MESSAGE = Fields(
 )
 CHAT = Fields(
     "stop max_tokens max_completion_tokens parallel_tool_calls stream logprobs top_logprobs "
-    "reasoning_effort chat_template_kwargs",
+    "reasoning_effort chat_template_kwargs continue_final_message add_generation_prompt",
     replaced=_SAMPLING,
     harmless=f"{_OPENAI_HARMLESS} verbosity prediction",
     refused={
@@ -106,6 +104,7 @@ CHAT = Fields(
         # As LiteLLM and OpenRouter take them.
         "reasoning": _REASONING,
         "thinking": _THINKING,
+        "output_config": Fields("effort"),
     },
 )
 
@@ -135,6 +134,7 @@ RESPONSES = Fields(
         "background background_options": "a turn is recorded when its reply is delivered.",
         "context_management": _OWN_TRIMMING,
         "multi_agent": _PROVIDERS_OWN,
+        "continue_final_message": "prefill a reply through chat completions.",
     },
     nested={
         **_OPENAI,
@@ -180,6 +180,7 @@ MESSAGES = Fields(
         **_VLLM,
         "mcp_servers container": "the agent must run its own tools.",
         "compaction": _OWN_TRIMMING,
+        "continue_final_message": "a last assistant message is continued without it.",
     },
     nested={
         "system": _ANTHROPIC_TEXT,

@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -15,6 +16,8 @@ from rftkit.runtime.errors import ApiError, unsupported
 FIELDS = known_fields.MESSAGES
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Coding agents send it to Anthropic. It differs in each request, so no prompt would extend another.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*|\nx-anthropic-billing-header:.*")
 
 
 class _Message(msgspec.Struct):
@@ -77,10 +80,7 @@ class _Thinking(msgspec.Struct):
 
 def parse(body: Json) -> ChatRequest:
     request = convert(body, _Body)
-    if request.messages[-1].role == "assistant":
-        field = f"messages[{len(request.messages) - 1}]"
-        raise unsupported(field, "a reply cannot be prefilled. End with a user message.")
-    system = to_chat.text_of(request.system, "system")
+    system = _BILLING_HEADER.sub("", to_chat.text_of(request.system, "system"))
     messages = [{"role": "system", "content": system}] if system else []
     for index, message in enumerate(request.messages):
         messages += _messages(message, f"messages[{index}].content")
@@ -89,6 +89,11 @@ def parse(body: Json) -> ChatRequest:
         schema = {"name": "output", "schema": wanted.schema}
         options["response_format"] = {"type": "json_schema", "json_schema": schema}
     options |= to_chat.drop_none(stop=request.stop_sequences or None)
+    if len(messages) > 1 and messages[-1] == to_chat.assistant("", []):
+        messages.pop()  # An empty prefill is none.
+    elif messages[-1]["role"] == "assistant":
+        last = f"messages[{len(request.messages) - 1}]"
+        options |= to_chat.prefill_options(messages, options, last)
     effort = to_chat.effort(output.effort, request.thinking, level_switches=False)
     return request.chat_request(messages, options, request.max_tokens, effort)
 
@@ -116,6 +121,8 @@ def reply(request: ChatRequest, completion: Json) -> Json:
         "usage": {
             "input_tokens": usage["prompt_tokens"],
             "output_tokens": usage["completion_tokens"],
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": 0,
         },
     }
 

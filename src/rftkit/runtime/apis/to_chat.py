@@ -93,6 +93,23 @@ def tool_options(
     return fields if tools else {}  # vLLM refuses them all when there are no tools.
 
 
+def prefill_options(messages: list[Json], options: Json, where: str) -> Json:
+    """vLLM's fields for a reply that continues the last of `messages`, which is at `where`."""
+    last = messages[-1]
+    if last["role"] != "assistant" or "tool_calls" in last or not last["content"]:
+        raise unsupported(
+            where, "only an assistant message that has text and no tool call can be continued."
+        )
+    if "response_format" in options or options.get("tool_choice", "auto") not in ("auto", "none"):
+        # Their grammar would start at the first sampled token, as if nothing were written yet.
+        raise unsupported(
+            where,
+            "a prefilled reply cannot also be held to an output schema or a forced tool. "
+            "Leave out one of the two.",
+        )
+    return {"continue_final_message": True, "add_generation_prompt": False}
+
+
 def drop_none(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
