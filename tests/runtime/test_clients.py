@@ -217,8 +217,8 @@ async def test_every_api_says_why_a_reply_ended(h, gpt, claude):
 
 
 async def test_state_and_tools_that_live_at_a_provider_are_refused_by_name(gpt):
-    with pytest.raises(openai.BadRequestError, match="`previous_response_id`"):
-        await gpt.responses.create(model="m", input="Hi", previous_response_id="resp_1")
+    with pytest.raises(openai.BadRequestError, match="`conversation`"):
+        await gpt.responses.create(model="m", input="Hi", conversation="conv_1")
     with pytest.raises(openai.BadRequestError, match=r"`tools\[0\]`"):
         await gpt.responses.create(model="m", input="Hi", tools=[{"type": "web_search"}])
 

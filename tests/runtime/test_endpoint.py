@@ -9,7 +9,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from rftkit.records import Sampling
-from rftkit.runtime import delivery, listening
+from rftkit.runtime import conversations, delivery, listening
 from rftkit.runtime.endpoint import Endpoint
 from rftkit.runtime.upstream import Upstream
 from tests.support.fake_vllm import FakeVllm, Reply, call
@@ -71,6 +71,22 @@ async def test_the_other_apis_and_routes(client, url):
         reply = await claude.messages.create(model="any", messages=HELLO, max_tokens=50)
         counted = await claude.messages.count_tokens(model="any", messages=HELLO)
     assert (reply.content[0].text, counted.input_tokens) == ("Hello.", reply.usage.input_tokens)
+
+
+async def test_recent_replies_can_be_continued(client, vllm, monkeypatch):
+    monkeypatch.setattr(conversations, "KEPT_BYTES", 200)
+    first = await client.responses.create(model="any", input="Hi", instructions="Be brief.")
+    second = await client.responses.create(model="any", input="Go", previous_response_id=first.id)
+    assert [message["content"] for message in vllm.requests[1]["messages"]] == [
+        "Hi",
+        "Hello.",
+        "Go",
+    ]
+
+    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        await client.responses.create(model="any", input="Go", previous_response_id=first.id)
+    await client.responses.create(model="any", input="Go", previous_response_id=second.id)
+    assert len(vllm.requests[2]["messages"]) == 5
 
 
 async def test_only_health_is_open_without_the_key(client, url, vllm):

@@ -19,6 +19,7 @@ from rftkit.runtime.access import keys_of
 from rftkit.runtime.apis import APIS, Api, messages
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.completions import completion, with_asked_logprobs
+from rftkit.runtime.conversations import RecentConversations
 from rftkit.runtime.delivery import Delivery
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.gateway import NEUTRAL_SAMPLING
@@ -62,6 +63,7 @@ class Endpoint:
         options, self._warn = options or RequestOptions(), warn_once()
         self._options = replace(options, ignored={**options.ignored, **_NOT_SAMPLED_WITH})
         self._server = ModelServer(upstream, "native", True, options, self._warn)
+        self._conversations = RecentConversations()
 
     @asynccontextmanager
     async def serving(self, listener: listening.Listener) -> AsyncIterator[None]:
@@ -108,6 +110,7 @@ class Endpoint:
     async def _answer(self, api: Api, http: web.Request) -> web.StreamResponse:
         body = bodies.parse_object(await bodies.read_body(http))
         request = self._options.parse(api, body, self._warn)
+        self._conversations.continue_from(request)
         chosen = bodies.convert(body, _Overrides)
         delivery = Delivery(http, api, request)
         return await delivery.run(self._sample(request, chosen, delivery))
@@ -126,4 +129,5 @@ class Endpoint:
         sample, message = await self._server.answer(request, settings)
         response = completion(f"chatcmpl-{secrets.token_hex(12)}", sample, message, started)
         response["model"] = self.name
+        self._conversations.add(request, response)
         await delivery.send(with_asked_logprobs(response, sample, request))

@@ -13,6 +13,7 @@ from rftkit.runtime.apis import Api
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.bodies import parse_object
 from rftkit.runtime.completions import assistant_message, completion, with_asked_logprobs
+from rftkit.runtime.conversations import continue_from_turn
 from rftkit.runtime.errors import ApiError, UpstreamFailure
 from rftkit.runtime.live_rollout import Call, LiveRollout
 from rftkit.runtime.metrics import Metrics
@@ -64,10 +65,12 @@ class Gateway:
     def parse(self, live: LiveRollout, api: Api, body: bytes) -> ChatRequest:
         """Read a call. The model is not to blame for what its agent does if it is refused."""
         try:
-            return self._options.parse(api, parse_object(body), self._warn)
+            request = self._options.parse(api, parse_object(body), self._warn)
+            continue_from_turn(request, live, self._recorder)
         except ApiError as error:
             live.last_call_failure = Failure(Cause.BAD_REQUEST, error.message)
             raise
+        return request
 
     async def call(
         self,
@@ -87,6 +90,7 @@ class Gateway:
                 await self._recorder.mark_unreceived(live.id, earlier.number)
             sample, message = await self._sample_unless_abandoned(live, call, request)
             turn = _turn(live, call, sample, message, started)
+            turn.conversation = request.conversation
             await self._recorder.add_turn(live.id, call.number, turn, digest)
             if call.abandoned:
                 raise _abandoned(live)

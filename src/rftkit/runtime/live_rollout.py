@@ -82,6 +82,11 @@ class LiveRollout:
     def response_id(self, number: int) -> str:
         return f"chatcmpl-{self.id}-{number}"
 
+    def number_of(self, response_id: str) -> int | None:
+        """The call that got `response_id`, or None if it is no id of this rollout's."""
+        numbers = range(self._calls, 0, -1)
+        return next((n for n in numbers if self.response_id(n) == response_id), None)
+
     def restore_calls(self) -> None:
         """Carry on from the turns in the store."""
         latest = self._recorder.latest_turns(self.id, _REMEMBERED_CALLS)

@@ -11,7 +11,7 @@ import msgspec
 
 from rftkit.records import Cause, Failure, Json, Rollout, Slot, Status, Turn
 from rftkit.store.database import Reader
-from rftkit.store.turns import Base, DeltaBases, NewTurn, compress, encode
+from rftkit.store.turns import Base, DeltaBases, NewTurn, StoredConversation, compress, encode
 from rftkit.store.writer import Writer
 
 UNSETTLED = "unsettled"
@@ -154,6 +154,13 @@ class Recorder:
             rollout_id,
             count,
         )
+
+    def conversation(self, rollout_id: str, number: int) -> StoredConversation | None:
+        """What turn `number` leaves for a later call, or None if the agent never received it."""
+        if number not in self.received_numbers(rollout_id):
+            return None
+        text = self._bases.turn_text(rollout_id, number)
+        return msgspec.json.decode(text, type=StoredConversation)
 
     def received_numbers(self, rollout_id: str) -> list[int]:
         query = "SELECT number FROM turns WHERE rollout_id = ? AND received ORDER BY number"

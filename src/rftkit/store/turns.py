@@ -28,8 +28,12 @@ encode = msgspec.json.Encoder(enc_hook=list).encode
 """Encodes anything that holds turns as JSON. Their prompts may be `TokenIds`."""
 
 
-class NewTurn(msgspec.Struct):
-    """A `Turn` on its way in. Its many prompt ids stay JSON, since parsing them is slow."""
+class NewTurn(msgspec.Struct, omit_defaults=True):
+    """A `Turn` on its way in. Its many prompt ids stay JSON, since parsing them is slow.
+
+    `conversation` is for a later call to continue. `request` will not do, since its messages
+    have been fitted to the chat template.
+    """
 
     request: Json
     response: Json
@@ -39,10 +43,19 @@ class NewTurn(msgspec.Struct):
     policy_step: int
     started_at: float
     ended_at: float
+    conversation: list[Json] | None = None
 
 
 class _StoredTurn(NewTurn):
     request: dict[str, msgspec.Raw]
+    conversation: msgspec.Raw = msgspec.Raw()  # type: ignore[assignment]
+
+
+class StoredConversation(msgspec.Struct):
+    """The parts of a turn that a later call continues from."""
+
+    response: Json
+    conversation: list[Json] | None = None
 
 
 _decode_stored = msgspec.json.Decoder(_StoredTurn).decode
@@ -80,6 +93,7 @@ def read_turns(reader: Reader, rollout_id: str, with_prompts: bool = True) -> li
     turns = {}
     for number, json in turn_texts(reader, rollout_id):
         fields = msgspec.structs.asdict(stored := _decode_stored(json))
+        del fields["conversation"]
         prompt = msgspec.json.decode(stored.prompt_token_ids) if with_prompts else ()
         fields["prompt_token_ids"] = TokenIds.of(prompt, blocks)
         fields["request"] = {name: value_of(name, each) for name, each in stored.request.items()}
@@ -120,7 +134,7 @@ class DeltaBases:
         """The turn to build a new one of `size` bytes on."""
         if known := self._rollouts.get(rollout_id):
             return known.get(conversation) or next(reversed(known.values()))
-        return self._latest_stored(rollout_id) if size > _WORTH_READING_BACK else None
+        return self._stored(rollout_id) if size > _WORTH_READING_BACK else None
 
     def remember(self, rollout_id: str, conversation: int, base: Base) -> None:
         known = self.forget(rollout_id)
@@ -138,21 +152,31 @@ class DeltaBases:
         self._size -= _size(known)
         return known
 
-    def _latest_stored(self, rollout_id: str) -> Base | None:
+    def turn_text(self, rollout_id: str, number: int) -> bytes:
+        """The JSON of a stored turn. A conversation's latest is usually in memory."""
+        known = self._rollouts.get(rollout_id, {}).values()
+        base = next((each for each in known if each.number == number), None)
+        base = base or self._stored(rollout_id, number)
+        assert base is not None
+        return base.json
+
+    def _stored(self, rollout_id: str, wanted: int | None = None) -> Base | None:
+        """The turn with the `wanted` number, by default the one stored last."""
         rows = self._reader.rows(
             "SELECT number, base, body FROM turns WHERE rollout_id = ? ORDER BY seq", rollout_id
         )
         if not rows:
             return None
         stored = {number: (base, body) for number, base, body in rows}
-        chain, number = [], rows[-1][0]
+        wanted = wanted or rows[-1][0]
+        chain, number = [], wanted
         while number is not None:
             number, body = stored[number]
             chain.append(body)
         json = b""
         for body in reversed(chain):
             json = _decompress(body, json)
-        return Base(rows[-1][0], json)
+        return Base(wanted, json)
 
 
 def _size(known: dict[int, Base]) -> int:

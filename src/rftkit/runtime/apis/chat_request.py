@@ -1,7 +1,7 @@
 """What every API's request becomes, and the fields that their bodies have in common."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -28,7 +28,9 @@ class ChatRequest:
     """An agent's model call, in the terms of Chat Completions.
 
     `options` go to the model server as they are. With `truncate`, the oldest messages are dropped
-    from a prompt that does not fit.
+    from a prompt that does not fit. Only Responses sets the last three: `previous_id` names the
+    reply that the call continues, `store` lets a later call continue this one, and the first
+    `instructions` messages hold for this call alone.
     """
 
     model: str
@@ -40,6 +42,17 @@ class ChatRequest:
     effort: Effort
     stream_usage: bool = False
     truncate: bool = False
+    previous_id: str | None = None
+    store: bool = False
+    instructions: int = 0
+
+    @property
+    def conversation(self) -> list[Json] | None:
+        """The messages that a later call inherits, or None if none may continue this one."""
+        return self.messages[self.instructions :] if self.store else None
+
+    def continue_from(self, earlier: list[Json]) -> None:
+        self.messages[self.instructions : self.instructions] = earlier
 
 
 class FunctionCall(msgspec.Struct):
@@ -59,8 +72,8 @@ class CommonFields(msgspec.Struct, kw_only=True):
     chat_template_kwargs: Json | None = None
 
     def chat_request(
-        self, messages: list[Json], options: Json, limit: int | None, effort: Effort, **flags: bool
+        self, messages: list[Json], options: Json, limit: int | None, effort: Effort, **rest: Any
     ) -> ChatRequest:
         model, stream = self.model or "default", bool(self.stream)
         variables = self.chat_template_kwargs or {}
-        return ChatRequest(model, stream, variables, messages, options, limit, effort, **flags)
+        return ChatRequest(model, stream, variables, messages, options, limit, effort, **rest)

@@ -29,7 +29,7 @@ _VLLM = {
 }
 
 _OPENAI_HARMLESS = (
-    "user safety_identifier metadata store service_tier prompt_cache_key prompt_cache_retention"
+    "user safety_identifier metadata service_tier prompt_cache_key prompt_cache_retention"
 )
 _OPENAI = {
     "stream_options": Fields("include_usage", harmless="include_obfuscation"),
@@ -76,7 +76,7 @@ CHAT = Fields(
     "stop max_tokens max_completion_tokens parallel_tool_calls stream logprobs top_logprobs "
     "reasoning_effort chat_template_kwargs continue_final_message add_generation_prompt",
     replaced=_SAMPLING,
-    harmless=f"{_OPENAI_HARMLESS} verbosity prediction",
+    harmless=f"{_OPENAI_HARMLESS} store verbosity prediction",
     refused={
         **_VLLM,
         "functions function_call": _USE_TOOLS,
@@ -124,12 +124,12 @@ _RESPONSES_ITEM = Fields(
 )
 RESPONSES = Fields(
     "instructions max_output_tokens parallel_tool_calls stream include top_logprobs truncation "
-    "chat_template_kwargs",
+    "previous_response_id store chat_template_kwargs",
     replaced=_SAMPLING,
     harmless=f"{_OPENAI_HARMLESS} max_tool_calls storage_routing access_programs image",
     refused={
         **_VLLM,
-        "previous_response_id conversation": "send the whole history as `input`.",
+        "conversation": "send `previous_response_id`, or the whole history as `input`.",
         "prompt": "stored prompts exist only at OpenAI. Use `instructions`.",
         "background background_options": "a turn is recorded when its reply is delivered.",
         "context_management": _OWN_TRIMMING,

@@ -1,4 +1,4 @@
-"""OpenAI's Responses, without the state that OpenAI keeps on its own servers."""
+"""OpenAI's Responses, in which a call may continue an earlier one by its id."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -53,7 +53,9 @@ class _Text(msgspec.Struct):
 
 
 class _Body(CommonFields):
-    input: str | list[Json]
+    input: str | list[Json] | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
     instructions: str | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _NamedChoice | _AllowedChoice | None = None
@@ -89,13 +91,13 @@ class _Reasoning(msgspec.Struct):
 
 def parse(body: Json) -> ChatRequest:
     request = convert(body, _Body)
-    items = request.input
+    items = [] if request.input is None else request.input
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
     for index, item in enumerate(items):
         _append(messages, _message(item, f"input[{index}]"))
-    if not messages:
+    if not (messages or request.previous_response_id):
         raise ApiError("`input` is empty.", param="input")
     options = _tool_options(request)
     if (wanted := request.text and request.text.format) and wanted.type != "text":
@@ -103,7 +105,14 @@ def parse(body: Json) -> ChatRequest:
     options |= to_chat.logprob_options(_LOGPROBS in (request.include or ()), request.top_logprobs)
     effort = to_chat.effort(request.reasoning.effort if request.reasoning else None, None)
     return request.chat_request(
-        messages, options, request.max_output_tokens, effort, truncate=request.truncation == "auto"
+        messages,
+        options,
+        request.max_output_tokens,
+        effort,
+        truncate=request.truncation == "auto",
+        previous_id=request.previous_response_id or None,
+        store=request.store is not False,
+        instructions=1 if request.instructions else 0,
     )
 
 
@@ -119,6 +128,7 @@ def reply(request: ChatRequest, completion: Json) -> Json:
         "status": "incomplete" if cut_off else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
         "error": None,
+        "previous_response_id": request.previous_id,
         "output": list(_output(choice, completion["id"].removeprefix("chatcmpl-"))),
         "tools": [_flat(tool) for tool in options.get("tools", ())],
         "tool_choice": chosen if isinstance(chosen, str) else _flat(chosen),
