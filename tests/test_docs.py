@@ -62,8 +62,8 @@ def offline(production, monkeypatch):  # noqa: F811
 
     monkeypatch.setattr(socket, "getaddrinfo", lambda to, *a, **k: look_up(local(to), *a, **k))
     monkeypatch.setattr(socket.socket, "connect", lambda s, to: local(to[0]) and connect(s, to))
-    for name, value in {"OPENAI_API_KEY": "dummy", "RFT_SERVE_API_KEY": "dummy"}.items():
-        monkeypatch.setenv(name, value)
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "RFT_SERVE_API_KEY"):
+        monkeypatch.setenv(name, "dummy")
     monkeypatch.setenv("OPENAI_BASE_URL", f"{production.url}/v1")
 
 

@@ -106,7 +106,9 @@ def test_rollouts_run_with_nothing_else_installed(venv):
     assert service.rewards == {"r1": [[1.5]], "r2": [[2.0]]}
 
 
-@pytest.mark.parametrize("extra", ["openai", "strands", "langchain", "litellm"])
+@pytest.mark.parametrize(
+    "extra", ["openai", "anthropic", "bedrock", "strands", "langchain", "litellm"]
+)
 def test_an_adapter_without_its_framework_names_the_extra(extra, venv):
     command = [venv / "bin/python", "-I", "-c", f"import rftkit_adapters.{extra}"]
 

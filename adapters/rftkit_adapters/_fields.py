@@ -18,7 +18,7 @@ _OPENAI = frozenset({*CompletionCreateParamsBase.__annotations__, "stream"})
 _EXTRA = re.compile(
     r"chat_template(_kwargs)?|thinking|reasoning|guided_\w+|structured_outputs|best_of|min_tokens"
     r"|allowed_token_ids|bad_words|stop_token_ids|ignore_eos|use_beam_search|logits_processors"
-    r"|continue_final_message|truncate_prompt_tokens"
+    r"|continue_final_message|add_generation_prompt|truncate_prompt_tokens|documents|echo"
 )
 # Who is calling, how to reach the provider, and the sampling that the run owns.
 _NOT_FOR_THE_POLICY = re.compile(
@@ -52,7 +52,7 @@ def request_fields(settings: Mapping[str, Any], warn: bool = True) -> dict[str, 
                 name,
             )
     if isinstance(choice := fields.get("tool_choice"), Mapping):
-        fields |= _tool_choice(choice)
+        fields |= chat_tool_choice(choice)
     return fields | ({"extra_body": extra} if extra else {})
 
 
@@ -62,7 +62,7 @@ def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
     return rest | dict(settings.get("extra_body") or {})
 
 
-def _tool_choice(choice: Mapping[str, Any]) -> dict[str, Any]:
+def chat_tool_choice(choice: Mapping[str, Any]) -> dict[str, Any]:
     """Translates Anthropic's, Bedrock's or the Responses API's `tool_choice` into chat fields."""
     kind = choice.get("type") or next(iter(choice), "auto")
     name = choice.get("name") or (choice.get("tool") or {}).get("name")

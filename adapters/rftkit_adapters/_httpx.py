@@ -66,14 +66,9 @@ def _rollout_for(request: httpx.Request) -> Rollout | None:
 
 
 def _options(request: httpx.Request) -> FinalRequestOptions:
-    return FinalRequestOptions.construct(
-        method="post",
-        url=request.url.path,
-        json_data=json.loads(request.content),
-        headers={"X-Stainless-Raw-Response": "true"},
-        timeout=request.extensions.get("timeout", {}).get("read"),
-        max_retries=0,  # The client above us retries.
-    )
+    timeout = request.extensions.get("timeout", {}).get("read")
+    retry = request.headers.get("x-stainless-retry-count")  # The client above us retries.
+    return _policy.raw_request(request.url.path, json.loads(request.content), timeout, 0, retry)
 
 
 def _error_response(error: openai.APIError, request: httpx.Request) -> Any:

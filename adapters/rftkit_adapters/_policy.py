@@ -45,6 +45,25 @@ async def send_async(
         return await client.request(cast_to, _redirect(options, rollout, key), **kwargs)
 
 
+def raw_request(
+    route: str, body: object, timeout: float | None, max_retries: int, retry: str | None
+) -> FinalRequestOptions:
+    """Options for `send` that give the HTTP response unparsed.
+
+    `retry` is the count of a client above this one that retries. By it the runtime knows that
+    an earlier reply never arrived.
+    """
+    headers = {"X-Stainless-Raw-Response": "true"}
+    return FinalRequestOptions.construct(
+        method="post",
+        url=route,
+        json_data=body,
+        headers=headers | ({"x-stainless-retry-count": retry} if retry else {}),
+        timeout=timeout,
+        max_retries=max_retries,
+    )
+
+
 def _redirect(options: FinalRequestOptions, rollout: Rollout, key: str) -> FinalRequestOptions:
     route = _routes.policy_route(options.url)
     # OpenAI's client tells itself through these how to hand back the reply.
@@ -83,15 +102,15 @@ def _with_run_settings(
 
 class _Relay(openai.OpenAI):
     def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
-        return send(_required_rollout(), cast_to, options, **kwargs)
+        return send(required_rollout(), cast_to, options, **kwargs)
 
 
 class _AsyncRelay(openai.AsyncOpenAI):
     async def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
-        return await send_async(_required_rollout(), cast_to, options, **kwargs)
+        return await send_async(required_rollout(), cast_to, options, **kwargs)
 
 
-def _required_rollout() -> Rollout:
+def required_rollout() -> Rollout:
     rollout = rollout_for_model_call()
     if rollout is None:
         raise UsageError(

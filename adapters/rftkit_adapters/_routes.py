@@ -6,11 +6,13 @@ import openai
 
 from rftkit.errors import UsageError
 
+COUNT_TOKENS = "/messages/count_tokens"
 # Routes that go to the policy, each with the fields that limit the reply's length.
 LIMIT_FIELDS = {
     "/chat/completions": ("max_tokens", "max_completion_tokens"),
     "/completions": ("max_tokens",),
     "/responses": ("max_output_tokens",),
+    COUNT_TOKENS: ("max_tokens",),
 }
 # Routes where the provider runs a model on state of its own, or later, or over another protocol.
 _UNSUPPORTED = re.compile(

@@ -170,3 +170,74 @@ def litellm_functions(url):
         return "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
 
     return ask, ask_async
+
+
+def _anthropic_callers(client, async_client, streams):
+    from rftkit_adapters.anthropic import wrap_client
+
+    client, async_client = wrap_client(client), wrap_client(async_client)
+    request = {"model": "prod", "max_tokens": 999, "extra_body": {"temperature": 0.123}}
+
+    async def ask_async(prompt):
+        if not streams:
+            reply = await async_client.messages.create(messages=user(prompt), **request)
+            return reply.content[0].text
+        async with async_client.messages.stream(messages=user(prompt), **request) as stream:
+            return await stream.get_final_text()
+
+    def ask(prompt):
+        return client.messages.create(messages=user(prompt), **request).content[0].text
+
+    return ask, ask_async
+
+
+@builder
+def anthropic_client(url):
+    from anthropic import Anthropic, AsyncAnthropic
+
+    options = {"base_url": url, "api_key": KEY, "default_headers": HEADERS}
+    return _anthropic_callers(Anthropic(**options), AsyncAnthropic(**options), streams=True)
+
+
+@builder
+def anthropic_bedrock(url):
+    from anthropic import AnthropicBedrock, AsyncAnthropicBedrock
+
+    keys = {"aws_access_key": KEY, "aws_secret_key": KEY, "aws_session_token": KEY}
+    options = {"base_url": url, "default_headers": HEADERS, **keys}
+    clients = AnthropicBedrock(**options), AsyncAnthropicBedrock(**options)
+    return _anthropic_callers(*clients, streams=False)
+
+
+def bedrock_client(url, **config):
+    import boto3
+    from botocore.config import Config
+
+    from rftkit_adapters.bedrock import wrap_client
+
+    keys = {"aws_access_key_id": KEY, "aws_secret_access_key": KEY, "aws_session_token": KEY}
+    client = boto3.client("bedrock-runtime", endpoint_url=url, config=Config(**config), **keys)
+    client.meta.events.register(
+        "before-call", lambda params, **_: params["headers"].update(HEADERS)
+    )
+    return wrap_client(client)
+
+
+@builder
+def bedrock_converse(url):
+    client = bedrock_client(url)
+
+    def request(prompt):
+        messages = [{"role": "user", "content": [{"text": prompt}]}]
+        settings = {"temperature": 0.123, "maxTokens": 999}
+        return {"modelId": "prod", "messages": messages, "inferenceConfig": settings}
+
+    def ask(prompt):
+        return client.converse(**request(prompt))["output"]["message"]["content"][0]["text"]
+
+    def ask_streamed(prompt):
+        events = client.converse_stream(**request(prompt))["stream"]
+        deltas = (event["contentBlockDelta"] for event in events if "contentBlockDelta" in event)
+        return "".join(each["delta"]["text"] for each in deltas)
+
+    return ask, lambda prompt: asyncio.to_thread(ask_streamed, prompt)

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(Pydantic|Accessing the .model
 ROLLOUTS = 200
 # The rest share their code path with one of these, and run at this size only in the full suite.
 CROWDED = ("openai_client", "strands_injected_client", "langchain_model", "litellm_functions")
+CROWDED += ("anthropic_client", "bedrock_converse")
 crowded = pytest.mark.parametrize(
     "callers",
     [pytest.param(name, marks=() if name in CROWDED else pytest.mark.full) for name in BUILDERS],
@@ -57,8 +58,10 @@ def assert_no_mix_ups(service, production):
 def assert_untouched(call):
     assert KEY in json.dumps(call.headers)
     assert not any(name.startswith("x-amzn") for name in call.headers)
-    assert (call.body["model"], call.body["temperature"]) == ("prod", 0.123)
-    assert call.body.get("max_tokens", call.body.get("max_completion_tokens")) == 999
+    assert call.body.get("model") == "prod" or call.path.startswith("/model/prod/")
+    settings = call.body.get("inferenceConfig", call.body)
+    limits = {settings.get(name) for name in ("max_tokens", "max_completion_tokens", "maxTokens")}
+    assert (settings["temperature"], limits) == (0.123, {999, None})
 
 
 @crowded
@@ -130,6 +133,15 @@ def test_a_worker_thread_must_carry_the_rollout(ask, service, production):
 
     assert production.calls == []
     assert "carry_rollout" in service.reports()[0]["Error"]
+
+
+@pytest.mark.parametrize("callers", ["langchain_http_clients", "anthropic_client"], indirect=True)
+def test_a_retry_is_marked_as_one(ask, service):
+    service.fault = in_turn((500, "Lost", {"retry-after-ms": "1"}))
+
+    rft_handler(lambda payload: ask("hi"))(service.payload())
+
+    assert [call.headers["x-stainless-retry-count"] for call in service.model_calls] == ["0", "1"]
 
 
 def test_a_closed_rollout_is_skipped(ask, service):

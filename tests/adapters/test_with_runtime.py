@@ -6,20 +6,13 @@ import math
 import openai
 import pytest
 
-from rftkit import emit_reward, rft_handler
+from rftkit import emit_reward
 from rftkit.records import Cause, Status
 from rftkit_adapters.openai import wrap_client
 from tests.adapters.callers import BUILDERS, KEY
+from tests.adapters.rollouts import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Pydantic|Accessing the .model_)")
-
-
-async def run(harness, handler, live=None):
-    live = live or await harness.open()
-    runtime = harness.runtime
-    metadata = {"jobArn": runtime.job_arn, "rolloutId": live.wire_id, "endpoint": runtime.url}
-    result = await asyncio.to_thread(rft_handler(handler), {"metadata": metadata})
-    return result, harness.store.trajectory(live.id)
 
 
 @pytest.mark.parametrize("name", BUILDERS)

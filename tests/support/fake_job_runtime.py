@@ -9,6 +9,8 @@ import uuid
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support import fake_providers
+
 JOB_ARN = "arn:aws:sagemaker:us-west-2:123456789012:job/AgentRFT/test"
 SECRET = "s3cr3t-s3cr3t-s3cr3t-s3"
 RESET_BEFORE, RESET_AFTER = "reset before the call counts", "reset after the call counts"
@@ -129,6 +131,8 @@ class _Handler(BaseHTTPRequestHandler):
         head = {"id": call.reply_id, "created": 1, "model": call.body.get("model", "m")}
         if self.server.raw_reply:
             return self._send(200, self.server.raw_reply)
+        if fake_providers.is_served(call):
+            return self._send(200, *fake_providers.reply(call, self.server.answer(call)["content"]))
         if "embeddings" in call.path:
             return self._send(200, {"data": [{"index": 0, "embedding": [0.5]}]})
         if call.path.endswith("/responses"):
@@ -152,7 +156,8 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(200, events, {"Content-Type": "text/event-stream"})
 
     def _send(self, status, body, headers=None):
-        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        data = body if isinstance(body, str | bytes) else json.dumps(body)
+        data = data.encode() if isinstance(data, str) else data
         self.send_response(status)
         for name, value in {"Content-Type": "application/json", **(headers or {})}.items():
             self.send_header(name, value)

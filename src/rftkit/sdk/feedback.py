@@ -44,14 +44,16 @@ class Reporter:
         logger.log(self._level, "Rollout %s %s", self._address.id, what)
 
     def complete(self) -> None:
-        if self._rollout._environment_error:
-            self.fail(self._rollout._environment_error)
+        if voided := self._voided():
+            self.fail(voided)
         else:
             self._complete({"Status": "ready"}, self._seconds)
 
     def fail(self, error: str, cause: str = "agent_error", seconds: float | None = None) -> None:
         if self._rollout._environment_error:
             error, cause = self._rollout._environment_error, "environment_error"
+        elif self._rollout._refusal and cause == "agent_error":
+            error, cause = self._rollout._refusal, "bad_request"
         elif cause == "skipped" and self._address.on_sagemaker:
             return  # There it means that the service has dealt with the rollout already.
         error = self._address.redact(error)[:MAX_ERROR_CHARACTERS]
@@ -71,12 +73,16 @@ class Reporter:
         except InvalidReward as error:
             self.fail(str(error), "invalid_reward")
             raise
-        if complete_first or (self._rollout._environment_error and not self._failed):
+        if complete_first or (self._voided() and not self._failed):
             self.complete()
         if self._failed:
             self.log("has failed, so its reward is not sent.")
         else:
             self._post("/update-reward", fields, self._seconds)
+
+    def _voided(self) -> str | None:
+        """Why the rollout must not be scored, however its handler ends."""
+        return self._rollout._environment_error or self._rollout._refusal
 
     def _complete(self, fields: dict[str, Any], seconds: float) -> None:
         if self.metrics and not self._address.on_sagemaker:

@@ -36,6 +36,7 @@ class Rollout:
         self._sampling = sampling_of(params)
         self._turn_rewards = TurnRewards()
         self._environment_error: str | None = None
+        self._refusal: str | None = None
         self.task: dict[str, Any] = task_of(payload)
         self.model: str = str(get_field(payload, "model_name", "modelName") or "default")
 
@@ -81,8 +82,16 @@ class Rollout:
             tokens.expire(self._address.region, refused)
         return self._address.on_sagemaker
 
+    def note_refusal(self, message: str) -> None:
+        """Call this for a model call that cannot be sent, since the agent may hide the error.
+
+        Unless a reply follows, the rollout fails with `bad_request`, and is not scored.
+        """
+        self._refusal = message
+
     def note_response(self, response_id: str) -> None:
         """Call this with the `id` of each model reply, so that `emit_reward` knows its turn."""
+        self._refusal = None
         self._turn_rewards.add_turn(response_id)
         node = last_turn.get()
         if node is not None and node.token is not None:

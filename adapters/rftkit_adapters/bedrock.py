@@ -1,0 +1,157 @@
+"""The adapter for boto3's `bedrock-runtime` client, and anything built on one."""
+
+import base64
+import inspect
+import json
+import re
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from rftkit import Rollout, rollout_for_model_call
+from rftkit.errors import UsageError
+from rftkit_adapters._extras import needs_extra
+
+with needs_extra("bedrock"):
+    import openai
+    from botocore.client import BaseClient
+    from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
+
+    from rftkit_adapters import _aws_replies, _converse, _messages_call, _messages_reply
+    from rftkit_adapters._request_reader import Json, Refusal
+
+__all__ = ["wrap_client"]
+
+Client = TypeVar("Client")
+
+_CONVERSE = ("Converse", "ConverseStream")
+_INVOKE = ("InvokeModel", "InvokeModelWithResponseStream")
+# `invoke_model` also serves these models, which write no text.
+_NOT_TEXT = re.compile(r"embed|rerank|titan-image|nova-canvas|\bstability\.")
+_MODEL_ID = re.compile(r"/model/([^/]+)/[^/]+$")
+_ATTEMPTS = {"legacy": 5, "standard": 3, "adaptive": 3}
+
+
+def wrap_client(client: Client) -> Client:
+    """A copy of `client` whose Converse and Anthropic calls go to the policy during a rollout.
+
+    At any other time it behaves as `client` does. One copy can serve any number of rollouts.
+    """
+    given: Any = client
+    if (
+        not isinstance(given, BaseClient)
+        or given.meta.service_model.service_id != "Bedrock Runtime"
+    ):
+        raise UsageError(
+            f'wrap_client takes boto3.client("bedrock-runtime"), not {type(client).__name__}.'
+        )
+    if inspect.iscoroutinefunction(given._make_request):
+        raise UsageError(
+            "wrap_client takes boto3's client, not aiobotocore's. Call it with asyncio.to_thread."
+        )
+    if isinstance(client, _Routed):
+        return client
+    base: type = type(client)
+    wrapped: Client = object.__new__(type(base.__name__, (_Routed, base), {}))
+    vars(wrapped).update(vars(client))
+    return wrapped
+
+
+class _Routed:
+    """A mixin that routes model calls to the policy.
+
+    botocore calls `_make_request` once it has checked and serialised a request, and before it
+    looks for credentials.
+    """
+
+    def _make_request(self: Any, operation: Any, request: Json, context: Json) -> Any:
+        rollout = _is_for_a_text_model(operation.name, request) and rollout_for_model_call()
+        if not rollout:
+            return super()._make_request(operation, request, context)  # type: ignore[misc]
+        try:
+            return _answer(rollout, operation, request, self.meta.config)
+        except _messages_call.CallFailed as failure:
+            return _aws_replies.error_reply(operation, failure)
+        except openai.APIConnectionError as error:
+            timed_out = isinstance(error, openai.APITimeoutError)
+            kind = ReadTimeoutError if timed_out else EndpointConnectionError
+            raise kind(endpoint_url=rollout.base_url, error=error) from error
+
+
+def _is_for_a_text_model(operation: str, request: Json) -> bool:
+    if operation in _INVOKE:
+        return not _NOT_TEXT.search(_model_id(request))
+    return operation in (*_CONVERSE, "CountTokens")
+
+
+def _model_id(request: Json) -> str:
+    found = _MODEL_ID.search(request["url_path"])
+    return unquote(found[1]) if found else ""
+
+
+def _answer(rollout: Rollout, operation: Any, request: Json, config: Any) -> _aws_replies.Reply:
+    started, streams = time.monotonic(), operation.has_event_stream_output
+    with _messages_call.refusals(rollout):
+        body = _body(request)
+        messages = _messages_body(operation.name, body) | {"stream": streams or None}
+    attempts = config.retries.get("total_max_attempts") or _ATTEMPTS[config.retries["mode"]]
+    counts = operation.name == "CountTokens"
+    reply = _messages_call.Call(rollout, messages, counts, config.read_timeout, attempts - 1).send()
+    if counts:
+        return _aws_replies.json_reply(operation, {"inputTokens": reply["input_tokens"]})
+    milliseconds = round(1000 * (time.monotonic() - started))
+    if operation.name in _INVOKE:
+        return _invoke_reply(operation, reply, milliseconds)
+    whole = _converse.reply(body, reply, milliseconds)
+    if streams:
+        return _aws_replies.stream_reply(operation, _converse.events(whole))
+    return _aws_replies.json_reply(operation, whole)
+
+
+def _body(request: Json) -> Json:
+    if any("guardrailidentifier" in name.lower() for name in request["headers"]):
+        raise Refusal("guardrailIdentifier", _converse.NO_GUARDRAILS)
+    if ":prompt/" in _model_id(request):
+        raise Refusal("modelId", _converse.STORED_PROMPTS)
+    body = request["body"]
+    return _messages_call.parse_body(body.read() if hasattr(body, "read") else body)
+
+
+def _messages_body(operation: str, body: Json) -> Json:
+    """The request in Anthropic's Messages format."""
+    if operation in _CONVERSE:
+        return _converse.to_messages(body)
+    if operation == "CountTokens":
+        if "converse" in body["input"]:
+            return _converse.to_messages(body["input"]["converse"])
+        body = _messages_call.parse_body(base64.b64decode(body["input"]["invokeModel"]["body"]))
+    if not {"anthropic_version", "messages"} <= body.keys():
+        raise Refusal(
+            "body",
+            "only Anthropic's, with `anthropic_version` and `messages`, can go to the policy. Use "
+            "`converse`. If the call is meant to stay out of training, put it inside "
+            "`with rftkit.untrained():`.",
+        )
+    return body
+
+
+def _invoke_reply(operation: Any, message: Json, milliseconds: int) -> _aws_replies.Reply:
+    read, written = message["usage"]["input_tokens"], message["usage"]["output_tokens"]
+    if operation.has_event_stream_output:
+        metrics = {"inputTokenCount": read, "outputTokenCount": written}
+        metrics |= dict.fromkeys(("invocationLatency", "firstByteLatency"), milliseconds)
+        return _aws_replies.stream_reply(operation, _chunks(message, metrics))
+    headers = {
+        "x-amzn-bedrock-input-token-count": str(read),
+        "x-amzn-bedrock-output-token-count": str(written),
+        "x-amzn-bedrock-invocation-latency": str(milliseconds),
+    }
+    return _aws_replies.json_reply(operation, message, headers)
+
+
+def _chunks(message: Json, metrics: Json) -> Iterator[tuple[str, Json]]:
+    for event in _messages_reply.events(message):
+        if event["type"] == "message_stop":
+            event["amazon-bedrock-invocationMetrics"] = metrics
+        yield "chunk", {"bytes": base64.b64encode(json.dumps(event).encode()).decode()}
