@@ -88,6 +88,7 @@ class Call:
         elif body.get("stream"):
             # It is read whole, but a stream's keep-alive comments hold off the time-out.
             body["stream_options"] = {"include_usage": True}
+        body["model"] = self.body.get("model")
         return _policy.raw_request(route, body, self.timeout, self.max_retries, self.retry)
 
     def _result(self, raw: Any) -> Json:

@@ -7,6 +7,7 @@ query, auth, hooks or certificates, and none of them may reach a rollout's endpo
 import functools
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 import openai
 from openai._models import FinalRequestOptions
@@ -17,6 +18,12 @@ from rftkit_adapters import _clients, _routes
 
 # A seed would make a group's rollouts identical, and some proxies take their key in the body.
 _DROPPED = ("seed", "api_key")
+_ASKED_FOR = "X-Rftkit-Asked-For"
+
+
+def asking_for(model: object) -> dict[str, str]:
+    """The header that names the production model, by which `rftkit check` tells calls apart."""
+    return {_ASKED_FOR: quote(str(model)[:200], errors="replace")} if model else {}
 
 
 def send(rollout: Rollout, cast_to: Any, options: FinalRequestOptions, **kwargs: Any) -> Any:
@@ -70,10 +77,11 @@ def _redirect(options: FinalRequestOptions, rollout: Rollout, key: str) -> Final
     headers = {
         name: value
         for name, value in (options.headers or {}).items()
-        if name.lower().startswith("x-stainless-") or name.startswith("____stainless")
+        if name.lower().startswith(("x-stainless-", "____stainless", _ASKED_FOR.lower()))
     }
     body = options.json_data if isinstance(options.json_data, Mapping) else {}
     body = {**body, **(options.extra_json or {})}
+    headers = asking_for(body.get("model")) | headers  # A framework's adapter has set its own.
     changes = {
         "url": rollout.base_url + route,
         "params": {},

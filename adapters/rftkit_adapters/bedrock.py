@@ -94,7 +94,8 @@ def _answer(rollout: Rollout, operation: Any, request: Json, config: Any) -> _aw
     started, streams = time.monotonic(), operation.has_event_stream_output
     with _messages_call.refusals(rollout):
         body = _body(request)
-        messages = _messages_body(operation.name, body) | {"stream": streams or None}
+        messages = _messages_body(operation.name, body)
+    messages |= {"model": _model_id(request), "stream": streams or None}
     attempts = config.retries.get("total_max_attempts") or _ATTEMPTS[config.retries["mode"]]
     counts = operation.name == "CountTokens"
     reply = _messages_call.Call(rollout, messages, counts, config.read_timeout, attempts - 1).send()

@@ -60,7 +60,7 @@ def _policy_model(model: BaseChatModel) -> ChatOpenAI:
     settings |= {name: fields.pop(name) for name in named & fields.keys() if name}
     return ChatOpenAI(
         **settings,
-        model_kwargs=fields,
+        model_kwargs={**fields, "extra_headers": _policy.asking_for(_name_of(model))},
         root_client=_policy.relay(),
         client=_policy.relay().chat.completions,
         root_async_client=_policy.async_relay(),
@@ -70,6 +70,11 @@ def _policy_model(model: BaseChatModel) -> ChatOpenAI:
         # A cached reply is no sample, and a sample must not be served in production later.
         cache=False,
     )
+
+
+def _name_of(model: BaseChatModel) -> object:
+    names = (getattr(model, name, None) for name in ("model_name", "model_id", "model"))
+    return next((name for name in names if isinstance(name, str)), None)
 
 
 def _request_fields(model: BaseChatModel) -> dict[str, Any]:

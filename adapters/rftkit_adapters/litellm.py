@@ -56,7 +56,8 @@ def wrap_completion(completion: F) -> F:
 def _request(rollout: Rollout, completion: object, given: dict[str, Any]) -> dict[str, Any]:
     if isinstance(completion, functools.partial):
         given, completion = completion.keywords | given, completion.func
-    given = _router_defaults(completion, given.get("model")) | _fields.flattened(given)
+    model = given.get("model")
+    given = _router_defaults(completion, model) | _fields.flattened(given)
     fields = _fields.request_fields({k: v for k, v in given.items() if k not in _ARGUMENTS})
     extra_body = fields.pop("extra_body", {})
     return {
@@ -64,6 +65,7 @@ def _request(rollout: Rollout, completion: object, given: dict[str, Any]) -> dic
         "extra_body": fields | extra_body,
         # A fixed name, since LiteLLM picks the API by it. The relay sends the rollout's.
         "model": "openai/default",
+        "extra_headers": _policy.asking_for(model),
         "api_key": _clients.NO_KEY,
         "api_base": rollout.base_url,
         # A cached reply is no sample, and a sample must not be served in production later.

@@ -105,10 +105,12 @@ class _RoutedModel(Model):
         """The model for one call. The policy's is new each time, so rollouts share no settings."""
         if rollout is None:
             return self._production
+        config = self._production.get_config()
+        asked_for = config.get("model_id") if isinstance(config, Mapping) else None
         policy = OpenAIModel(
             client=_policy.async_relay(),
             model_id=rollout.model,
-            params=_params_of(self._production.get_config()),
+            params={**_params_of(config), "extra_headers": _policy.asking_for(asked_for)},
         )
         # The agent should trim its history in training as it does in production.
         if limit := self._production.context_window_limit:

@@ -103,6 +103,7 @@ def test_no_production_secret_reaches_the_rollout(ask, service, monkeypatch):
 
     (call,) = service.model_calls
     assert (call.path, call.body["model"]) == ("/v1/chat/completions", "default")
+    assert call.headers["x-rftkit-asked-for"].endswith("prod")
     assert "production" not in json.dumps([call.headers, call.body])
 
 

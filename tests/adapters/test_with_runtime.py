@@ -8,8 +8,9 @@ import pytest
 
 from rftkit import emit_reward
 from rftkit.records import Cause, Status
+from rftkit.runtime.options import RequestOptions
 from rftkit_adapters.openai import wrap_client
-from tests.adapters.callers import BUILDERS, KEY
+from tests.adapters.callers import BUILDERS, KEY, user
 from tests.adapters.rollouts import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Pydantic|Accessing the .model_)")
@@ -67,6 +68,18 @@ async def test_a_failure_keeps_its_cause(result, cause, harness):
 
     rollout = trajectory.rollout
     assert (rollout.status, rollout.failure.cause, rollout.rewards) == (Status.FAILED, cause, None)
+
+
+async def test_the_runtime_is_told_which_model_the_agent_asked_for(harness, monkeypatch):
+    parse, read = RequestOptions.parse, []
+    monkeypatch.setattr(
+        RequestOptions, "parse", lambda *args: read.append(parse(*args)) or read[-1]
+    )
+    client = wrap_client(openai.OpenAI(base_url=harness.vllm.url, api_key=KEY))
+
+    await run(harness, lambda _: client.chat.completions.create(model="é:1", messages=user("Hi")))
+
+    assert (read[0].model, harness.vllm.requests[0]["model"]) == ("é:1", "policy@3")
 
 
 async def test_a_closed_rollout_is_skipped(harness, production):

@@ -62,10 +62,17 @@ class Gateway:
     async def close(self) -> None:
         await self._upstreams.aclose()
 
-    def parse(self, live: LiveRollout, api: Api, body: bytes) -> ChatRequest:
-        """Read a call. The model is not to blame for what its agent does if it is refused."""
+    def parse(self, live: LiveRollout, api: Api, body: bytes, asked_for: str = "") -> ChatRequest:
+        """Read a call. The model is not to blame for what its agent does if it is refused.
+
+        `asked_for` is the model that the agent named, before an adapter replaced the name.
+        """
         try:
-            request = self._options.parse(api, parse_object(body), self._warn)
+            fields = parse_object(body)
+            # Where the policy has no name, the body's may be the one to sample from.
+            if asked_for and live.policy.model:
+                fields["model"] = asked_for
+            request = self._options.parse(api, fields, self._warn)
             continue_from_turn(request, live, self._recorder)
         except ApiError as error:
             live.last_call_failure = Failure(Cause.BAD_REQUEST, error.message)

@@ -5,6 +5,7 @@ import logging
 import re
 from dataclasses import dataclass
 from functools import partial
+from urllib.parse import unquote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,6 +15,7 @@ from rftkit.records import Json, Policy
 from rftkit.runtime import wire_ids
 from rftkit.runtime.access import JOB_HEADER, Access, is_local
 from rftkit.runtime.apis import APIS, Api, chat, messages
+from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.bodies import MAX_BODY_BYTES, error_response, json_response, read_body
 from rftkit.runtime.delivery import Delivery
 from rftkit.runtime.errors import ApiError, RolloutClosed, as_api_error
@@ -78,23 +80,22 @@ class Routes:
         if error.status >= 500 and self.standalone:
             _log.warning(error.message)
 
-    async def _admit(self, http: web.Request) -> tuple[LiveRollout, bytes]:
-        """A model call's rollout and body."""
+    async def _admit(self, api: Api, http: web.Request) -> tuple[LiveRollout, bytes, ChatRequest]:
+        """A model call's rollout, its body, and what it asks."""
         wire_id = self.access.wire_id(http)
         self.access.check_job(http.headers.get(JOB_HEADER))
         body = wire_ids.scrub_body(await read_body(http))
         live = await self.rollouts.find(wire_id, self.access.open and is_local(http))
         live.admit()
-        return live, body
+        asked_for = unquote(http.headers.get("X-Rftkit-Asked-For", ""))
+        return live, body, self.gateway.parse(live, api, body, asked_for)
 
     async def _count_tokens(self, http: web.Request) -> web.Response:
-        live, body = await self._admit(http)
-        request = self.gateway.parse(live, messages, body)
+        live, _, request = await self._admit(messages, http)
         return json_response({"input_tokens": await self.gateway.count_tokens(live, request)})
 
     async def _sample(self, api: Api, stream: bool, http: web.Request) -> web.StreamResponse:
-        live, body = await self._admit(http)
-        request = self.gateway.parse(live, api, body)
+        live, body, request = await self._admit(api, http)
         request.stream |= stream
         delivery = Delivery(http, api, request)
         digest = hashlib.sha256(body).digest()[:8]
