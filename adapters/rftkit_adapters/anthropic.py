@@ -66,6 +66,8 @@ def _copy(client: Any, kind: type) -> Any:
     for name, value in vars(copy).items():
         if isinstance(value, SyncAPIResource | AsyncAPIResource):
             vars(copy)[name] = type(value)(copy)
+    if getattr(copy, "_middleware_chain", None):  # So is the chain of its middleware.
+        copy._middleware_chain = copy._build_middleware_chain()
     return copy
 
 

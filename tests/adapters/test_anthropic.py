@@ -100,6 +100,16 @@ def test_a_copy_keeps_productions_credential_provider(production):
     assert production.calls[0].headers["authorization"] == "Bearer from-the-provider"
 
 
+def test_a_key_that_is_replaced_later_reaches_production(production):
+    options = {"api_key": "old", "middleware": [lambda request, call_next: call_next(request)]}
+    client = wrap_client(anthropic.Anthropic(base_url=production.url, **options))
+
+    client.api_key = "rotated"
+    client.messages.create(**HI)
+
+    assert "rotated" in json.dumps(production.calls[0].headers)
+
+
 def test_middleware_shapes_the_prompt_but_adds_no_secret(client, service):
     def middleware(request, call_next):
         body, headers = {**request.json, "system": "Added."}, {"X-Token": "production-token"}

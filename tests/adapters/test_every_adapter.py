@@ -18,12 +18,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(Pydantic|Accessing the .model
 ROLLOUTS = 200
 # The rest share their code path with one of these, and run at this size only in the full suite.
 CROWDED = ("openai_client", "strands_injected_client", "langchain_model", "litellm_functions")
-CROWDED += ("anthropic_client", "bedrock_converse")
-crowded = pytest.mark.parametrize(
-    "callers",
-    [pytest.param(name, marks=() if name in CROWDED else pytest.mark.full) for name in BUILDERS],
-    indirect=True,
-)
+
+
+def crowded(also):
+    marks = {name: () if name in (*CROWDED, also) else pytest.mark.full for name in BUILDERS}
+    cases = [pytest.param(name, marks=mark) for name, mark in marks.items()]
+    return pytest.mark.parametrize("callers", cases, indirect=True)
 
 
 @pytest.fixture(params=BUILDERS)
@@ -64,7 +64,7 @@ def assert_untouched(call):
     assert (settings["temperature"], limits) == (0.123, {999, None})
 
 
-@crowded
+@crowded(also="anthropic_client")
 async def test_concurrent_tasks_keep_their_own_rollouts(callers, service, production):
     @rft_handler
     async def handler(payload):
@@ -78,7 +78,7 @@ async def test_concurrent_tasks_keep_their_own_rollouts(callers, service, produc
     assert_untouched(production.calls[0])
 
 
-@crowded
+@crowded(also="bedrock_converse")
 def test_concurrent_threads_keep_their_own_rollouts(callers, service, production):
     all_started = threading.Barrier(ROLLOUTS, timeout=120)
 

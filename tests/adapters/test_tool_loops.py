@@ -2,14 +2,16 @@
 
 import json
 import random
+from contextlib import suppress
 
 import openai
 import pytest
 
 from rftkit import rft_handler
+from rftkit.errors import RftError
 from rftkit_adapters.bedrock import wrap_client
 from rftkit_adapters.openai import wrap_client as wrap_openai
-from tests.adapters.callers import KEY
+from tests.adapters.callers import KEY, bedrock_client
 from tests.adapters.rollouts import run
 from tests.adapters.tool_loops import LOOPS
 from tests.support.fake_vllm import Reply, call, decode
@@ -70,6 +72,19 @@ async def test_a_tool_loop_trains(name, stream, production, vllm, backend, tmp_p
     trained = sorted(list(turn.token_ids) for member in group for turn in member.turns)
     assert trained == sorted(reply["choices"][0]["token_ids"] for reply in vllm.replies)
     assert production.calls == []
+
+
+async def test_a_refusal_that_the_agent_hides_stops_the_run_by_name(production, backend, tmp_path):
+    client = bedrock_client(production.url)
+
+    @rft_handler
+    def handler(payload):
+        with suppress(client.exceptions.ClientError):
+            client.converse(modelId="prod", guardrailConfig={"guardrailIdentifier": "abc"})
+        return {"reward": 0}
+
+    with pytest.raises(RftError, match="`guardrailConfig` is not supported"):
+        await run_with(tmp_path, backend, handler)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

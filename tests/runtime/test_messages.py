@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 
+from rftkit.evaluation.baseline_model import BaselineModel
 from rftkit.records import Cause
 from tests.support.fake_vllm import Error, decode
 from tests.support.runtime import HELLO, SCHEMA
@@ -100,6 +101,15 @@ async def test_a_prompt_past_the_window_is_counted(h, live, claude, has_tokenize
     long = [{"role": "user", "content": "x" * 500}]
     assert (await client.beta.messages.count_tokens(model="m", messages=long)).input_tokens == count
     assert (await h.runtime.settle(live, [1])).failure is None
+
+
+async def test_a_baseline_counts_for_itself(h, live, claude):
+    h.runtime.set_baseline(BaselineModel("openai/prod", h.vllm.url, None))
+
+    counted = await claude.messages.count_tokens(model="m", messages=HELLO)
+
+    assert counted.input_tokens == len("<user>Hi<assistant>")
+    assert h.vllm.requests[0]["model"] == "prod" and h.turns(live) == []
 
 
 async def test_a_count_that_the_server_fails_is_not_held_against_the_model(h, live, claude):

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Protocol
 
 from rftkit.errors import RunError
 from rftkit.records import Cause, Failure, Json
 from rftkit.runtime import errors, tools
 from rftkit.runtime.apis import Api
-from rftkit.runtime.apis.chat_request import ChatRequest
+from rftkit.runtime.apis.chat_request import ChatRequest, Effort
 from rftkit.runtime.bodies import parse_object
 from rftkit.runtime.completions import assistant_message, completion, with_asked_logprobs
 from rftkit.runtime.conversations import continue_from_turn
@@ -126,6 +127,8 @@ class Gateway:
         try:
             server, settings = await self._server_and_settings(live, request)
             if self.baseline:
+                # A budget for thinking would not fit so brief a reply.
+                request = replace(request, effort=Effort())
                 sample, _ = await _sample_baseline(self.baseline, request, settings | _BRIEF)
                 return sample.prompt_tokens
             return await count_tokens(server, request, settings)
