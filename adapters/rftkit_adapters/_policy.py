@@ -7,6 +7,7 @@ query, auth, hooks or certificates, and none of them may reach a rollout's endpo
 import functools
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 import openai
 from openai._models import FinalRequestOptions
@@ -17,6 +18,12 @@ from rftkit_adapters import _clients, _routes
 
 # A seed would make a group's rollouts identical, and some proxies take their key in the body.
 _DROPPED = ("seed", "api_key")
+_ASKED_FOR = "X-Rftkit-Asked-For"
+
+
+def asking_for(model: object) -> dict[str, str]:
+    """The header that names the production model, by which `rftkit check` tells calls apart."""
+    return {_ASKED_FOR: quote(str(model)[:200], errors="replace")} if model else {}
 
 
 def send(rollout: Rollout, cast_to: Any, options: FinalRequestOptions, **kwargs: Any) -> Any:
@@ -45,16 +52,36 @@ async def send_async(
         return await client.request(cast_to, _redirect(options, rollout, key), **kwargs)
 
 
+def raw_request(
+    route: str, body: object, timeout: float | None, max_retries: int, retry: str | None
+) -> FinalRequestOptions:
+    """Options for `send` that give the HTTP response unparsed.
+
+    `retry` is the count of a client above this one that retries. By it the runtime knows that
+    an earlier reply never arrived.
+    """
+    headers = {"X-Stainless-Raw-Response": "true"}
+    return FinalRequestOptions.construct(
+        method="post",
+        url=route,
+        json_data=body,
+        headers=headers | ({"x-stainless-retry-count": retry} if retry else {}),
+        timeout=timeout,
+        max_retries=max_retries,
+    )
+
+
 def _redirect(options: FinalRequestOptions, rollout: Rollout, key: str) -> FinalRequestOptions:
     route = _routes.policy_route(options.url)
     # OpenAI's client tells itself through these how to hand back the reply.
     headers = {
         name: value
         for name, value in (options.headers or {}).items()
-        if name.lower().startswith("x-stainless-") or name.startswith("____stainless")
+        if name.lower().startswith(("x-stainless-", "____stainless", _ASKED_FOR.lower()))
     }
     body = options.json_data if isinstance(options.json_data, Mapping) else {}
     body = {**body, **(options.extra_json or {})}
+    headers = asking_for(body.get("model")) | headers  # A framework's adapter has set its own.
     changes = {
         "url": rollout.base_url + route,
         "params": {},
@@ -83,15 +110,15 @@ def _with_run_settings(
 
 class _Relay(openai.OpenAI):
     def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
-        return send(_required_rollout(), cast_to, options, **kwargs)
+        return send(required_rollout(), cast_to, options, **kwargs)
 
 
 class _AsyncRelay(openai.AsyncOpenAI):
     async def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
-        return await send_async(_required_rollout(), cast_to, options, **kwargs)
+        return await send_async(required_rollout(), cast_to, options, **kwargs)
 
 
-def _required_rollout() -> Rollout:
+def required_rollout() -> Rollout:
     rollout = rollout_for_model_call()
     if rollout is None:
         raise UsageError(

@@ -18,11 +18,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(Pydantic|Accessing the .model
 ROLLOUTS = 200
 # The rest share their code path with one of these, and run at this size only in the full suite.
 CROWDED = ("openai_client", "strands_injected_client", "langchain_model", "litellm_functions")
-crowded = pytest.mark.parametrize(
-    "callers",
-    [pytest.param(name, marks=() if name in CROWDED else pytest.mark.full) for name in BUILDERS],
-    indirect=True,
-)
+
+
+def crowded(also):
+    marks = {name: () if name in (*CROWDED, also) else pytest.mark.full for name in BUILDERS}
+    cases = [pytest.param(name, marks=mark) for name, mark in marks.items()]
+    return pytest.mark.parametrize("callers", cases, indirect=True)
 
 
 @pytest.fixture(params=BUILDERS)
@@ -57,11 +58,13 @@ def assert_no_mix_ups(service, production):
 def assert_untouched(call):
     assert KEY in json.dumps(call.headers)
     assert not any(name.startswith("x-amzn") for name in call.headers)
-    assert (call.body["model"], call.body["temperature"]) == ("prod", 0.123)
-    assert call.body.get("max_tokens", call.body.get("max_completion_tokens")) == 999
+    assert call.body.get("model") == "prod" or call.path.startswith("/model/prod/")
+    settings = call.body.get("inferenceConfig", call.body)
+    limits = {settings.get(name) for name in ("max_tokens", "max_completion_tokens", "maxTokens")}
+    assert (settings["temperature"], limits) == (0.123, {999, None})
 
 
-@crowded
+@crowded(also="anthropic_client")
 async def test_concurrent_tasks_keep_their_own_rollouts(callers, service, production):
     @rft_handler
     async def handler(payload):
@@ -75,7 +78,7 @@ async def test_concurrent_tasks_keep_their_own_rollouts(callers, service, produc
     assert_untouched(production.calls[0])
 
 
-@crowded
+@crowded(also="bedrock_converse")
 def test_concurrent_threads_keep_their_own_rollouts(callers, service, production):
     all_started = threading.Barrier(ROLLOUTS, timeout=120)
 
@@ -100,6 +103,7 @@ def test_no_production_secret_reaches_the_rollout(ask, service, monkeypatch):
 
     (call,) = service.model_calls
     assert (call.path, call.body["model"]) == ("/v1/chat/completions", "default")
+    assert call.headers["x-rftkit-asked-for"].endswith("prod")
     assert "production" not in json.dumps([call.headers, call.body])
 
 
@@ -130,6 +134,15 @@ def test_a_worker_thread_must_carry_the_rollout(ask, service, production):
 
     assert production.calls == []
     assert "carry_rollout" in service.reports()[0]["Error"]
+
+
+@pytest.mark.parametrize("callers", ["langchain_http_clients", "anthropic_client"], indirect=True)
+def test_a_retry_is_marked_as_one(ask, service):
+    service.fault = in_turn((500, "Lost", {"retry-after-ms": "1"}))
+
+    rft_handler(lambda payload: ask("hi"))(service.payload())
+
+    assert [call.headers["x-stainless-retry-count"] for call in service.model_calls] == ["0", "1"]
 
 
 def test_a_closed_rollout_is_skipped(ask, service):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Protocol
 
 from rftkit.chat.formats import ChatFormat
@@ -11,15 +12,17 @@ from rftkit.errors import RunError
 from rftkit.records import Cause, Failure, Json
 from rftkit.runtime import errors, tools
 from rftkit.runtime.apis import Api
-from rftkit.runtime.apis.chat_request import ChatRequest
+from rftkit.runtime.apis.chat_request import ChatRequest, Effort
 from rftkit.runtime.bodies import parse_object
 from rftkit.runtime.completions import assistant_message, completion, with_asked_logprobs
+from rftkit.runtime.conversations import continue_from_turn
 from rftkit.runtime.errors import ApiError, UpstreamFailure
 from rftkit.runtime.live_rollout import Call, LiveRollout
 from rftkit.runtime.metrics import Metrics
 from rftkit.runtime.model_server import ModelServer
 from rftkit.runtime.options import RequestOptions, Warn
 from rftkit.runtime.samples import Sample
+from rftkit.runtime.token_count import count_tokens
 from rftkit.runtime.upstream import Upstream
 from rftkit.store.rollouts import Recorder
 from rftkit.store.turns import NewTurn
@@ -32,6 +35,8 @@ NEUTRAL_SAMPLING = {
     "frequency_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
+# For a reply that is not wanted. Some providers refuse a smaller budget.
+_BRIEF = {"max_tokens": 16}
 
 
 class Baseline(Protocol):
@@ -67,13 +72,22 @@ class Gateway:
     async def close(self) -> None:
         await self._upstreams.aclose()
 
-    def parse(self, live: LiveRollout, api: Api, body: bytes) -> ChatRequest:
-        """Read a call. The model is not to blame for what its agent does if it is refused."""
+    def parse(self, live: LiveRollout, api: Api, body: bytes, asked_for: str = "") -> ChatRequest:
+        """Read a call. The model is not to blame for what its agent does if it is refused.
+
+        `asked_for` is the model that the agent named, before an adapter replaced the name.
+        """
         try:
-            return self._options.parse(api, parse_object(body), self._warn)
+            fields = parse_object(body)
+            # Where the policy has no name, the body's may be the one to sample from.
+            if asked_for and live.policy.model:
+                fields["model"] = asked_for
+            request = self._options.parse(api, fields, self._warn)
+            continue_from_turn(request, live, self._recorder)
         except ApiError as error:
             live.last_call_failure = Failure(Cause.BAD_REQUEST, error.message)
             raise
+        return request
 
     async def call(
         self,
@@ -93,6 +107,7 @@ class Gateway:
                 await self._recorder.mark_unreceived(live.id, earlier.number)
             sample, message = await self._sample_unless_abandoned(live, call, request)
             turn = _turn(live, call, sample, message, started)
+            turn.conversation = request.conversation
             await self._recorder.add_turn(live.id, call.number, turn, digest)
             if call.abandoned:
                 raise _abandoned(live)
@@ -116,6 +131,20 @@ class Gateway:
         live.last_call_failure = _out_of_tokens(turn) if sample.finish_reason == "length" else None
         self._metrics.count_turn(sample.prompt_tokens, len(turn.token_ids), turn.ended_at - started)
 
+    async def count_tokens(self, live: LiveRollout, request: ChatRequest) -> int:
+        """The length of a call's prompt. Counting is no turn, so nothing is recorded."""
+        try:
+            server, settings = await self._server_and_settings(live, request)
+            if self.baseline:
+                # A budget for thinking would not fit so brief a reply.
+                request = replace(request, effort=Effort())
+                sample, _ = await _sample_baseline(self.baseline, request, settings | _BRIEF)
+                return sample.prompt_tokens
+            return await count_tokens(server, request, settings)
+        except UpstreamFailure as error:
+            live.last_call_failure = _failure_of(error, live)
+            raise
+
     async def _sample_unless_abandoned(
         self, live: LiveRollout, call: Call, request: ChatRequest
     ) -> tuple[Sample, Json]:
@@ -135,20 +164,25 @@ class Gateway:
     async def _sample(
         self, live: LiveRollout, call: Call, request: ChatRequest
     ) -> tuple[Sample, Json]:
+        server, settings = await self._server_and_settings(live, request)
+        if self.baseline:
+            return await _sample_baseline(self.baseline, request, settings)
+        key = live.sample_key and f"{live.sample_key}/{call.number}"
+        return await server.answer(request, settings, key)
+
+    async def _server_and_settings(
+        self, live: LiveRollout, request: ChatRequest
+    ) -> tuple[ModelServer, Json]:
         if self._server is None:
             raise UpstreamFailure("The model server has not started yet.", 503, retry=True)
         sampling, upstream = live.sampling, self._server.upstream
-        settings = {
+        return self._server, {
             "model": live.policy.model or await upstream.first_model() or request.model,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "max_tokens": min(sampling.max_tokens, request.max_tokens or sampling.max_tokens),
             **NEUTRAL_SAMPLING,
         }
-        if self.baseline:
-            return await _sample_baseline(self.baseline, request, settings)
-        key = live.sample_key and f"{live.sample_key}/{call.number}"
-        return await self._server.answer(request, settings, key)
 
 
 async def _sample_baseline(

@@ -25,13 +25,11 @@ _VLLM = {
     ),
     "logit_bias allowed_token_ids bad_words min_tokens use_beam_search ignore_eos stop_token_ids "
     "logits_processors": "it changes which tokens are sampled, and the run owns the sampling.",
-    "chat_template continue_final_message truncate_prompt_tokens documents echo": (
-        "it changes how the prompt is built."
-    ),
+    "chat_template truncate_prompt_tokens documents echo": "it changes how the prompt is built.",
 }
 
 _OPENAI_HARMLESS = (
-    "user safety_identifier metadata store service_tier prompt_cache_key prompt_cache_retention"
+    "user safety_identifier metadata service_tier prompt_cache_key prompt_cache_retention"
 )
 _OPENAI = {
     "stream_options": Fields("include_usage", harmless="include_obfuscation"),
@@ -76,9 +74,9 @@ _CHAT_MESSAGE = Fields(
 )
 CHAT = Fields(
     "stop max_tokens max_completion_tokens parallel_tool_calls stream logprobs top_logprobs "
-    "reasoning_effort chat_template_kwargs",
+    "reasoning_effort chat_template_kwargs continue_final_message add_generation_prompt",
     replaced=_SAMPLING,
-    harmless=f"{_OPENAI_HARMLESS} verbosity prediction",
+    harmless=f"{_OPENAI_HARMLESS} store verbosity prediction",
     refused={
         **_VLLM,
         "functions function_call": _USE_TOOLS,
@@ -106,6 +104,7 @@ CHAT = Fields(
         # As LiteLLM and OpenRouter take them.
         "reasoning": _REASONING,
         "thinking": _THINKING,
+        "output_config": Fields("effort"),
     },
 )
 
@@ -125,16 +124,17 @@ _RESPONSES_ITEM = Fields(
 )
 RESPONSES = Fields(
     "instructions max_output_tokens parallel_tool_calls stream include top_logprobs truncation "
-    "chat_template_kwargs",
+    "previous_response_id store chat_template_kwargs",
     replaced=_SAMPLING,
     harmless=f"{_OPENAI_HARMLESS} max_tool_calls storage_routing access_programs image",
     refused={
         **_VLLM,
-        "previous_response_id conversation": "send the whole history as `input`.",
+        "conversation": "send `previous_response_id`, or the whole history as `input`.",
         "prompt": "stored prompts exist only at OpenAI. Use `instructions`.",
         "background background_options": "a turn is recorded when its reply is delivered.",
         "context_management": _OWN_TRIMMING,
         "multi_agent": _PROVIDERS_OWN,
+        "continue_final_message": "prefill a reply through chat completions.",
     },
     nested={
         **_OPENAI,
@@ -180,6 +180,7 @@ MESSAGES = Fields(
         **_VLLM,
         "mcp_servers container": "the agent must run its own tools.",
         "compaction": _OWN_TRIMMING,
+        "continue_final_message": "a last assistant message is continued without it.",
     },
     nested={
         "system": _ANTHROPIC_TEXT,
