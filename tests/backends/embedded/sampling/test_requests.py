@@ -171,3 +171,19 @@ async def test_logprobs_and_stop_texts_are_told_as_a_provider_would(llama, tmp_p
     assert [each["token"] for each in choice["logprobs"]["content"]] == list('{"op')
     assert choice["stop_reason"] == "op"
     assert refused.status == 400 and "`top_logprobs`" in refused.text
+
+
+async def test_a_prefilled_reply_is_continued_and_only_the_rest_is_trained(llama, tmp_path):
+    body = {"messages": [*HELLO, {"role": "assistant", "content": "Well,"}]}
+    async with embedded(llama, tmp_path, tools="native") as h:
+        live = await h.open(policy=h.server.policy, max_tokens=5)
+        path = f"/rollout/{live.wire_id}/v1/messages"
+        counted = await h.send(f"{path}/count_tokens", body)
+        for _ in range(2):
+            await h.send(path, body)
+        turns = h.turns(live)
+        update = await h.server.train([[Member([turn], n) for n, turn in enumerate(turns)]])
+    assert tokenizer().decode(turns[0].prompt_token_ids).endswith("<|start|>assistant\nWell,")
+    assert counted.json["input_tokens"] == len(turns[0].prompt_token_ids)
+    assert update.trained_tokens == sum(len(turn.token_ids) for turn in turns)
+    assert update.metrics["logprob_gap_max"] < 1e-3
