@@ -17,6 +17,7 @@ test: lint programs
 	$(PYTEST)
 
 test-full: lint programs
+	@$(call require,npm,npm)
 	$(PYTEST) -m "full or not full"
 
 lint: .venv/.dev
@@ -33,6 +34,7 @@ require = { $(foreach name,$(1),command -v $(name) ||) false; } >/dev/null \
 programs:
 	@$(call require,chromium chromium-browser,chromium)
 	@$(call require,gcc,gcc libc6-dev)
+	@$(call require,node,nodejs)
 
 # Pins stay as they are unless pyproject.toml rules them out or you pass UPGRADE=--upgrade.
 constraints: $(BIN)/uv

@@ -36,7 +36,8 @@ class ChildProcess:
 
     def __init__(self, command: Sequence[str], grace_seconds: int = 0, **options: Any) -> None:
         quiet = subprocess.DEVNULL
-        self._process = subprocess.Popen(command, stdin=quiet, start_new_session=True, **options)
+        options.setdefault("stdin", quiet)
+        self._process = subprocess.Popen(command, start_new_session=True, **options)
         try:
             self._watchdog = subprocess.Popen(
                 ["/bin/sh", "-c", _WATCHDOG, str(self._process.pid), str(10 * grace_seconds)],

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=HOSTS)
 async def hosted(request, tmp_path_factory):
     with HOSTS[request.param]("scripted.py:any_shape", AGENTS) as table:
+        table["grader"] = "grade.py:grade"  # Never called here, but it makes hosts send results.
         async with rigged(tmp_path_factory.mktemp("contract"), **table) as rig:
             rig.host = request.param
             yield rig
@@ -85,6 +86,12 @@ async def test_a_failure_in_the_background_reaches_the_store(rig):
 )
 async def test_a_result_becomes_an_outcome(rig, result, outcome):
     assert (await rig.run(result=result)).outcome == outcome
+
+
+async def test_the_whole_result_comes_back_for_a_grader(rig):
+    result = {"answer": ["Grüße", 4], "notes": {"sure": True}}
+
+    assert (await rig.run(result=result)).outcome.result == result
 
 
 @pytest.mark.parametrize("reward", ["high", []])

@@ -25,6 +25,7 @@ URL = "http://127.0.0.1:8080"
         ({"target": [URL, URL], "contract": "toolkit_config"}, "http"),
         ({"target": AGENTCORE_ARN, "qualifier": "DEFAULT"}, "agentcore"),
         ({"target": f"{LAMBDA_ARN}:$LATEST"}, "lambda"),
+        ({"command": ["node", "agent.js"], "grader": FILE, "start_timeout": 9}, "command"),
     ],
 )
 def test_the_target_chooses_the_host_and_a_saved_table_loads_again(table, kind):
@@ -54,6 +55,12 @@ def test_the_target_chooses_the_host_and_a_saved_table_loads_again(table, kind):
         ({"target": f"{LAMBDA_ARN}:3", "qualifier": "live"}, "already names a version"),
         ({"target": URL, "contract": "toolkit_rollout"}, "go together"),
         ({"target": URL, "s3_bucket": "results"}, "go together"),
+        ({"command": "node agent.js"}, "no shell runs it"),
+        ({"command": []}, "list the program"),
+        ({"command": ["agent", "--port", 80]}, "each argument as text"),
+        ({"command": ["agent"], "target": FILE}, "both name the agent"),
+        ({"command": ["agent"], "processes": 2}, "this one runs as a command"),
+        ({"grader": "grade.py"}, "grade.py:function"),
         ({"timeout": 0}, "greater than 0"),
         ({"error_reward": float("nan")}, "finite"),
         ({"concurrency": 10**6}, "10000"),
@@ -65,11 +72,16 @@ def test_what_cannot_be_honoured_is_refused(table, message):
         AgentSettings(**table)
 
 
+def test_fewer_commands_run_at_once_unless_the_config_says_so():
+    assert AgentSettings(command=["agent"]).concurrency == 32
+    assert AgentSettings(command=["agent"], concurrency=256).concurrency == 256
+
+
 def test_every_kind_names_real_keys_and_has_a_host_in_the_contract_suite():
     named = {key for kind in KINDS.values() for key in kind.keys + kind.selected_by_keys}
 
     assert named - set(AgentSettings.model_fields) == set()
-    assert set(KINDS) == set(HOSTS)
+    assert set(KINDS) - {"command"} == set(HOSTS)  # A command has no handler: test_command.py
 
 
 def test_a_missing_extra_gives_the_command_to_type(monkeypatch):

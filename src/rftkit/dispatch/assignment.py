@@ -25,6 +25,11 @@ class Assignment:
     timeout: float
     isolation_key: str | None = None
 
+    @property
+    def url(self) -> str:
+        """The runtime's URL for this rollout alone, which works whatever key a client sends."""
+        return f"{self.endpoint}/rollout/{self.wire_id}"
+
     def payload(self) -> Json:
         """The agent's input: a superset of what SageMaker's service, SDK and samples use."""
         temperature, top_p = self.sampling.temperature, self.sampling.top_p

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import tenacity
 
 from rftkit.dispatch.assignment import Assignment
 from rftkit.dispatch.host.threads import in_thread
-from rftkit.dispatch.outcomes import DispatchFailed, Outcome, outcome_of
+from rftkit.dispatch.outcomes import DispatchFailed, Outcome, Replied, outcome_of
 from rftkit.dispatch.settings import AgentSettings
 from rftkit.errors import UsageError
 from rftkit.records import Cause, Failure, Json
@@ -93,7 +94,8 @@ class ToolkitRolloutContract(Contract):
             return Failure(Cause.AGENT_ERROR, str(result.get("stop_reason")))
         rewards = result.get("rewards")
         last = rewards[-1] if isinstance(rewards, list) and rewards else rewards
-        return outcome_of({"reward": last})
+        outcome = outcome_of({"reward": last})
+        return replace(outcome, result=result) if isinstance(outcome, Replied) else outcome
 
     def _fetch(self, key: str) -> Any:
         try:
@@ -111,9 +113,8 @@ def contract_for(settings: AgentSettings) -> Contract:
 
 
 def _model(assignment: Assignment) -> Json:
-    # The URL names the rollout too, for agents that hard-code their key.
     return {
-        "base_url": f"{assignment.endpoint}/rollout/{assignment.wire_id}/v1",
+        "base_url": f"{assignment.url}/v1",
         "model_id": assignment.model_name,
         "api_key": assignment.wire_id,
     }

@@ -23,8 +23,10 @@ def create_dispatcher(
                 f"[agent] table says that it runs {kind.where}. Remove one or the other."
             )
         return InProcessDispatcher(settings, root, agent)
-    if not settings.targets:
-        raise UsageError('Name the agent: set agent.target, for example to "agent.py:handler".')
+    if not (settings.targets or settings.command):
+        raise UsageError(
+            'Name the agent: set agent.target, for example to "agent.py:handler", or agent.command.'
+        )
     try:
         dispatcher: type[Dispatcher] = resolve_name(f"{__package__}.{kind.dispatcher}")
     except ModuleNotFoundError as error:

@@ -67,4 +67,7 @@ KINDS = {
         selected_by_target=_is_arn("lambda", r"function:[\w.-]+(:[\w$.-]+)?"),
         extra="aws",
     ),
+    "command": Kind(
+        "as a command", "command:CommandDispatcher", keys=(), selected_by_keys=("command",)
+    ),
 }

@@ -28,11 +28,11 @@ if sys.version_info < (3, 10):
     sys.exit("The agent needs Python 3.10 or newer, and agent.python is " + sys.version.split()[0])
 sys.path[:] = [entry for entry in sys.path if entry]
 import importlib.util
-path, descriptor, target, root = sys.argv[1:]
+path, descriptor, target, root, sends = sys.argv[1:]
 sys.argv[:] = [target]
 spec = importlib.util.spec_from_file_location("_rftkit_host", path)
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("_rftkit_host.child").serve(descriptor, target, root)
+importlib.import_module("_rftkit_host.child").serve(descriptor, target, root, sends)
 """
 
 _STDERR = 2
@@ -44,7 +44,7 @@ class LocalDispatcher(PoolDispatcher):
         self._python = _find_python(settings.python, root)
 
     def _spawn(self, endpoint: str) -> "LocalProcess":
-        return LocalProcess(self._python, self._settings.targets[0], self._root, endpoint)
+        return LocalProcess(self._python, self._settings, self._root, endpoint)
 
 
 def _find_python(setting: str | None, root: Path) -> str:
@@ -71,9 +71,10 @@ def _find_python(setting: str | None, root: Path) -> str:
 class LocalProcess:
     """The trainer's end of one worker process. `host/child.py` is the other."""
 
-    def __init__(self, python: str, target: str, root: Path, endpoint: str) -> None:
+    def __init__(self, python: str, settings: AgentSettings, root: Path, endpoint: str) -> None:
         self._python = python
-        self._arguments = [target, str(root.absolute())]
+        sends = "whole" if settings.grader else "outcome"
+        self._arguments = [settings.targets[0], str(root.absolute()), sends]
         self._endpoint = endpoint
         self._worker: ChildProcess | None = None
         self._channel, self._far_end = socket.socketpair()

@@ -1,6 +1,7 @@
 """How a dispatched rollout can end, and how an agent's reply is read as such an outcome."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from rftkit.dispatch.assignment import Assignment
@@ -19,10 +20,16 @@ _SHARED_AGENT_SIGNS = ("ConcurrencyException", "Concurrent invocations are not s
 
 @dataclass(frozen=True, slots=True)
 class Replied:
-    """The agent finished. These are what its reply held, for when it reported none itself."""
+    """The agent finished. `rewards` and `metrics` are its reply's, for when it reported none.
+
+    `result` is the whole reply and `folder` is a command's working folder, both for a grader.
+    """
 
     rewards: list[float] | None
     metrics: dict[str, float] = field(default_factory=dict)
+    result: Any = field(default=None, compare=False)
+    folder: Path | None = field(default=None, compare=False)
+    may_report_later: bool = field(default=True, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +52,10 @@ def outcome_of_reply(reply: Reply) -> Outcome:
     """Reads the `Reply` of a `host.agent.Agent`."""
     if reply.error is not None:
         return Failure(Cause.ENVIRONMENT_ERROR if reply.outage else Cause.AGENT_ERROR, reply.error)
-    return outcome_of(reply.result)
+    outcome = outcome_of(reply.result)
+    if isinstance(outcome, Replied) and reply.whole is not None:
+        return replace(outcome, result=reply.whole)
+    return outcome
 
 
 def outcome_of(result: Any) -> Outcome:
@@ -59,7 +69,7 @@ def outcome_of(result: Any) -> Outcome:
         return Failure(Cause.INVALID_REWARD, str(error))
     if rewards is None and str(get_field(result, "status")) in _WILL_REPORT_LATER:
         return Accepted()
-    return Replied(rewards, metrics_of(result))
+    return Replied(rewards, metrics_of(result), result)
 
 
 def sanitised(failure: Failure, assignment: Assignment) -> Failure:

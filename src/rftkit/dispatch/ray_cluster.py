@@ -35,7 +35,7 @@ class RayDispatcher(PoolDispatcher):
         self._folder, self._target = _what_to_ship(settings.targets[0], root.resolve())
 
     def _spawn(self, endpoint: str) -> "RayProcess":
-        return RayProcess(self._target, endpoint)
+        return RayProcess(self._target, endpoint, bool(self._settings.grader))
 
     async def _start(self, endpoint: str) -> None:
         if ray.is_initialized():
@@ -80,9 +80,9 @@ class RayDispatcher(PoolDispatcher):
 class RayProcess:
     """The trainer's end of one actor. `host/actor.py` is the other."""
 
-    def __init__(self, target: str, endpoint: str) -> None:
+    def __init__(self, target: str, endpoint: str, whole_results: bool) -> None:
         self._target = target
-        self._actor: Any = _RemoteActor.remote(endpoint)
+        self._actor: Any = _RemoteActor.remote(endpoint, whole_results)
         self.alive = True
 
     async def start(self) -> None:

@@ -9,6 +9,8 @@ from rftkit.dispatch.kinds import KINDS, Kind, is_web_address
 MAX_CONCURRENCY = 10_000
 MAX_PROCESSES = 1_024
 MAX_REPLY_BYTES = 64 * 2**20
+# Each rollout of a command is a process, and the usual default would not fit a laptop's memory.
+_COMMANDS_AT_ONCE = 32
 
 
 class AgentSettings(BaseModel):
@@ -17,6 +19,8 @@ class AgentSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     target: str | list[str] | None = None
+    command: list[str] | None = None
+    grader: str | None = None
     timeout: float = Field(default=600, gt=0, le=86_400)
     retries: int = Field(default=2, ge=0, le=100)
     first_call_timeout: float = Field(default=120, gt=0, le=86_400)
@@ -65,12 +69,41 @@ class AgentSettings(BaseModel):
             check_function_target(target)
         return target
 
+    @field_validator("command", mode="before")
+    @classmethod
+    def _check_command(cls, command: object) -> object:
+        words = command if isinstance(command, list | tuple) else ()
+        is_text = all(isinstance(word, str) and "\0" not in word for word in words)
+        if command is not None and not (words and words[0] and is_text):
+            raise ValueError(
+                'no shell runs it, so list the program and each argument as text, as in ["node", '
+                '"agent.js"]'
+            )
+        return command
+
+    @field_validator("grader")
+    @classmethod
+    def _check_grader(cls, grader: str | None) -> str | None:
+        if grader is not None and not _names_a_function(grader):
+            raise ValueError("write it as grade.py:function or package.module:function")
+        return grader
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fewer_commands_at_once(cls, table: Any) -> Any:
+        is_command = isinstance(table, dict) and table.get("command")
+        return {"concurrency": _COMMANDS_AT_ONCE, **table} if is_command else table
+
     @model_validator(mode="after")
     def _refuse_what_would_be_ignored(self) -> "AgentSettings":
+        if self.target and self.command:
+            raise ValueError("`target` and `command` both name the agent: remove one")
         for name, field in AgentSettings.model_fields.items():
             kinds = [kind for kind in KINDS.values() if name in kind.keys]
             # Compared with the default, so that a saved config, which spells all out, loads again.
             if kinds and self.kind not in kinds and getattr(self, name) != field.default:
+                if name == "start_timeout" and self.grader:
+                    continue
                 needs_processes = self.kind is KINDS["in-process"] and KINDS["processes"] in kinds
                 other_way = ", or set agent.processes" if needs_processes else ""
                 raise ValueError(
@@ -88,10 +121,14 @@ class AgentSettings(BaseModel):
         return self
 
 
-def check_function_target(target: str) -> None:
+def _names_a_function(target: str) -> bool:
     source, _, name = target.rpartition(":")
     is_source = source.endswith(".py") or all(part.isidentifier() for part in source.split("."))
-    if not (is_source and all(part.isidentifier() for part in name.split("."))):
+    return is_source and all(part.isidentifier() for part in name.split("."))
+
+
+def check_function_target(target: str) -> None:
+    if not _names_a_function(target):
         raise ValueError(
             f"{target!r} does not name a function. Write it as agent.py:function or "
             "package.module:function (a URL starts with http:// or https://)"

@@ -5,9 +5,9 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rftkit.dispatch import Accepted, AgentSettings, Assignment, Dispatcher, Replied
+from rftkit.dispatch import Accepted, AgentSettings, Assignment, Dispatcher, Grader, Replied
 from rftkit.records import (
     Blame,
     Cause,
@@ -58,9 +58,10 @@ class Executor:
         dispatcher: Dispatcher,
         settings: AgentSettings,
         rules: RewardRules,
+        grader: Grader | None,
     ) -> None:
         self._runtime, self._store, self._dispatcher = runtime, store, dispatcher
-        self._settings, self.rules = settings, rules
+        self._settings, self.rules, self._grader = settings, rules, grader
         self._semaphore = asyncio.Semaphore(min(settings.concurrency, dispatcher.capacity or 2**31))
         self._quarantine = Quarantine(dispatcher.spare_workers)
         self.attempts = 0
@@ -165,13 +166,25 @@ class Executor:
                 return _noting_neighbours(outcome, assignment)
             reply = outcome if isinstance(outcome, Replied) else Replied(None)
             # An agent that has both completed and replied has said all that it has to say.
-            more_to_come = isinstance(outcome, Accepted) or live.status is Status.PENDING
+            unreported = live.status is Status.PENDING and reply.may_report_later
+            more_to_come = isinstance(outcome, Accepted) or (unreported and not self._grader)
             if isinstance(outcome, Accepted):
                 await live.completed()
             if more_to_come and live.called and not reply.rewards:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(live.closed(), REWARD_GRACE)
+            is_scored = reply.rewards or live.record.rewards or live.record.failure
+            if self._grader and live.turns and not is_scored:
+                # Inside the block, while a command's folder still exists.
+                return _keeping_metrics(live, await self._grader.grade(assignment, reply))
             return reply
+
+
+def _keeping_metrics(live: LiveRollout, graded: _Ending) -> _Ending:
+    """Adds a grader's metrics to any that the agent reported, which settling would prefer."""
+    if isinstance(graded, Replied) and live.record.metrics:
+        live.record = replace(live.record, metrics=live.record.metrics | graded.metrics)
+    return graded
 
 
 def _noting_neighbours(failure: Failure, assignment: Assignment) -> Failure:

@@ -13,15 +13,17 @@ _ADVICE = {
     Cause.SKIPPED: "Return a reward, unless the rollout says nothing about the model.",
     Cause.BAD_REQUEST: "Change what the agent sends, since the same request would fail again.",
     Cause.INVALID_REWARD: "A reward is a finite number, or a list of them.",
-    Cause.NO_REWARD: 'Return {"reward": ...} from the handler, or add a [judge] table.',
+    Cause.NO_REWARD: (
+        'Return {"reward": ...} from the agent or from an agent.grader, or add a [judge] table.'
+    ),
     Cause.NO_MODEL_CALL: (
-        "Wrap the agent's client with an rftkit adapter. A remote agent must be able to reach the "
-        "runtime: see runtime.host and runtime.public_url. A slow starter needs a longer "
-        "agent.first_call_timeout."
+        "Wrap the agent's client with an rftkit adapter, or have a command use OPENAI_BASE_URL or "
+        "ANTHROPIC_BASE_URL. A remote agent must be able to reach the runtime: see runtime.host "
+        "and runtime.public_url. A slow starter needs a longer agent.first_call_timeout."
     ),
     Cause.CANCELLED: "Something cancelled the handler before it finished.",
     Cause.TIMEOUT: "Find what the agent waits for, or raise agent.timeout.",
-    Cause.DISPATCH_ERROR: "Check that agent.target is up and can be reached.",
+    Cause.DISPATCH_ERROR: "Check that agent.target is up and can be reached, or agent.command run.",
     Cause.WORKER_DIED: (
         "A task that kills a worker with no other task beside it is the cause: mend or remove it. "
         "The worker's own message, if any, is in its output."

@@ -10,7 +10,7 @@ from rftkit.backends import Backend, Serving
 from rftkit.concurrency import all_of
 from rftkit.config.prompts import PROMPT_FORMAT, request_options
 from rftkit.config.schema import Config
-from rftkit.dispatch import AgentSettings, create_dispatcher
+from rftkit.dispatch import AgentSettings, Grader, create_dispatcher
 from rftkit.records import Alarm, Policy
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.executor import Executor
@@ -55,6 +55,7 @@ async def start_services(
     """
     warnings: list[str] = []
     dispatcher = create_dispatcher(config.agent, root=config.root, agent=agent)
+    grader = Grader(config.agent, config.root) if config.agent.grader else None
     judge = Judge(config.judge, config.train.seed) if config.judge else None
     runtime = Runtime(
         store,
@@ -73,12 +74,11 @@ async def start_services(
         stack.push_async_callback(dispatcher.close)
         # Together, so that a mistake in the agent does not wait for the model to load.
         starts: list[Any] = [backend.start(), dispatcher.start(runtime.url)]
-        if judge:
-            starts.append(judge.start())
+        starts += [scorer.start() for scorer in (grader, judge) if scorer]
         serving: Serving = (await all_of(starts))[0]
         runtime.set_upstream(serving.base_url, serving.api_key, serving.is_ours)
         settings = _within_the_tunnel(config.agent, runtime.url, warnings.append)
-        executor = Executor(runtime, store, dispatcher, settings, config.rules)
+        executor = Executor(runtime, store, dispatcher, settings, config.rules, grader)
         yield Services(backend, runtime, executor, judge, serving.policy, warnings)
 
 

@@ -11,7 +11,8 @@ from .threads import in_thread
 
 
 class Actor:
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, whole_results: bool) -> None:
+        self._whole_results = whole_results
         os.environ["RFTKIT_MANAGED_BY"] = endpoint
         self._running: dict[str, tuple[Call, asyncio.Event]] = {}
 
@@ -26,7 +27,7 @@ class Actor:
     async def call(self, key: str, payload: dict[str, Any]) -> str:
         call, reply = self._agent.begin(payload, lambda: self._running.pop(key)[1].set())
         self._running[key] = call, asyncio.Event()
-        return (await reply).encode()
+        return (await reply).encode(self._whole_results)
 
     async def stop(self, key: str) -> None:
         if key in self._running:

@@ -15,7 +15,7 @@ from .agent import Agent, Call
 from .loading import LoadError, load_handler
 
 
-def serve(descriptor: str, target: str, root: str) -> None:
+def serve(descriptor: str, target: str, root: str, sends: str) -> None:
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
     lock = threading.Lock()
@@ -30,7 +30,7 @@ def serve(descriptor: str, target: str, root: str) -> None:
             del running[key]
             send(key)
 
-        call = running[key] = Call(lambda reply: send(key, reply.encode()), ended)
+        call = running[key] = Call(lambda reply: send(key, reply.encode(sends == "whole")), ended)
         agent.start(call, json.loads(payload))
 
     try:

@@ -1,4 +1,4 @@
-"""Finds the function that `agent.target` names."""
+"""Finds the function that `agent.target` or `agent.grader` names."""
 
 import contextlib
 import hashlib
@@ -25,19 +25,25 @@ class LoadError(Exception):
 
 
 def load_handler(target: str, root: Path) -> Handler:
-    """Import `file.py:function` or `module:function`, either of them relative to `root`."""
-    source, _, name = target.rpartition(":")
-    module = _import(source, root)
+    """The agent that `target` names, which must be decorated."""
+    handler = load_function(target, root, "agent")
     if "openai" in sys.modules:
         # Its client imports half a second of modules on first use. Now, the model is still loading.
         with contextlib.suppress(ImportError):
             importlib.import_module("openai.resources")
-    handler: Any = module
-    for part in name.split("."):
-        if not hasattr(handler, part):
-            raise LoadError(f"{source} has no function named {name!r}. {_suggest_handlers(module)}")
-        handler = getattr(handler, part)
     return require_decorated(handler, target)
+
+
+def load_function(target: str, root: Path, role: str) -> Any:
+    """Import `file.py:function` or `module:function`, either of them relative to `root`."""
+    source, _, name = target.rpartition(":")
+    found = module = _import(source, root, role)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            fix = _suggest_handlers(module) if role == "agent" else f"Correct agent.{role}."
+            raise LoadError(f"{source} has no function named {name!r}. {fix}")
+        found = getattr(found, part)
+    return found
 
 
 def require_decorated(handler: Any, name: str) -> Handler:
@@ -81,11 +87,11 @@ def _suggest_handlers(module: ModuleType) -> str:
     return f"Its decorated functions are: {', '.join(names)}."
 
 
-def _import(source: str, root: Path) -> ModuleType:
+def _import(source: str, root: Path, role: str) -> ModuleType:
     is_file = source.endswith(".py")
     path = (root / Path(source).expanduser()).resolve()
     if is_file and not path.is_file():
-        raise LoadError(f"The agent's file {path} does not exist.")
+        raise LoadError(f"The {role}'s file {path} does not exist.")
     _add_to_path(path.parent if is_file else root.resolve())
     try:
         return _import_file(path) if is_file else importlib.import_module(source)
@@ -94,12 +100,13 @@ def _import(source: str, root: Path) -> ModuleType:
             raise LoadError(
                 f"There is no module {source} in {root} or in the environment of {sys.executable}."
             ) from None
+        other_way = ", or set agent.python to the agent's own interpreter" * (role == "agent")
         raise LoadError(
-            f"The agent {source} failed to import: {describe(error)}. Install the package for "
-            f"{sys.executable}, or set agent.python to the agent's own interpreter."
+            f"The {role} {source} failed to import: {describe(error)}. Install the package for "
+            f"{sys.executable}{other_way}."
         ) from None
     except (Exception, SystemExit) as error:
-        raise LoadError(f"The agent {source} failed to import: {describe(error)}") from None
+        raise LoadError(f"The {role} {source} failed to import: {describe(error)}") from None
 
 
 def _import_file(path: Path) -> ModuleType:

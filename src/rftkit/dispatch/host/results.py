@@ -3,7 +3,7 @@
 import json
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from .errors import describe, is_outage
@@ -11,11 +11,15 @@ from .errors import describe, is_outage
 
 @dataclass(frozen=True)
 class Reply:
-    """What a handler returned (if it streams, the event with its result), or what it raised."""
+    """What a handler returned (if it streams, the event with its result), or what it raised.
+
+    Once it has been encoded, `result` has only the fields that decide the outcome.
+    """
 
     result: Any = None
     error: str | None = None
     outage: bool = False
+    whole: Any = None
 
     @classmethod
     def raised(cls, error: BaseException) -> "Reply":
@@ -25,11 +29,12 @@ class Reply:
     def decode(cls, text: str) -> "Reply":
         return cls(**json.loads(text))
 
-    def encode(self) -> str:
-        """One line of JSON, with only the fields of the result that decide the outcome."""
+    def encode(self, whole: bool = False) -> str:
+        """One line of JSON. With `whole` it also has all of the result, which a grader reads."""
         try:
-            fields = {**vars(self), "result": _outcome_fields(self.result)}
-            return json.dumps(fields, default=to_json)
+            sent = {**vars(self), "result": _outcome_fields(self.result)}
+            sent["whole"] = self.result if whole else None
+            return json.dumps(sent, default=to_json)
         except Exception as error:
             return json.dumps({"error": f"The agent's result cannot be sent: {describe(error)}"})
 
@@ -40,7 +45,8 @@ def stream_result(kept: Any, event: Any) -> Any:
 
 
 def _outcome_fields(result: Any) -> Any:
-    if isinstance(result, numbers.Number) or getattr(result, "shape", None) in ((), (1,)):
+    is_number = isinstance(result, numbers.Number) or getattr(result, "shape", None) in ((), (1,))
+    if is_number or result is None:
         return result
     kept = {name: _field(result, name) for name in ("reward", "status", "error", "cause")}
     if isinstance(metrics := _field(result, "metrics"), Mapping):
@@ -54,6 +60,8 @@ def to_json(value: Any) -> Any:
     for method in ("tolist", "model_dump", "__float__"):
         if hasattr(value, method):
             return getattr(value, method)()
+    if is_dataclass(value):
+        return {each.name: getattr(value, each.name) for each in fields(value)}
     return dict(value) if isinstance(value, Mapping) else str(value)
 
 
