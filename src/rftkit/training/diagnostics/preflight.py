@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -12,19 +12,21 @@ import aiohttp
 from rftkit.backends import Backend, Update
 from rftkit.backends.remote import RemoteRecord
 from rftkit.concurrency import first_of
+from rftkit.config.prompts import PROMPT_FORMAT, request_options
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.records import Alarm, Blame, Comparison, Json, Member, Slot
-from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.backend_setup import backend_for, require_overlap, sampling_warnings
-from rftkit.rollouts.failures import by_cause, describe_counts, failure_alarm
+from rftkit.rollouts.failures import by_cause, failure_alarm
 from rftkit.rollouts.services import Agent, Services, start_services
 from rftkit.store import Store
 from rftkit.tasks import TaskSet, load_tasks
 from rftkit.training.batch import Batch
 from rftkit.training.collector import Collector
 from rftkit.training.diagnostics.alarms import all_alarms, logprob_mismatch
+from rftkit.training.diagnostics.calls import CallLog, several_models
 from rftkit.training.diagnostics.health import Health
+from rftkit.training.diagnostics.preflight_report import PreflightReport
 from rftkit.training.diagnostics.step_time import step_seconds
 from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.schedule import Schedule
@@ -33,58 +35,6 @@ from rftkit.training.schedule import Schedule
 _BLOCKING_SHARE = 0.25
 # So short a step is mostly fixed costs, which scaling a few groups would multiply.
 _SHORT_STEP = 20
-
-
-@dataclass(frozen=True)
-class PreflightReport:
-    """What `rftkit check` found. `problems` would stop learning, and `warnings` would slow it."""
-
-    problems: list[str]
-    warnings: list[str]
-    groups: int
-    groups_with_signal: int
-    rollouts: int
-    reward_mean: float | None
-    metrics: dict[str, float]
-    steps: int
-    step_seconds: float | None
-    failures: dict[str, int]
-    misses: dict[str, int]
-    environment_failures: dict[str, int]
-
-    def __str__(self) -> str:
-        reward = "none" if self.reward_mean is None else f"{self.reward_mean:.3f}"
-        lines = [
-            f"Rollouts:  {self.rollouts} in {self.groups} groups, mean reward {reward}",
-            f"Signal:    {self.groups_with_signal} of {self.groups} groups",
-        ]
-        for title, text in (
-            ("Misses:   ", describe_counts(self.misses)),
-            ("Outages:  ", describe_counts(self.environment_failures)),
-            ("Metrics:  ", agent_metrics.described(self.metrics)),
-        ):
-            lines += [f"{title} {text}"] * bool(text)
-        for name, form in (
-            ("truncated_rate", "Cut off:   {:.0%} of replies"),
-            ("malformed_rate", "Malformed: {:.0%} of tool calls"),
-            ("logprob_gap_max", "Logprobs:  sampler and learner differ by at most {:.2g}"),
-        ):
-            if name in self.metrics:
-                lines.append(form.format(self.metrics[name]))
-        if self.step_seconds is not None:
-            lines.append(
-                f"Time:      about {_duration(self.step_seconds)} a step, and "
-                f"{_duration(self.step_seconds * self.steps)} for {self.steps} steps"
-            )
-        lines += ["", *(f"problem: {problem}" for problem in self.problems)]
-        lines += [f"warning: {warning}" for warning in self.warnings]
-        return "\n".join([*lines, "Not ready to train." if self.problems else "Ready to train."])
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.{seconds < 10:d}f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 async def check(
@@ -105,9 +55,12 @@ async def check(
         RemoteRecord(scratch).save(throwaway=True)
         backend = backends(small, scratch)
         require_overlap(config, backend)
+        log = CallLog.over(request_options(config.model_dump(), PROMPT_FORMAT, None))
         with Store.open(scratch) as store:
-            async with start_services(small, store, backend, agent) as services:
-                work = _examine(config, small, tasks, store, services, progress, may_time_a_step)
+            async with start_services(small, store, backend, agent, log) as services:
+                work = _examine(
+                    config, small, tasks, store, services, log, progress, may_time_a_step
+                )
                 return await first_of(work, backend.watch())
 
 
@@ -130,6 +83,7 @@ async def _examine(
     tasks: TaskSet,
     store: Store,
     services: Services,
+    log: CallLog,
     progress: Progress,
     may_time_a_step: bool,
 ) -> PreflightReport:
@@ -149,6 +103,7 @@ async def _examine(
         for size in filter(None, (1, small.train.groups_per_step - 1)):
             latest, update, seconds = await _step(config, size, collector, services, progress)
             batch += latest
+        calls, tools = log.kinds(), log.tools(batch.turns)
         whole = config.train.groups_per_step
         is_cheap = seconds and seconds < _SHORT_STEP and not services.judge
         if may_time_a_step and is_cheap and not batch.failures and whole > len(latest.groups):
@@ -166,7 +121,7 @@ async def _examine(
     mismatch = logprob_mismatch(replace(health, batch=latest))
     found = {alarm.code: alarm for alarm in (*all_alarms(health), *mismatch)}
     alarms = [*_failure_alarms(batch, services), *dropped_tools, *found.values()]
-    notes = sampling_warnings(config, services.backend.capabilities)
+    notes = several_models(calls) + sampling_warnings(config, services.backend.capabilities)
     notes += map(str, services.take_alarms())
     return PreflightReport(
         problems=[str(alarm) for alarm in alarms if alarm.blocking] + tasks.problems,
@@ -178,6 +133,8 @@ async def _examine(
         metrics=health.metrics | batch.agent_metrics() | update.metrics,
         steps=_steps(config, tasks),
         step_seconds=seconds,
+        calls=calls,
+        tools=tools,
         **batch.failure_counts(),
     )
 
