@@ -1,6 +1,6 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
-EXTRAS := train,aws,strands,langchain,litellm,ray,datasets,tensorboard
+EXTRAS := train,aws,strands,langchain,litellm,ray,datasets,tensorboard,mcp
 SEED ?= 0
 # A file's tests stay in one process, where they share their fixtures. Each process may load a model.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder

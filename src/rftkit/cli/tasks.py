@@ -39,8 +39,21 @@ def show(
 
 
 def generate(
-    description: Annotated[str, Argument(help="What the model should learn to do.")],
     model: Annotated[str, Option(help="The LiteLLM model that writes the tasks.")],
+    description: Annotated[
+        str | None, Argument(help="What the model should learn to do. Optional with --mcp.")
+    ] = None,
+    mcp: Annotated[
+        str | None,
+        Option(metavar="SERVER", help="An MCP server's URL, or its command in quotes."),
+    ] = None,
+    mcp_tool: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A tool to use, in place of the read-only ones. Repeatable."),
+    ] = None,
+    mcp_key_env: Annotated[
+        str | None, Option(help="The variable with the MCP server's bearer token.")
+    ] = None,
     out: Annotated[Path, Option(help="The folder for the files.")] = Path("tasks"),
     count: Annotated[int, Option(help="How many tasks in all.")] = 100,
     validation_fraction: Annotated[float, Option(help="The share to hold out.")] = 0.2,
@@ -51,16 +64,21 @@ def generate(
     batch_size: Annotated[int, Option(help="Tasks per request.")] = 20,
     seed: Annotated[int, Option(help="Decides which tasks are held out.")] = 0,
 ) -> None:
-    """Write training and validation tasks from a description, and print their paths."""
+    """Write task files from a description or an MCP server's tools, and print their paths."""
     from pydantic import ValidationError
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     from rftkit.tasks import TaskSettings, generate_tasks
 
+    if description is None and mcp is None:
+        raise UsageError("Say what the tasks are about: give a description, --mcp, or both.")
     try:
         settings = TaskSettings(
             description=description,
+            mcp=mcp,
+            mcp_tools=mcp_tool or None,
+            mcp_key_env=mcp_key_env,
             model=model,
             count=count,
             validation_fraction=validation_fraction,
@@ -70,8 +88,9 @@ def generate(
         )
     except ValidationError as error:
         problem = error.errors()[0]
-        name = str(problem["loc"][0]).replace("_", "-")
-        raise UsageError(f"Invalid {name}: {problem['msg']}.") from None
+        name = str(next(iter(problem["loc"]), "options")).replace("_", "-")
+        why = problem["msg"].removeprefix("Value error, ")
+        raise UsageError(f"Invalid {name}: {why}.") from None
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

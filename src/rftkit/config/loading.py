@@ -85,13 +85,21 @@ def _apply_override(data: Json, override: str) -> None:
 
 
 def _fill_in_for_description(data: Json) -> None:
-    """A run from a description alone uses the built-in agent, and one model to write and judge."""
+    """A description or an MCP server alone gets the built-in agent, and one model for the rest."""
     tasks, agent = data.get("tasks"), data.setdefault("agent", {})
-    if not (isinstance(tasks, dict) and isinstance(agent, dict) and tasks.get("description")):
+    if not (isinstance(tasks, dict) and isinstance(agent, dict)):
         return
-    if agent.setdefault("target", BUILT_IN_AGENT) == BUILT_IN_AGENT:
+    if not (tasks.get("description") or tasks.get("mcp")):
+        return
+    is_built_in = not agent.get("command") and (
+        agent.setdefault("target", BUILT_IN_AGENT) == BUILT_IN_AGENT
+    )
+    # A file of tasks may have an answer for each.
+    if is_built_in and not agent.get("grader") and (tasks.get("model") or not tasks.get("train")):
         data.setdefault("judge", {})
     if isinstance(judge := data.get("judge"), dict):
+        if is_built_in and tasks.get("mcp"):
+            judge.setdefault("weight", 0)  # It scores only the tasks that have no answer.
         _lend_model(tasks, judge)
         _lend_model(judge, tasks)
 

@@ -31,7 +31,7 @@ class CommandDispatcher(Dispatcher):
     """Gives `agent.command` the payload on standard input, and reads the result that it prints."""
 
     async def _start(self, endpoint: str) -> None:
-        program, *arguments = self._settings.command or ()
+        program, *arguments = self._settings.command or [""]
         self._command = [
             _find_program(program, self._root),
             *(_located(argument, self._root) for argument in arguments),

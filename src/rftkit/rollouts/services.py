@@ -11,12 +11,15 @@ from rftkit.concurrency import all_of
 from rftkit.config.prompts import PROMPT_FORMAT, request_options
 from rftkit.config.schema import Config
 from rftkit.dispatch import AgentSettings, Grader, create_dispatcher
+from rftkit.dispatch.kinds import KINDS
+from rftkit.errors import UsageError
 from rftkit.records import Alarm, Policy
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.executor import Executor
 from rftkit.runtime import Runtime
 from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
+from rftkit.tasks import BUILT_IN_AGENT
 
 Agent = Callable[..., Any]
 
@@ -54,7 +57,6 @@ async def start_services(
     `requests` are the options that a run began with, and by default those of a new run.
     """
     warnings: list[str] = []
-    dispatcher = create_dispatcher(config.agent, root=config.root, agent=agent)
     grader = Grader(config.agent, config.root) if config.agent.grader else None
     judge = Judge(config.judge, config.train.seed) if config.judge else None
     runtime = Runtime(
@@ -71,6 +73,8 @@ async def start_services(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(backend.close)
         await stack.enter_async_context(runtime)
+        agent = agent or await _agent_with_tools(config, stack)
+        dispatcher = create_dispatcher(config.agent, root=config.root, agent=agent)
         stack.push_async_callback(dispatcher.close)
         # Together, so that a mistake in the agent does not wait for the model to load.
         starts: list[Any] = [backend.start(), dispatcher.start(runtime.url)]
@@ -80,6 +84,21 @@ async def start_services(
         settings = _within_the_tunnel(config.agent, runtime.url, warnings.append)
         executor = Executor(runtime, store, dispatcher, settings, config.rules, grader)
         yield Services(backend, runtime, executor, judge, serving.policy, warnings)
+
+
+async def _agent_with_tools(config: Config, stack: AsyncExitStack) -> Agent | None:
+    """The built-in agent, connected to `tasks.mcp` until `stack` closes, if the run uses both."""
+    if not (config.tasks.mcp and config.agent.target == BUILT_IN_AGENT):
+        return None
+    if config.agent.kind is not KINDS["in-process"]:
+        raise UsageError(
+            "With tasks.mcp the built-in agent runs in the trainer's process, and not "
+            f"{config.agent.kind.where}. Remove that from [agent], or set agent.target."
+        )
+    from rftkit.tasks.agent import with_tools
+    from rftkit.tasks.toolbox import Toolbox
+
+    return with_tools(await stack.enter_async_context(Toolbox(config.tasks, config.root)))
 
 
 def _within_the_tunnel(

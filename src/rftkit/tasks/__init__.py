@@ -1,4 +1,4 @@
-"""Tasks: read from the user's files, or generated from a description."""
+"""Tasks: read from the user's files, or generated from a description or an MCP server."""
 
 from rftkit.tasks.generate import generate_tasks
 from rftkit.tasks.settings import TaskSettings

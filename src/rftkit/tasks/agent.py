@@ -1,32 +1,90 @@
-"""The agent of a run that has none of its own: one model call, for the judge to score."""
+"""The agent of a run that has none of its own: one model call, or a loop over MCP tools."""
 
+import asyncio
 import functools
 import ssl
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
 
 import openai
 
+from rftkit.chat.hermes import parsed_arguments
 from rftkit.errors import UsageError
 from rftkit.records import Json
 from rftkit.sdk.context import current_rollout
 from rftkit.sdk.handler import rft_handler
+from rftkit.sdk.rollout import Rollout
+from rftkit.tasks.answers import reward_for
 from rftkit.tasks.rows import is_messages
+
+if TYPE_CHECKING:
+    from rftkit.tasks.toolbox import Toolbox
+
+MAX_TURNS = 8
+MAX_CALLS_A_TURN = 8
 
 
 @rft_handler
 async def respond(payload: Json) -> Json:
     """Send the task's system prompt and prompt to the model, and return its reply."""
+    rollout, messages = _begin(payload)
+    async with await _client(rollout) as client:
+        reply = await client.chat.completions.create(model=rollout.model, messages=messages)
+    return {"reply": reply.choices[0].message.content or ""}
+
+
+def with_tools(toolbox: "Toolbox") -> Callable[[Json], Awaitable[Json]]:
+    """An agent that runs the model's calls, and rewards its reply if the task has an `answer`."""
+    home = asyncio.get_running_loop()  # The connection lives here, and agents have another loop.
+    tools: list[Any] = list(toolbox.tools.values())
+
+    async def run(call: Json, position: int) -> Json:
+        text = f"Error: make at most {MAX_CALLS_A_TURN} calls at once."
+        if position < MAX_CALLS_A_TURN:
+            running = toolbox.call(call["function"]["name"], parsed_arguments(call["function"]))
+            text = (await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(running, home))).text
+        return {"role": "tool", "tool_call_id": call["id"], "content": text}
+
+    @rft_handler
+    async def use_tools(payload: Json) -> Json:
+        rollout, messages = _begin(payload)
+        async with await _client(rollout) as client:
+            for turn in range(1, MAX_TURNS + 1):
+                reply = await client.chat.completions.create(
+                    model=rollout.model, messages=messages, tools=tools
+                )
+                message = reply.choices[0].message.to_dict()
+                calls: Any = message.get("tool_calls")
+                if not calls or turn == MAX_TURNS:
+                    break
+                messages += [message, *[await run(call, n) for n, call in enumerate(calls)]]
+        text, answer = (
+            "" if calls else str(message.get("content") or ""),
+            rollout.task.get("answer"),
+        )
+        if answer is None or not str(answer).strip():
+            return {"reply": text}
+        return {"reply": text, "reward": reward_for(text, str(answer))}
+
+    return use_tools
+
+
+def _begin(payload: Json) -> tuple[Rollout, list[Any]]:
+    """The current rollout, and the messages that open its conversation."""
     rollout = current_rollout()
     if rollout is None:
         raise UsageError("The built-in agent has no model of its own, so it runs only in training.")
     row = rollout.task
     messages: list[Any] = [{"role": "user", "content": payload["prompt"]}]
     if is_messages(row.get("prompt")):
-        messages = row["prompt"]
+        messages = list(row["prompt"])
     if row.get("system_prompt") and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": row["system_prompt"]}, *messages]
+    return rollout, messages
 
-    async with openai.AsyncOpenAI(
+
+async def _client(rollout: Rollout) -> openai.AsyncOpenAI:
+    return openai.AsyncOpenAI(
         base_url=rollout.base_url,
         api_key=await rollout.api_key_async(),
         default_headers=rollout.headers,
@@ -34,9 +92,7 @@ async def respond(payload: Json) -> Json:
         # The run decides when a rollout is late and whether to try it again.
         timeout=None,
         max_retries=0,
-    ) as client:
-        reply = await client.chat.completions.create(model=rollout.model, messages=messages)
-    return {"reply": reply.choices[0].message.content or ""}
+    )
 
 
 @functools.cache

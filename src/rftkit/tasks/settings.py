@@ -1,11 +1,20 @@
 """The config's `[tasks]` table."""
 
-from typing import Annotated
+import shlex
+from typing import Annotated, Any
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_JOB_WITH_TOOLS = "Answer users' requests with the help of tools."
 
 
 def _known_encoding(name: str) -> str:
@@ -16,8 +25,20 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _is_url(server: str) -> bool:
+    return server.startswith(("http://", "https://"))
+
+
+def _words(command: str | list[str]) -> list[str]:
+    """A command's words. Text is split at spaces outside quotes, and nothing is expanded."""
+    return shlex.split(command) if isinstance(command, str) else command
+
+
 class TaskSettings(BaseModel):
-    """Where tasks come from: `train` names a file, or `model` generates them from `description`."""
+    """Where tasks come from: `train` names a file, or `model` generates them from `description`.
+
+    `mcp` is a server whose tools the writer tries, and which the built-in agent calls.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -28,6 +49,9 @@ class TaskSettings(BaseModel):
     encoding: Annotated[_Text, pydantic.AfterValidator(_known_encoding)] | None = None
 
     description: _Text | None = None
+    mcp: str | list[str] | None = None
+    mcp_tools: list[str] | None = Field(default=None, min_length=1)
+    mcp_key_env: _Text | None = None
     count: int = Field(default=100, ge=2, le=100_000)
     model: _Text | None = None
     api_base: _Text | None = None
@@ -37,10 +61,41 @@ class TaskSettings(BaseModel):
     retries: int = Field(default=4, ge=0)
     timeout: float = Field(default=120, gt=0)
 
+    @property
+    def mcp_url(self) -> str | None:
+        return self.mcp if isinstance(self.mcp, str) and _is_url(self.mcp) else None
+
+    @property
+    def mcp_command(self) -> list[str]:
+        return [] if self.mcp is None or self.mcp_url else _words(self.mcp)
+
+    @field_validator("mcp")
+    @classmethod
+    def _check_server(cls, server: str | list[str] | None) -> str | list[str] | None:
+        if server is None or (isinstance(server, str) and _is_url(server)):
+            return server
+        program = next(iter(_words(server)), "")
+        if not program or "://" in program:
+            raise ValueError("give an http(s) URL, or the command that starts the server")
+        return server
+
+    @model_validator(mode="before")
+    @classmethod
+    def _describe_a_job_with_tools(cls, table: Any) -> Any:
+        if isinstance(table, dict) and table.get("mcp") and not table.get("train"):
+            return {**table, "description": table.get("description") or _JOB_WITH_TOOLS}
+        return table
+
     @model_validator(mode="after")
     def _one_source_each(self) -> "TaskSettings":
         if not self.train and not self.description:
-            raise ValueError("set `train` to a task file, or `description` to have tasks written")
+            raise ValueError(
+                "set `train` to a task file, or `description` or `mcp` to have tasks written"
+            )
+        if self.mcp_tools and not self.mcp:
+            raise ValueError("`mcp_tools` needs `mcp`, the server that has them")
+        if self.mcp_key_env and not self.mcp_url:
+            raise ValueError("`mcp_key_env` is only for an `mcp` that is a URL")
         if self.train and self.description:
             raise ValueError("`train` and `description` both give the tasks: remove one")
         if self.validation and self.validation_fraction:

@@ -31,10 +31,12 @@ class TaskSet:
 
 
 async def load_tasks(settings: TaskSettings, *, root: Path, run_dir: Path, seed: int) -> TaskSet:
-    """Read the tasks, first generating them in `run_dir` if only a description was given."""
+    """Read the tasks, first generating them in `run_dir` if no file was given."""
     generated = None
     if not settings.train:
-        generated = await generate_tasks(settings, run_dir.absolute() / "tasks", seed=seed)
+        generated = await generate_tasks(
+            settings, run_dir.absolute() / "tasks", seed=seed, root=root
+        )
     # Rows hold no cycles, and each garbage collection would walk all of those read so far.
     was_enabled = gc.isenabled()
     gc.disable()

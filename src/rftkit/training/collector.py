@@ -173,6 +173,8 @@ class Collector:
         # Scores are relative, so a group is judged whole or not at all.
         if self._judge is None or all(t.rollout.score is not None for t in finished):
             return trajectories
+        if self._executor.rules.judge_weight == 0 and all(t.rollout.rewards for t in finished):
+            return trajectories  # Its scores would be paid for and count for nothing.
         self._with_judge += 1
         self._changed.set()
         try:
