@@ -6,6 +6,7 @@ import pytest
 from rftkit.config.loading import load_config
 from rftkit.errors import UsageError
 from rftkit.rollouts.backend_setup import sampling_warnings
+from rftkit.tasks import BUILT_IN_AGENT
 
 MINIMAL = 'model = "m"\n[agent]\ntarget = "agent.py:f"\n[tasks]\ntrain = "t.jsonl"\n'
 
@@ -102,3 +103,21 @@ def test_template_variables_that_cannot_work_are_refused(variables, kind, messag
     tables = {"backend": {"kind": kind}, "model_options": {"chat_template_kwargs": variables}}
     with pytest.raises(UsageError, match=message):
         load_config({"model": "m", "tasks": {"train": "t.csv"}, **tables})
+
+
+@pytest.mark.parametrize(
+    ("agent", "tasks", "is_built_in", "weight"),
+    [
+        ({}, {"mcp": "server"}, True, 0),
+        ({}, {"mcp": "server", "train": "t.jsonl"}, True, 0),
+        ({}, {"description": "Help."}, True, 0.5),
+        ({"grader": "grade.py:grade"}, {"mcp": "server"}, True, None),
+        ({"command": ["agent"]}, {"description": "Help."}, False, None),
+        ({"target": "agent.py:f"}, {"mcp": "server"}, False, None),
+    ],
+)
+def test_who_runs_and_judges_written_tasks(agent, tasks, is_built_in, weight):
+    config = load_config({"model": "m", "agent": agent, "tasks": {**tasks, "model": "openai/w"}})
+
+    assert (config.agent.target == BUILT_IN_AGENT) == is_built_in
+    assert config.rules.judge_weight == weight

@@ -173,8 +173,8 @@ class Toolbox:
     @asynccontextmanager
     async def _over_http(self) -> AsyncIterator[Client]:
         async def note(response: httpx2.Response) -> None:
-            if response.is_error and response.request.method == "POST":
-                self._last_words = f" (HTTP {response.status_code})"
+            if response.request.method == "POST":
+                self._last_words = f" (HTTP {response.status_code})" * response.is_error
 
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         async with httpx2.AsyncClient(
