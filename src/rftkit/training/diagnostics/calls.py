@@ -12,6 +12,7 @@ from rftkit.runtime.options import RequestOptions
 
 _PROMPT_CHARS, _NAME_CHARS = 60, 100
 _KINDS_SHOWN = 8
+_POLICY = "the policy"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +39,10 @@ class CallLog(RequestOptions):
     """Request options that also note each call as the agent sent it.
 
     A stored turn would not do: it has the policy's name, and may have the tools in its prompt.
+    `policy_names` count as one model, since the policy's name changes with each update.
     """
 
+    policy_names: set[str] = field(default_factory=lambda: {"default"})
     _kinds: Counter[tuple[str, str]] = field(default_factory=Counter)
     _offered: dict[str, None] = field(default_factory=dict)
     _answered: set[str] = field(default_factory=set)
@@ -53,7 +56,8 @@ class CallLog(RequestOptions):
         system = next((content_text(m) for m in request.messages if m["role"] == "system"), "")
         start = " ".join(system[: 10 * _PROMPT_CHARS].split())
         start = start[:_PROMPT_CHARS] + "..." * (len(start) > _PROMPT_CHARS)
-        self._kinds[request.model[:_NAME_CHARS], start] += 1
+        model = _POLICY if request.model in self.policy_names else request.model[:_NAME_CHARS]
+        self._kinds[model, start] += 1
         self._offered.update(
             {t["function"]["name"]: None for t in request.options.get("tools", ())}
         )

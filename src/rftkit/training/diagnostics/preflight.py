@@ -101,6 +101,7 @@ async def _examine(
     batch = Batch([])
     try:
         for size in filter(None, (1, small.train.groups_per_step - 1)):
+            log.policy_names.add(collector.policy.model)
             latest, update, seconds = await _step(config, size, collector, services, progress)
             batch += latest
         calls, tools = log.kinds(), log.tools(batch.turns)
