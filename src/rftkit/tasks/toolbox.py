@@ -115,10 +115,10 @@ class Toolbox:
                     return listed
         except Exception as error:
             fix = "Check its URL, which often ends in /mcp, and any key (tasks.mcp_key_env)."
-            raise UsageError(
-                f"Cannot use the MCP server {self._name}: {self._explain(error)}. "
-                + (fix if self._url else "Check that this command serves MCP over stdio.")
-            ) from None
+            if not self._url:
+                fix = "Give a command that serves MCP over stdio, or a URL with its http(s)://."
+            problem = f"Cannot use the MCP server {self._name}: {self._explain(error)}."
+            raise UsageError(f"{problem} {fix}") from None
         raise UsageError(f"The MCP server {self._name} lists over {_MAX_PAGES} pages of tools.")
 
     def _permit(self, listed: list[types.Tool]) -> None:
