@@ -10,13 +10,16 @@ from rftkit.backends import Backend, Serving
 from rftkit.concurrency import all_of
 from rftkit.config.prompts import PROMPT_FORMAT, request_options
 from rftkit.config.schema import Config
-from rftkit.dispatch import AgentSettings, create_dispatcher
+from rftkit.dispatch import AgentSettings, Grader, create_dispatcher
+from rftkit.dispatch.kinds import KINDS
+from rftkit.errors import UsageError
 from rftkit.records import Alarm, Policy
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.executor import Executor
 from rftkit.runtime import Runtime
 from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
+from rftkit.tasks import BUILT_IN_AGENT
 
 Agent = Callable[..., Any]
 
@@ -56,7 +59,7 @@ async def start_services(
     """
     warnings: list[str] = []
     requests = requests or request_options(config.model_dump(), PROMPT_FORMAT, None)
-    dispatcher = create_dispatcher(config.agent, root=config.root, agent=agent)
+    grader = Grader(config.agent, config.root) if config.agent.grader else None
     judge = Judge(config.judge, config.train.seed) if config.judge else None
     runtime = Runtime(
         store,
@@ -72,19 +75,35 @@ async def start_services(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(backend.close)
         await stack.enter_async_context(runtime)
+        agent = agent or await _agent_with_tools(config, stack)
+        dispatcher = create_dispatcher(config.agent, root=config.root, agent=agent)
         stack.push_async_callback(dispatcher.close)
         # Together, so that a mistake in the agent does not wait for the model to load.
         starts: list[Any] = [backend.start(requests.chat_format), dispatcher.start(runtime.url)]
-        if judge:
-            starts.append(judge.start())
+        starts += [scorer.start() for scorer in (grader, judge) if scorer]
         serving: Serving = (await all_of(starts))[0]
         runtime.set_upstream(
             serving.base_url, serving.api_key, serving.is_ours, serving.chat_format
         )
         settings = _within_the_tunnel(config.agent, runtime.url, warnings.append)
-        executor = Executor(runtime, store, dispatcher, settings, config.rules)
+        executor = Executor(runtime, store, dispatcher, settings, config.rules, grader)
         chosen = serving.chat_format.name if serving.chat_format else requests.chat_format
         yield Services(backend, runtime, executor, judge, serving.policy, warnings, chosen)
+
+
+async def _agent_with_tools(config: Config, stack: AsyncExitStack) -> Agent | None:
+    """The built-in agent, connected to `tasks.mcp` until `stack` closes, if the run uses both."""
+    if not (config.tasks.mcp and config.agent.target == BUILT_IN_AGENT):
+        return None
+    if config.agent.kind is not KINDS["in-process"]:
+        raise UsageError(
+            "With tasks.mcp the built-in agent runs in the trainer's process, and not "
+            f"{config.agent.kind.where}. Remove that from [agent], or set agent.target."
+        )
+    from rftkit.tasks.agent import with_tools
+    from rftkit.tasks.toolbox import Toolbox
+
+    return with_tools(await stack.enter_async_context(Toolbox(config.tasks, config.root)))
 
 
 def _within_the_tunnel(
