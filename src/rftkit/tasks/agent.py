@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import openai
 
-from rftkit.chat.hermes import parsed_arguments
+from rftkit.chat.messages import parsed_arguments
 from rftkit.errors import UsageError
 from rftkit.records import Json
 from rftkit.sdk.context import current_rollout
