@@ -179,3 +179,7 @@ def test_the_docs_list_every_family_with_its_parser():
     rows = (ROOT / "docs" / "models.md").read_text().splitlines()
     for name, family in FAMILIES.items():
         assert any(row.startswith(f"| `{name}` |") and family.vllm_parser in row for row in rows)
+
+
+def test_an_answer_in_json_is_no_malformed_call():
+    assert not has_malformed_call({"content": '{"name": "plan", "parameters": {}}'})

@@ -123,13 +123,34 @@ def server(command, ready, **variables):
 
 @pytest.fixture(scope="module")
 def ollama(export, tmp_path_factory):
-    """Its URL, and the GGUF file that it made of the export."""
+    """Its URL, and a function that runs its command in the export. It has made `direct` of that."""
     binary, home = program("ollama", "ollama=0.24.0=cpu*"), tmp_path_factory.mktemp("ollama")
     settings = {"HOME": home, "OLLAMA_HOST": "127.0.0.1:PORT", "OLLAMA_NO_CLOUD": 1}
     with server([binary, "serve"], "/", **settings) as (url, variables):
-        subprocess.run([binary, "create", "demo"], cwd=export, env=variables, check=True)
-        shown = subprocess.check_output([binary, "show", "demo", "--modelfile"], env=variables)
-        yield url, re.search(r"^FROM (.+)", shown.decode(), re.M)[1]
+
+        def command(*words):
+            return subprocess.check_output([binary, *words], cwd=export, env=variables, text=True)
+
+        command("create", "direct")
+        yield url, command
+
+
+@pytest.fixture(scope="module")
+def gguf(ollama, tmp_path_factory):
+    """Ollama's conversion, with the pre-tokenizer named as llama.cpp's own script names it.
+
+    conda-forge's llama.cpp lacks that script, and is very slow in float16.
+    """
+    made = re.search(r"^FROM (.+)", ollama[1]("show", "direct", "--modelfile"), re.M)[1]
+    quantize = Path(llama_server()).with_name("llama-quantize")
+    path = tmp_path_factory.mktemp("gguf") / "demo.gguf"
+    named = ["--override-kv", "tokenizer.ggml.pre=str:smollm"]
+    subprocess.run([quantize, *named, made, path, "F32"], check=True)
+    return path
+
+
+def llama_server():
+    return program("llama-server", "llama.cpp=9222=cpu*")
 
 
 def test_transformers_of_bedrocks_import(export, served):
@@ -148,15 +169,9 @@ def test_transformers_of_bedrocks_import(export, served):
     assert agreement(served, answer, "transformers 4.51.3") >= 0.95
 
 
-def test_llama_cpp(export, served, ollama, tmp_path):
-    binary = program("llama-server", "llama.cpp=9222=cpu*")
-    # conda-forge's build is very slow in float16.
-    quantize, weights = Path(binary).with_name("llama-quantize"), tmp_path / "demo.gguf"
-    subprocess.run([quantize, ollama[1], weights, "F32"], check=True)
-    command = [binary, "-m", weights, "--host", "127.0.0.1", "--port", "PORT", "--offline"]
+def test_llama_cpp(export, served, gguf):
+    command = [llama_server(), "-m", gguf, "--host", "127.0.0.1", "--port", "PORT", "--offline"]
     command += ["--chat-template-file", export / "chat_template.jinja", "-c", "2048", "-np", "1"]
-    # Ollama's converter leaves out the pre-tokenizer, which llama.cpp's own names.
-    command += ["--override-kv", "tokenizer.ggml.pre=str:smollm"]
     with server(command, "/health") as (url, _):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
         chat = served[0][-1][0]
@@ -167,18 +182,22 @@ def test_llama_cpp(export, served, ollama, tmp_path):
         assert agreement(served, lambda chat: said(ask(client, chat)), "llama.cpp") >= 0.95
 
 
-def test_ollama(demo, export, served, ollama, monkeypatch):
+def test_ollama(demo, export, served, ollama, gguf, monkeypatch):
+    modelfile = (export / "Modelfile").read_text()
+    assert modelfile.startswith("# Ollama's own converter")
+    gguf.with_name("Modelfile").write_text(modelfile.replace("FROM .", f"FROM {gguf}"))
+    ollama[1]("create", "demo", "--file", gguf.with_name("Modelfile"))
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     url, chat = ollama[0], served[0][-1][0]
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
     asked = {"model": "demo", "messages": chat, "tools": TOOLS}
     shown = client.chat.completions.create(**asked, extra_body={"_debug_render_only": True})
     assert shown._debug_info["rendered_template"] == prompt_of(export, chat)
-    assert agreement(served, lambda chat: said(ask(client, chat)), "Ollama") >= 0.9
+    assert agreement(served, lambda chat: said(ask(client, chat)), "Ollama") >= 0.95
 
     question = [{"role": "user", "content": "What is the capital of France?"}]
     plain = client.chat.completions.create(
-        model="demo", messages=question, temperature=0, max_tokens=24
+        model="direct", messages=question, temperature=0, max_tokens=24
     )
     assert "Paris" in plain.choices[0].message.content
 

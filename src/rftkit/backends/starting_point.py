@@ -60,7 +60,10 @@ def template_in(folder: Path) -> str | None:
     if (path := folder / TEMPLATE_FILE).is_file():
         return path.read_text(encoding="utf-8")
     if (path := folder / "tokenizer_config.json").is_file():
-        template = json.loads(path.read_bytes()).get("chat_template")
+        try:
+            template = json.loads(path.read_bytes()).get("chat_template")
+        except ValueError as error:
+            raise UsageError(f"{path} is not JSON ({error}). Mend or remove it.") from None
         return template if isinstance(template, str) else None
     return None
 

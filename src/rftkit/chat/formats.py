@@ -112,7 +112,9 @@ def split_results(message: Json) -> tuple[list[str], str]:
 def has_malformed_call(message: Json) -> bool:
     """Whether an assistant message tried to call a tool in a way that no agent could run."""
     rest, _ = calls_in_text(content_text(message))
-    return bool(ATTEMPTED_CALL.search(rest or "")) or not calls_are_well_formed(message)
+    # Llama's calls are bare JSON, which is also a fair answer where no tool was offered.
+    is_attempt = ATTEMPTED_CALL.search(rest or "") and not parsed_arguments({"arguments": rest})
+    return bool(is_attempt) or not calls_are_well_formed(message)
 
 
 def unread_thinking(content: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """Fills an export's folder. This is the part that needs transformers."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,12 +15,14 @@ from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
 from rftkit.export import base_files, weights
 from rftkit.export.chat_template import training_template
 from rftkit.export.model_card import Usage, model_card
-from rftkit.export.ollama import modelfile
+from rftkit.export.ollama import modelfile, tokenizer_warning
 
 _ADVICE = "It must be where it was in training."
 
 
-def write_contents(model: CheckpointSnapshot, merged_as: str | None, folder: Path) -> None:
+def write_contents(
+    model: CheckpointSnapshot, merged_as: str | None, folder: Path, say: Callable[[str], None]
+) -> None:
     base, requests = model.base_model, model.requests
     disable_progress_bar()
     with loading("the base model", base, _ADVICE):
@@ -28,6 +31,7 @@ def write_contents(model: CheckpointSnapshot, merged_as: str | None, folder: Pat
         source = base_files.find_base_files(base, wanted)
     base_files.copy_files(source, wanted, folder)
     own = template_in(model.adapter)
+    own = None if own == tokenizer.chat_template else own
     tokenizer.chat_template = own or tokenizer.chat_template
     trained = chat_template_for(tokenizer, requests.chat_format)
     if template := training_template(tokenizer, model.embedded, requests) or own:
@@ -37,6 +41,9 @@ def write_contents(model: CheckpointSnapshot, merged_as: str | None, folder: Pat
         base_files.set_dtype(folder, merged_as)
         base_files.set_generation(folder, tokenizer.eos_token_id)
         if text := modelfile(trained, requests.template_kwargs):
+            if warning := tokenizer_warning(tokenizer):
+                say(warning)
+                text = f"# {warning}\n{text}"
             (folder / "Modelfile").write_text(text, encoding="utf-8")
     else:
         weights.save_adapter(model.adapter, config, folder)

@@ -18,7 +18,7 @@ def export_model(
         # Importing transformers takes seconds, which a wrong step or folder should not wait for.
         from rftkit.export.contents import write_contents
 
-        write_contents(model, merged_as, folder)
+        write_contents(model, merged_as, folder, say)
 
 
 @contextmanager

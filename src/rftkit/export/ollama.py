@@ -5,6 +5,7 @@ What stands between two messages is cut out of sample prompts, whose contents ar
 
 import json
 import re
+from typing import Any
 
 from rftkit.chat.formats import FALLBACK, BadRequest
 from rftkit.chat.templates import ChatTemplate
@@ -60,6 +61,18 @@ def modelfile(template: ChatTemplate, variables: Json) -> str | None:
     return (
         f'FROM .\nTEMPLATE """{"".join(settings)}{body}"""\nPARAMETER repeat_penalty 1\n'
         f"PARAMETER stop {_quoted(tokenizer.eos_token)}\n"
+    )
+
+
+def tokenizer_warning(tokenizer: Any) -> str | None:
+    """Ollama's converter knows a byte-level tokenizer by its splitting pattern, if it has one."""
+    steps = str(json.loads(tokenizer.backend_tokenizer.to_str())["pre_tokenizer"])
+    if "'ByteLevel'" not in steps or "'Split'" in steps:
+        return None
+    return (
+        "Ollama's own converter splits this model's text into other tokens than training did, "
+        "which spoils its answers. For Ollama, convert it with llama.cpp, and name that GGUF file "
+        "after FROM in the Modelfile."
     )
 
 

@@ -22,7 +22,7 @@ from rftkit.errors import RunError
 from rftkit.export.base_files import update_json
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_ROUNDED = (torch.float16, torch.bfloat16, torch.float32)
+_HALF = (torch.float16, torch.bfloat16)
 
 
 def save_adapter(adapter: Path, config: Any, folder: Path) -> None:
@@ -46,17 +46,18 @@ def save_merged(adapter: Path, base: str, config: Any, dtype: torch.dtype, folde
     conversions = get_model_conversion_mapping(model)
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     index, files = _weight_files(base)
+    # A 16-bit model keeps a few tensors in float32 because they need it.
+    converted = _HALF if config.dtype in _HALF and dtype in _HALF else (*_HALF, torch.float32)
     size = 0
     for file in files:
         weights = load_state_dict(str(cached_file(base, file)))
         for key, weight in weights.items():
             loaded_as, _ = rename_source_key(key, renamings, [], model.base_model_prefix, names)
             layer, _, kind = loaded_as.rpartition(".")
-            if weight.dtype in _ROUNDED:
-                if kind == "weight" and layer in waiting:
-                    weight = _merged(weight, waiting.pop(layer), layers[layer])
-                # A copy, since safetensors refuses tied weights, which a .bin file may hold.
-                weights[key] = weight.to(dtype, copy=True).contiguous()
+            if kind == "weight" and layer in waiting and weight.dtype in (*_HALF, torch.float32):
+                weights[key] = _merged(weight, waiting.pop(layer), layers[layer]).to(dtype)
+            elif weight.dtype in converted:
+                weights[key] = weight.to(dtype)
             size += weights[key].nbytes
         _save(weights, folder / file)
     if waiting:
@@ -90,7 +91,7 @@ def _find(base: str, name: str) -> Path | None:
 def _merged(weight: Tensor, factors: Factors, layer: Any) -> Tensor:
     """The sum in float32, whatever is saved, so that it is rounded once at most."""
     change = factors.b.float() @ factors.a.float() * factors.scale
-    return weight.float() + (change.T if isinstance(layer, Conv1D) else change)
+    return (weight.float() + (change.T if isinstance(layer, Conv1D) else change)).contiguous()
 
 
 def _save(weights: dict[str, Tensor], path: Path) -> None:
