@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
-Split = Literal["train", "validation"]
+Split = Literal["train", "validation", "teacher"]
 
 
 class Status(str, Enum):
@@ -90,8 +90,8 @@ class Policy:
 class Slot:
     """The place in a group that a rollout is an attempt to fill.
 
-    In training, `group` counts the tasks drawn since the run began. In validation it is the
-    task's position in its file. `step` is the step that the rollout was collected for.
+    In training, `group` counts the tasks drawn since the run began. In validation, and for a
+    teacher, it is the task's position. `step` is the step that the rollout was collected for.
     """
 
     task_id: str
@@ -155,6 +155,52 @@ class Trajectory:
 
     rollout: Rollout
     turns: list[Turn]
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """A conversation as text, from any model, in OpenAI's form. It has no token ids.
+
+    An assistant message with `"weight": 0` is history, and is not learned from. `source` says
+    where the transcript was read, as in "good.jsonl, line 37". `options` are the other fields of
+    its calls that shape a prompt, such as `chat_template_kwargs`.
+    """
+
+    id: str
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
+    reward: float | None = None
+    options: Json = field(default_factory=dict)
+    source: str = field(default="", compare=False)
+
+    @property
+    def replies(self) -> list[int]:
+        """The positions of the assistant messages that are learned from."""
+        return [
+            position
+            for position, message in enumerate(self.messages)
+            if position and message["role"] == "assistant" and message.get("weight", 1)
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class SupervisedTurn:
+    """A reply to learn, after the request that a model server would have got for it.
+
+    `variables` are the chat template's.
+    """
+
+    messages: list[Json]
+    tools: list[Json] | None
+    variables: Json
+    reply: Json
+
+
+class SupervisedBatch(NamedTuple):
+    """What one optimiser step of a warm start trains on."""
+
+    turns: list[SupervisedTurn]
+    learning_rate: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,7 +279,8 @@ class Step:
 
     `rules` are those that turned rewards into groups, which may change when a run is resumed.
     `failures` counts every failed attempt by cause, and `misses` and `environment_failures` are
-    two parts of it. `warnings` are the `alarms` as they are printed.
+    two parts of it. `warnings` are the `alarms` as they are printed. A `supervised` step is part
+    of the warm start, which comes before all others, and has no groups.
     """
 
     step: int
@@ -248,6 +295,7 @@ class Step:
     rules: Json = field(default_factory=dict)
     misses: dict[str, int] = field(default_factory=dict)
     environment_failures: dict[str, int] = field(default_factory=dict)
+    supervised: bool = False
     warnings: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -260,6 +308,7 @@ class Eval:
 
     `ranking` sets it beside the run's others, under the run's latest rules: how many rollouts
     `finished`, the sum that they `earned`, how many `missed`, and the `floor` that a miss gets.
+    `warm_started` marks the weights that the warm start ended with.
     """
 
     step: int
@@ -273,3 +322,4 @@ class Eval:
     misses: dict[str, int] = field(default_factory=dict)
     environment_failures: dict[str, int] = field(default_factory=dict)
     ranking: dict[str, float] = field(default_factory=dict)
+    warm_started: bool = False

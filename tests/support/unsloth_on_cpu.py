@@ -96,7 +96,9 @@ def _context(*, init_args, peft_args, trainer_args):
         torch.manual_seed(peft_args["random_state"])
         model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **shape))
 
-    def hidden_states(input_ids, causal_mask):
+    def hidden_states(input_ids, causal_mask=None, **supervised):
+        if supervised:
+            return base(input_ids, **supervised)
         mask = causal_mask[:, None].float()
         states = base.model(input_ids, attention_mask=mask, use_cache=False).last_hidden_state
         return SimpleNamespace(logits=states)
@@ -116,7 +118,11 @@ def _context(*, init_args, peft_args, trainer_args):
         save_model=model.save_pretrained,
     )
     return SimpleNamespace(
-        trainer=trainer, peft_model=model, offload_to_cpu=lambda: None, reload_to_gpu=lambda: None
+        trainer=trainer,
+        peft_model=model,
+        last_training_mode=None,
+        offload_to_cpu=lambda: None,
+        reload_to_gpu=lambda: None,
     )
 
 

@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from rftkit.errors import UsageError
-from rftkit.tasks import sources
+from rftkit.tasks import fetching
 
 TABLE = [["prompt", "answer"], ["Why?", 7]]
 ROWS = [{"prompt": "Why?", "answer": "7"}]
@@ -89,6 +89,6 @@ def test_a_sheet_that_spans_too_many_cells_is_refused(read, monkeypatch, far, me
 
 def test_the_size_limit_counts_a_workbook_unpacked(read, monkeypatch):
     data = saved(workbook(a=[*TABLE, ["x" * 30_000]]))
-    monkeypatch.setattr(sources, "MAX_BYTES", len(data) + 1)
+    monkeypatch.setattr(fetching, "MAX_BYTES", len(data) + 1)
     with pytest.raises(UsageError, match="holds more than"):
         read("t.xlsx", data)

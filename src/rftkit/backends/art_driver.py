@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 
 import art
 
+from rftkit.backends.art_supervised import train_sft
 from rftkit.backends.protocol import Capabilities, Serving, Update, sampled_tokens
 from rftkit.backends.settings import LOSS_KEYWORDS, LearnerSettings
 from rftkit.backends.trajectories import to_art
 from rftkit.chat.formats import AUTO
 from rftkit.errors import UsageError
-from rftkit.records import Comparison, Policy
+from rftkit.records import Comparison, Policy, SupervisedBatch, SupervisedTurn
 
 # ART's names for what the alarms and the dashboard read.
 _METRICS = {
@@ -58,7 +59,9 @@ class ArtDriver:
         # Asked even if `capabilities` are given, since Megatron checks its topology to answer.
         asked = getattr(backend, "_supports_concurrent_training_and_inference", None)
         overlaps = bool(asked and asked(self._model))
-        self.capabilities = capabilities or Capabilities(serves_while_training=overlaps)
+        self.capabilities = capabilities or Capabilities(
+            serves_while_training=overlaps, trains_supervised=hasattr(backend, "_train_sft")
+        )
 
     async def start(self, chat_format: str = AUTO) -> Serving:
         self._refuse_unknown_keywords()
@@ -87,6 +90,24 @@ class ArtDriver:
         metrics = {_METRICS.get(name, name): value for name, value in result.metrics.items()}
         trained = int(metrics.pop("trained_tokens", sampled_tokens(groups)))
         return Update(self._policy_at(result.step), trained, metrics)
+
+    async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
+        if own := getattr(self._backend, "turn_problems", None):
+            return list(await own(turns))
+        await train_sft(self._backend, self._model, [])
+        # ART tokenises only as it trains, and then counts the turns that were too long.
+        return [None] * len(turns)
+
+    async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
+        own = getattr(self._backend, "train_supervised", None)
+        metrics = await (own(batches) if own else train_sft(self._backend, self._model, batches))
+        trained = int(metrics.pop("trained_tokens", 0))
+        return Update(self._policy_at(await self._model.get_step()), trained, metrics)
+
+    async def set_reference(self, step: int) -> None:
+        if "kl_penalty_coef" in self._keywords:
+            self._keywords.pop("kl_ref_adapter_path", None)
+            self._keywords["kl_penalty_reference_step"] = step
 
     async def prune(self, keep: Collection[int]) -> None:
         kept = {*keep, *self.always_kept}

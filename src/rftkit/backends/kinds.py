@@ -92,6 +92,7 @@ KINDS = {
             serves_while_training=True,
             shows_tools=True,
             restores_optimizer=True,
+            trains_supervised=False,
             takes_template_kwargs=False,
         ),
         checkpoints="tinker",

@@ -23,7 +23,7 @@ from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.chat.formats import AUTO
 from rftkit.errors import RftError, RunError
 from rftkit.processes import ChildProcess
-from rftkit.records import Comparison, Policy
+from rftkit.records import Comparison, Policy, SupervisedBatch, SupervisedTurn
 
 _CLOSE_SECONDS = 60
 _RESUME = "Run the same command to go on from the last step."
@@ -79,6 +79,17 @@ class BackendProcess:
     async def train(self, groups: Sequence[Comparison], learning_rate: float) -> Update:
         update: Update = await self._exchange(("train", groups, learning_rate))
         return update
+
+    async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
+        problems: list[str | None] = await self._exchange(("turn_problems", turns))
+        return problems
+
+    async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
+        update: Update = await self._exchange(("train_supervised", batches))
+        return update
+
+    async def set_reference(self, step: int) -> None:
+        await self._exchange(("set_reference", step))
 
     async def prune(self, keep: Collection[int]) -> None:
         await self._exchange(("prune", keep))

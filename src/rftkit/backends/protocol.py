@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
 from rftkit.chat.formats import AUTO, ChatFormat
-from rftkit.records import Comparison, Policy
+from rftkit.records import Comparison, Policy, SupervisedBatch, SupervisedTurn
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,9 @@ class Capabilities:
 
     chooses_chat_format: bool = False
     """It finds the model's chat format, or takes the one that `start` names."""
+
+    trains_supervised: bool = True
+    """It can make a warm start. Of an `art.Backend`, only `turn_problems` finds that out."""
 
     takes_template_kwargs: bool = True
     """Its server passes `chat_template_kwargs` to the model's template."""
@@ -78,6 +81,15 @@ class Backend(Protocol):
         """The policy after `step` updates, which must not have been pruned."""
 
     async def train(self, groups: Sequence[Comparison], learning_rate: float) -> Update: ...
+
+    async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
+        """For each turn, why it cannot be trained on. Raises `UsageError` if no turn could."""
+
+    async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
+        """Take an optimiser step for each batch, and serve the result as the next policy step."""
+
+    async def set_reference(self, step: int) -> None:
+        """Measure the KL penalty from this policy step, and not from where the run began."""
 
     async def prune(self, keep: Collection[int]) -> None:
         """Delete the checkpoints of every other policy step."""

@@ -19,6 +19,7 @@ class Job(BaseModel):
 
     after_step: int
     id: str | None = None
+    supervised: bool = False
 
 
 class _State(BaseModel):

@@ -50,8 +50,14 @@ class BackendSettings(BaseModel):
 
     @property
     def capabilities(self) -> Capabilities:
-        """Those of its kind, except that on shared GPUs ART puts vLLM to sleep for each update."""
+        """Those of its kind, as far as the use of its GPUs allows.
+
+        On shared GPUs ART puts vLLM to sleep for each update. On separate ones, Unsloth does no
+        supervised training.
+        """
         kind = KINDS[self.kind]
+        if self.kind == "art-local" and self.inference_gpus:
+            return replace(kind.capabilities, trains_supervised=False)
         if "inference_gpus" in kind.keys and not self.inference_gpus:
             return replace(kind.capabilities, serves_while_training=False)
         return kind.capabilities

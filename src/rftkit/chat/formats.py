@@ -61,7 +61,7 @@ class ChatFormat:
     def adapted(self, messages: list[Json]) -> list[Json]:
         """The changes that a model server would not make by itself, still in OpenAI's form."""
         if self.family.separator is None:
-            messages = list(_one_call_each(messages))
+            messages = list(one_call_each(messages))
         if self.family.short_ids:
             messages = list(map(_with_short_ids, messages))
         return list(map(self._with_thought, messages))
@@ -136,7 +136,7 @@ def _parsed(function: Json) -> Json:
     return {**function, "arguments": parsed_arguments(function)}
 
 
-def _one_call_each(messages: list[Json]) -> Iterator[Json]:
+def one_call_each(messages: list[Json]) -> Iterator[Json]:
     """Parallel calls as a message each, before its result. Some templates drop all but one."""
     waiting: list[Json] = []
     for message in messages:
@@ -148,7 +148,8 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
             yield from waiting
             waiting = []
         if len(calls := message.get("tool_calls") or []) > 1:
-            later = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+            bare = {key: message[key] for key in ("role", "weight") if key in message}
+            later = [{**bare, "content": "", "tool_calls": [call]} for call in calls[1:]]
             waiting = [{**message, "tool_calls": calls[:1]}, *later]
         else:
             yield message

@@ -93,14 +93,21 @@ class ChatTemplate:
 
         If it is `prefilled`, its last message is the start of the reply.
         """
+        options = {"continue_final_message": prefilled, **(variables or {})}
+        return self.encode(self.source(messages, tools, options, for_reply=not prefilled))
+
+    def source(self, messages: list[Json], tools: Tools, variables: Json, for_reply: bool) -> str:
+        """A conversation as the template writes it, with the start of a reply if `for_reply`."""
         messages, tools = self.format.template_inputs(messages, tools)
         if not self.takes_system:
             messages = _without_system(messages)
-        options = {"continue_final_message": prefilled, **(variables or {})}
         try:
-            return list(self._encode(self._render(messages, tools, not prefilled, **options)))
+            return self._render(messages, tools, for_reply, **variables)
         except (*_REFUSALS, ValueError) as error:
             raise BadRequest(f"The model's chat template refused these messages: {error}") from None
+
+    def encode(self, source: str) -> list[int]:
+        return list(self._encode(source))
 
     def text(self, tokens: Sequence[int]) -> str:
         """A reply's text, with no control tokens but those that mark its calls and thinking."""

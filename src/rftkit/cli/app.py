@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from rftkit.cli import check, eval, export, init, serve, show, tasks, train, ui, worker
+from rftkit.cli import check, eval, export, init, serve, show, tasks, train, transcripts, ui, worker
 
 _PLACEHOLDERS = {"int": "N", "int range": "N", "float": "NUMBER", "path": "PATH", "str": "TEXT"}
 
@@ -51,6 +51,9 @@ tasks_app = _group(help="Look at task files, or write some.")
 tasks_app.command(cls=_Command)(tasks.show)
 tasks_app.command(cls=_Command)(tasks.generate)
 app.add_typer(tasks_app, name="tasks")
+transcripts_app = _group(help="Look at transcripts, for a warm start.")
+transcripts_app.command(cls=_Command)(transcripts.show)
+app.add_typer(transcripts_app, name="transcripts")
 
 
 @app.callback(invoke_without_command=True)

@@ -50,6 +50,28 @@ class TrainSettings(LearnerSettings):
         return self
 
 
+class WarmStartSettings(_Table):
+    """Supervised training before GRPO, on `transcripts`, on those of a teacher `model`, or both."""
+
+    transcripts: str | None = Field(default=None, min_length=1)
+    model: str | None = Field(default=None, min_length=1)
+    api_base: str | None = None
+    api_key_env: str | None = None
+    max_tasks: int = Field(default=1000, ge=1)
+    min_reward: float | None = None
+    epochs: int = Field(default=2, ge=1, le=1000)
+    batch_size: int | None = Field(default=None, ge=1, le=4096)
+    learning_rate: float = Field(default=1e-3, gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> "WarmStartSettings":
+        if not (self.transcripts or self.model):
+            raise ValueError("it needs `transcripts`, a teacher as `model`, or both")
+        if not self.model and (self.api_base or self.api_key_env):
+            raise ValueError("`api_base` and `api_key_env` belong to a teacher: name it as `model`")
+        return self
+
+
 class EvalSettings(_Table):
     temperature: float = Field(default=0.0, ge=0, le=2)
     success_threshold: float = 1.0
@@ -135,6 +157,7 @@ class Config(_Table):
     run: RunSettings = RunSettings()
     metrics: MetricsSettings = MetricsSettings()
     judge: JudgeSettings | None = None
+    warm_start: WarmStartSettings | None = None
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)
 

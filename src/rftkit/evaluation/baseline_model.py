@@ -1,4 +1,4 @@
-"""The model to compare against, such as the one in production, called through LiteLLM."""
+"""A model in the policy's place, called through LiteLLM: a baseline to compare, or a teacher."""
 
 import asyncio
 
@@ -21,8 +21,10 @@ _PASSED_ON = (
 class BaselineModel:
     """Answers the agent in the policy's place. With no token ids, nothing can be trained on."""
 
-    def __init__(self, model: str, api_base: str | None, api_key_env: str | None) -> None:
-        self.model, self._llm = model, Llm(model, api_base, api_key_env, "--model")
+    def __init__(
+        self, model: str, api_base: str | None, api_key_env: str | None, setting: str = "--model"
+    ) -> None:
+        self.model, self._llm = model, Llm(model, api_base, api_key_env, setting)
         # A provider's rate limit is far below what a local model server takes.
         self._semaphore = asyncio.Semaphore(16)
 

@@ -26,6 +26,7 @@ class CheckpointSnapshot:
 
     `adapter` is a private copy, since a run that is still training may delete its own.
     `steps` and `evals` are the run's, up to the last step that had these weights.
+    `warm_start` is the run's record of its warm start, if any.
     """
 
     adapter: Path
@@ -36,6 +37,7 @@ class CheckpointSnapshot:
     steps: list[Step]
     evals: list[Eval]
     requests: RequestOptions
+    warm_start: Json
 
     @property
     def step(self) -> int:
@@ -67,6 +69,7 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
         # The link is read first, so that the steps below include the one that it names.
         linked = _policy_step_at(run_dir / which) if which in ("best", "latest") else None
         config, steps, evals = store.run().get("config"), store.steps(), store.evals()
+        warm_start = store.run().get("warm_start", {})
         requests = recorded_options(store) if config else RequestOptions()
     checkpoints = Checkpoints(run_dir)
     policy_steps, on_disk = [0, *(step.policy_step for step in steps)], checkpoints.steps()
@@ -105,6 +108,7 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
         [step for step in steps if step.policy_step <= policy_step],
         [evaluation for evaluation in evals if evaluation.policy_step <= policy_step],
         requests,
+        warm_start,
     )
 
 

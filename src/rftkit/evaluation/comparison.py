@@ -15,7 +15,7 @@ from rftkit.concurrency import first_of
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
-from rftkit.evaluation.checkpoint_snapshot import checkpoint_snapshot
+from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot, checkpoint_snapshot
 from rftkit.evaluation.scorecard import Score, Scorecard, by_reward, task_means
 from rftkit.evaluation.scoring import floor_of, needs_judge, outcomes_of
 from rftkit.evaluation.statistics import rate_of
@@ -28,6 +28,7 @@ from rftkit.rollouts.failures import count_failures, explained, failure_alarms
 from rftkit.rollouts.services import Agent, Services, start_services
 from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
+from rftkit.store.run_status import warm_started
 from rftkit.tasks import load_tasks
 
 if TYPE_CHECKING:
@@ -69,11 +70,14 @@ async def evaluate(
         sampler = _Sampler(tasks[:limit], Path(name), progress, agent, backends, requests)
         plain = _with_train(config, init_adapter=None)
         models = await sampler.run(plain, "base", config.model, baseline)
-        if model:
-            shape = {"lora_rank": model.rank, "lora_alpha": model.alpha}
-            tuned = _with_train(config, init_adapter=str(model.adapter), **shape)
-            source = f"{run_dir} after step {model.step}"
-            models[1:1] = await sampler.run(tuned, "tuned", source, None)
+        if model and run_dir:
+            models[1:1] = await sampler.run_checkpoint(config, "tuned", run_dir, model)
+            warm = warm_started(model.steps)
+            if warm and warm.policy_step < model.steps[-1].policy_step:
+                with checkpoint_snapshot(run_dir, str(warm.step)) as first:
+                    models[1:1] = await sampler.run_checkpoint(
+                        config, "warm-started", run_dir, first
+                    )
         scores = await _scores(models, config)
         return Scorecard(len(sampler.tasks), config.eval.samples, config.eval.temperature, scores)
 
@@ -164,6 +168,14 @@ class _Sampler:
                     )
                     models.append(await work)
         return models
+
+    async def run_checkpoint(
+        self, config: Config, name: str, run_dir: Path, model: CheckpointSnapshot
+    ) -> list[_Sampled]:
+        shape = {"lora_rank": model.rank, "lora_alpha": model.alpha}
+        tuned = _with_train(config, init_adapter=str(model.adapter), **shape)
+        stage = " (warm start)" if model.steps and model.steps[-1].supervised else ""
+        return await self.run(tuned, name, f"{run_dir} after step {model.step}{stage}", None)
 
     async def _sample(
         self,

@@ -11,6 +11,7 @@ from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
 from rftkit.rollouts.describe import describe_eval
 
 _SETTINGS = ("groups_per_step", "group_size", "learning_rate", "lora_rank", "lora_alpha", "seed")
+_WARM_START = ("epochs", "learning_rate")
 _REWRITTEN = (
     "Training built its prompts with changes to the base model's template, such as tools written "
     "out as text. The template in this folder does the same. Use it, and not the base model's."
@@ -40,14 +41,25 @@ def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
     }
     settings = {f"train.{key}": model.config["train"][key] for key in _SETTINGS}
     settings |= {f"sampling.{key}": value for key, value in model.config["sampling"].items()}
-    results = [f"| {e.step} | {describe_eval(e, with_metrics=False)} |" for e in model.evals]
+    supervised = sum(step.supervised for step in model.steps)
+    stages = [f"{model.step} steps of reinforcement learning ({updates} updates)"]
+    if supervised:
+        settings |= {f"warm_start.{key}": model.warm_start["settings"][key] for key in _WARM_START}
+        rest = model.step - supervised
+        stages = [f"supervised training on {model.warm_start['transcripts']:,} transcripts"]
+        stages += [f"{rest} steps of reinforcement learning"] * bool(rest)
+        front["tags"] = ["rftkit", "sft", *["grpo", "reinforcement-learning"] * bool(rest)]
+    results = [
+        f"| {e.step}{' (warm start)' * e.warm_started} | {describe_eval(e, with_metrics=False)} |"
+        for e in model.evals
+    ]
     if not any(each.policy_step == updates for each in model.evals):
         results.append(f"| {model.step} | not validated |")
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---"]),
         f"# {_markdown_escaped(base)}, trained with rftkit",
         f"{'The model with a LoRA adapter merged in' if merged else 'A LoRA adapter'}, after "
-        f"{model.step} steps of reinforcement learning ({updates} updates) for one agent. "
+        f"{' and '.join(stages)} for one agent. "
         "It expects that agent's prompts and tools. The base model's licence applies.",
         "## Use",
         _sample(usage, base),

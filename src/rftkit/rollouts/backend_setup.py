@@ -25,6 +25,16 @@ def require_overlap(config: Config, backend: Backend) -> None:
         )
 
 
+def require_supervised(config: Config, backend: Backend) -> None:
+    if config.warm_start and not backend.capabilities.trains_supervised:
+        is_split = config.backend.kind == "art-local"
+        shared = ", or remove backend.trainer_gpus and backend.inference_gpus" * is_split
+        raise UsageError(
+            "[warm_start] is set, but this backend does no supervised training. Use another "
+            f"backend.kind{shared}."
+        )
+
+
 def sampling_warnings(config: Config, capabilities: Capabilities) -> list[str]:
     """A warning for each sampling value that the backend's learner may not take into account."""
     if capabilities.scores_as_sampled:

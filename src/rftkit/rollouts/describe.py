@@ -1,11 +1,14 @@
-"""The one-line descriptions of a step and of a validation."""
+"""The one-line descriptions of a step, a validation and a teacher's work."""
 
-from rftkit.records import Eval, Step
+from rftkit.records import Eval, Json, Step
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.failures import describe_counts, other_failures
 
 
 def describe_step(step: Step) -> str:
+    if step.supervised:
+        loss = describe_reward(step.metrics.get("supervised_loss"))
+        return f"warm start  loss {loss}  {step.trained_tokens} tokens  {step.seconds:.1f} s"
     outcomes = list(step.groups.values())
     groups = ", ".join(
         f"{outcomes.count(o)} {o}" for o in ("trained", "flat", "failed") if o in outcomes
@@ -15,6 +18,11 @@ def describe_step(step: Step) -> str:
         f"{step.trained_tokens} tokens  {step.seconds:.1f} s{_metrics(step)}{_failures(step)}"
         + (f"  ({late:g} late calls refused)" if (late := step.metrics.get("late_calls")) else "")
     )
+
+
+def validation_line(evaluation: Eval) -> str:
+    stage = " (warm start)" * evaluation.warm_started
+    return f"validation after step {evaluation.step}{stage}: {describe_eval(evaluation)}"
 
 
 def describe_eval(evaluation: Eval, with_metrics: bool = True) -> str:
@@ -28,6 +36,14 @@ def describe_eval(evaluation: Eval, with_metrics: bool = True) -> str:
         result = "no score"
     metrics = _metrics(evaluation) if with_metrics else ""
     return f"{result} on {evaluation.tasks} validation tasks{metrics}{_failures(evaluation)}"
+
+
+def describe_teacher(record: Json) -> str:
+    return (
+        f"{record['model']} passed {record['passed']:,} of {record['tasks']:,} tasks "
+        f"({record['passed'] / record['tasks']:.1%}), with {record['prompt_tokens']:,} prompt and "
+        f"{record['completion_tokens']:,} completion tokens"
+    )
 
 
 def describe_reward(value: float | None) -> str:

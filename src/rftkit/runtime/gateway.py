@@ -53,7 +53,7 @@ class Gateway:
     ) -> None:
         self._recorder, self._metrics = recorder, metrics
         self._options, self._warn = options, warn
-        self._server: ModelServer | None = None
+        self.server: ModelServer | None = None
         self._upstreams = contextlib.AsyncExitStack()
         self.baseline: Baseline | None = None
 
@@ -65,7 +65,7 @@ class Gateway:
         chat_format: ChatFormat | None,
     ) -> None:
         self._upstreams.push_async_callback(upstream.close)
-        self._server = ModelServer(
+        self.server = ModelServer(
             upstream, mode, handles_schemas, self._options, self._warn, chat_format
         )
 
@@ -173,10 +173,10 @@ class Gateway:
     async def _server_and_settings(
         self, live: LiveRollout, request: ChatRequest
     ) -> tuple[ModelServer, Json]:
-        if self._server is None:
+        if self.server is None:
             raise UpstreamFailure("The model server has not started yet.", 503, retry=True)
-        sampling, upstream = live.sampling, self._server.upstream
-        return self._server, {
+        sampling, upstream = live.sampling, self.server.upstream
+        return self.server, {
             "model": live.policy.model or await upstream.first_model() or request.model,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,

@@ -1,9 +1,12 @@
 """Samples the reply to a chat request, making up for what the model server cannot do."""
 
+from dataclasses import replace
+
 from rftkit.chat import json_schema
-from rftkit.chat.formats import FIRST_RELEASE, ChatFormat, unread_thinking
-from rftkit.records import Json
+from rftkit.chat.formats import FIRST_RELEASE, ChatFormat, as_text, one_call_each, unread_thinking
+from rftkit.records import Json, SupervisedTurn, Transcript
 from rftkit.runtime import tools
+from rftkit.runtime.apis import chat
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.completions import assistant_message
 from rftkit.runtime.errors import ContextOverflow, UpstreamRejected
@@ -39,6 +42,7 @@ class ModelServer:
         chat_format: ChatFormat | None = None,
     ) -> None:
         self.upstream = upstream
+        self._one_call = chat_format is not None and chat_format.family.separator is None
         # Our own servers apply the format themselves.
         self._format = None if handles_schemas else chat_format
         if self._format and mode == "auto":
@@ -62,19 +66,37 @@ class ModelServer:
                     raise
                 messages = shorter
 
+    async def supervised_turns(self, transcript: Transcript, model: str) -> list[SupervisedTurn]:
+        """The transcript's replies, each after the request that this server would get for it."""
+        messages, turns = transcript.messages, []
+        call = chat.parse({"messages": messages[:1], **transcript.options})
+        variables = self._options.variables(call)
+        if self._one_call:
+            messages = list(one_call_each(messages))
+        plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
+        offered = {"tools": transcript.tools} if transcript.tools else {}
+        for at in replace(transcript, messages=messages).replies:
+            body, in_prompt = await self._prepared({"model": model, **offered}, plain[:at])
+            reply = as_text(plain[at]) if in_prompt else plain[at]
+            turns.append(SupervisedTurn(body["messages"], body.get("tools"), variables, reply))
+        return turns
+
+    async def _prepared(self, body: Json, messages: list[Json]) -> tuple[Json, bool]:
+        """The request as the template can take it, and whether its tools are now in the prompt."""
+        body = {"model": body["model"], "messages": tools.without_broken_calls(messages), **body}
+        if in_prompt := await self._template.drops_tools(body):
+            body = tools.with_tools_in_prompt(body)
+        return await self._template.fix_roles(body) if self._options.fix_roles else body, in_prompt
+
     async def _answer(
         self, body: Json, messages: list[Json], key: str | None
     ) -> tuple[Sample, Json]:
-        messages = tools.without_broken_calls(messages)
-        body = {"model": body["model"], "messages": messages, **body}
+        offered = body.get("tools", [])
         choice = body.get("tool_choice", "auto") if "tools" in body else "none"
         one_call = body.get("parallel_tool_calls") is False
-        if in_prompt := await self._template.drops_tools(body):
-            if choice == "auto" and any(t["function"].get("strict") for t in body["tools"]):
-                self._warn(_NOT_STRICT)
-            body = tools.with_tools_in_prompt(body)
-        if self._options.fix_roles:
-            body = await self._template.fix_roles(body)
+        body, in_prompt = await self._prepared(body, messages)
+        if in_prompt and choice == "auto" and any(t["function"].get("strict") for t in offered):
+            self._warn(_NOT_STRICT)
         if self._format:
             body = {**body, "messages": self._format.adapted(body["messages"])}
         parse_calls = in_prompt and choice != "none"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, get_args
 from rftkit.chat.formats import ChatFormat
 from rftkit.errors import UsageError
 from rftkit.keys import read_key
-from rftkit.records import Failure, Policy, Rollout, Sampling, Slot
+from rftkit.records import Failure, Policy, Rollout, Sampling, Slot, SupervisedTurn, Transcript
 from rftkit.runtime import listening
 from rftkit.runtime.access import Access
 from rftkit.runtime.gateway import Baseline, Gateway
@@ -113,9 +113,14 @@ class Runtime:
             Upstream(base_url, api_key), self._tools, handles_schemas, chat_format
         )
 
-    def set_baseline(self, model: Baseline) -> None:
-        """Answer from `model` from now on. Its turns hold no tokens, so none can be trained."""
+    def set_baseline(self, model: Baseline | None) -> None:
+        """Answer from `model`, or with None from the policy again. Its turns hold no tokens."""
         self._gateway.baseline = model
+
+    async def supervised_turns(self, transcript: Transcript, model: str) -> list[SupervisedTurn]:
+        """The transcript's replies, each after the request that the gateway would make of it."""
+        assert self._gateway.server is not None
+        return await self._gateway.server.supervised_turns(transcript, model)
 
     async def open_rollout(self, slot: Slot, policy: Policy, sampling: Sampling) -> LiveRollout:
         return await self._rollouts.open(slot, policy, sampling)

@@ -1,8 +1,8 @@
 """Where a run stands: whether it is going on, and which of its weights did best."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from rftkit.records import Eval, Json
+from rftkit.records import Eval, Json, Step
 from rftkit.store.ownership import has_writer
 from rftkit.store.store import Store
 
@@ -40,3 +40,8 @@ def best_kept(evals: list[Eval], on_disk: Collection[int], latest: int) -> int:
     """The policy step for `best`. New rules can favour one whose checkpoint is gone."""
     kept = [each for each in evals if each.policy_step in on_disk or not on_disk]
     return best.policy_step if (best := best_of(kept)) else latest
+
+
+def warm_started(steps: Sequence[Step]) -> Step | None:
+    """The latest step of the run's warm start, if it has one."""
+    return next((step for step in reversed(steps) if step.supervised), None)

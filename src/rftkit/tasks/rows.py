@@ -50,7 +50,7 @@ def usable_rows(parsed: Parsed, report: Report, prompt_column: str | None) -> Ro
     places, rows = [], []
     for place, value in parsed:
         try:
-            rows.append(_within_limits(_with_prompt(value, prompt_column)))
+            rows.append(within_limits(_with_prompt(value, prompt_column)))
             places.append(place)
         except ValueError as error:
             report.skip(place, str(error))
@@ -135,7 +135,8 @@ def _with_prompt(value: Any, prompt_column: str | None) -> Json:
     return value
 
 
-def _within_limits(row: Json) -> Json:
+def within_limits(row: Json) -> Json:
+    """The row, unless it is too large or too deep. Then it raises `ValueError`."""
     try:
         encoded = orjson.dumps(row)
     except TypeError as error:

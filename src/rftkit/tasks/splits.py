@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Hashable, Sequence
 
 import orjson
 
@@ -42,8 +43,12 @@ def overlap_warnings(train: list[Json], validation: list[Json], column: str) -> 
 def _task_keys(rows: list[Json], column: str) -> list[bytes]:
     """What makes two rows the same task: the prompt, unless a few prompts serve many rows."""
     prompts = [canonical_json(row.get(column)) for row in rows]
-    is_varied = len(set(prompts)) > max(1, len(rows) / 10)
-    return prompts if is_varied else list(map(canonical_json, rows))
+    return prompts if are_varied(prompts) else list(map(canonical_json, rows))
+
+
+def are_varied(prompts: Sequence[Hashable]) -> bool:
+    """Whether a prompt tells its task from the others."""
+    return len(set(prompts)) > max(1, len(prompts) / 10)
 
 
 def canonical_json(value: object) -> bytes:

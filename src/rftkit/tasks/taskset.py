@@ -28,6 +28,7 @@ class TaskSet:
     warnings: list[str]
     problems: list[str]
     fingerprint: str
+    prompt_column: str = "prompt"
 
 
 async def load_tasks(settings: TaskSettings, *, root: Path, run_dir: Path, seed: int) -> TaskSet:
@@ -77,7 +78,7 @@ def _load(
         validation = [tasks[index] for index in sorted(held)]
     fingerprint = _digest([column, len(train), [task.id for task in train + validation]])
     problems = [problem for source in sources for problem in source.problems]
-    return TaskSet(train, validation, warnings, problems, fingerprint)
+    return TaskSet(train, validation, warnings, problems, fingerprint, column)
 
 
 def _with_ids(sources: list[Rows]) -> list[Task]:

@@ -13,7 +13,7 @@ from rftkit.backends.protocol import sampled_tokens
 from rftkit.chat.formats import AUTO
 from rftkit.console import Progress
 from rftkit.errors import UsageError
-from rftkit.records import Comparison, Policy
+from rftkit.records import Comparison, Policy, SupervisedBatch, SupervisedTurn
 from rftkit.store import Store
 
 
@@ -63,6 +63,21 @@ class IdempotentBackend:
                 "so the same train.learning_rate moves the weights further here."
             )
         return update
+
+    async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
+        return await self._backend.turn_problems(turns)
+
+    async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
+        if self._ahead:
+            self._ahead, self._step = False, self._step + 1
+            return Update(await self.policy(self._step), 0, {})
+        await self._store.set_run(last_batch={"after_step": self._step, "members": []})
+        update = await self._backend.train_supervised(batches)
+        self._step = update.policy.step
+        return update
+
+    async def set_reference(self, step: int) -> None:
+        await self._backend.set_reference(step)
 
     async def prune(self, keep: Collection[int]) -> None:
         await self._backend.prune({*keep, self._step + 1} if self._ahead else keep)

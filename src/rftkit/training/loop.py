@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from rftkit.backends import Checkpoints, Update
@@ -11,12 +11,12 @@ from rftkit.console import Progress
 from rftkit.errors import RunError
 from rftkit.evaluation.validation import Validator, earned_nothing
 from rftkit.records import Alarm, Blame, Step
-from rftkit.rollouts.describe import describe_eval, describe_step
+from rftkit.rollouts.describe import describe_step, validation_line
 from rftkit.rollouts.failures import failure_alarms
 from rftkit.rollouts.reuse import discard_misses
 from rftkit.rollouts.services import Services
 from rftkit.store import Store
-from rftkit.store.run_status import best_kept
+from rftkit.store.run_status import best_kept, warm_started
 from rftkit.tasks import TaskSet
 from rftkit.training.batch import Batch
 from rftkit.training.collector import Collector
@@ -26,6 +26,7 @@ from rftkit.training.mirror.sync import Mirror
 from rftkit.training.reporting.trackers import Trackers
 from rftkit.training.schedule import Schedule
 from rftkit.training.status import Totals, set_status
+from rftkit.training.warm_start import WarmStart
 
 # Fewer failed groups in a row than this could be bad rows, which must not end a run.
 _OUTAGE_GROUPS = 4
@@ -42,7 +43,9 @@ class Loop:
         services: Services,
         progress: Progress,
         mirror: Mirror | None,
+        warm_start: WarmStart | None,
     ) -> None:
+        self._warm_start = warm_start
         self._config, self._store, self._progress, self._mirror = config, store, progress, mirror
         self._services, self._backend, self._policy = services, services.backend, services.policy
         self._steps, self._totals = store.steps(), Totals(store, services)
@@ -64,13 +67,17 @@ class Loop:
     async def _run_steps(self) -> None:
         try:
             await self._review_validations()
+            if self._warm_start:
+                await self._take_supervised_steps(self._warm_start)
+            if last := warm_started(self._steps):
+                await self._backend.set_reference(last.policy_step)
             while True:
                 done = len(self._steps)
-                left = self._schedule.steps_left(done, self._groups_done)
+                left = self._schedule.steps_left(len(self._grpo_steps), self._groups_done)
                 self._progress.steps(done, done + left)
                 # Only now that the last step is on disk may rollouts use its weights.
                 self._collector.step, self._collector.policy = done + 1, self._policy
-                is_due = not left or done % self._config.eval.every == 0
+                is_due = not left or len(self._grpo_steps) % self._config.eval.every == 0
                 if is_due and self._lacks_validation(done):
                     await self._validate(done)
                 await self._keep_checkpoints(last=not left)
@@ -82,13 +89,31 @@ class Loop:
             with suppress(RunError):  # a full disk must not hide the first error
                 await self._store.set_run(totals=self._totals.now())
 
+    @property
+    def _grpo_steps(self) -> list[Step]:
+        """The steps that the schedule, `eval.every` and the alarms count."""
+        return [step for step in self._steps if not step.supervised]
+
+    async def _take_supervised_steps(self, warm_start: WarmStart) -> None:
+        await self._backend.turn_problems([])  # one that can take none says so before any work
+        if not self._steps and self._lacks_validation(0):
+            await self._validate(0)
+        await self._keep_checkpoints(last=False)
+        total = await warm_start.gather(self._services) + self._schedule.steps_left(0, 0)
+        self._progress.steps(len(self._steps), total)
+        async for step, policy in warm_start.steps(self._services, len(self._steps)):
+            await self._record(step, Batch([]), total - step.step)
+            self._policy = policy
+            self._progress.steps(step.step, total)
+            await self._keep_checkpoints(last=False)
+
     async def _step(self, number: int, later_steps: int) -> None:
         """One step of GRPO."""
         started = time.perf_counter()
         batch = await self._collect_and_score(later_steps)
         await self._stop_on_outage(batch, later_steps)
         collected = time.perf_counter()
-        update = await self._update(batch, number, later_steps)
+        update = await self._update(batch, len(self._grpo_steps) + 1, later_steps)
         step = self._step_of(number, batch, update, started, collected)
         await self._record(step, batch, later_steps)
         self._policy = update.policy
@@ -154,7 +179,7 @@ class Loop:
             "train_seconds": ended - collected,
             "late_calls": self._late_calls - late,
         }
-        health = Health(batch, update, self._steps, self._config)
+        health = Health(batch, update, self._grpo_steps, self._config)
         return Step(
             step=number,
             policy_step=update.policy.step,
@@ -189,9 +214,11 @@ class Loop:
     async def _validate(self, step: int) -> None:
         await self._enter("validating", len(self._validator.tasks) * self._config.eval.samples)
         evaluation, failed = await self._validator.validate(step, self._policy)
+        if (last := warm_started(self._steps)) and last.step == step:
+            evaluation = replace(evaluation, warm_started=True)
         await self._store.add_eval(evaluation)
         self._metrics.add(evaluation)
-        self._progress.say(f"validation after step {step}: {describe_eval(evaluation)}")
+        self._progress.say(validation_line(evaluation))
         if earned_nothing(evaluation):
             self._progress.warn(
                 "Every validation rollout missed. If the fault is the agent's or the validation "
@@ -204,7 +231,7 @@ class Loop:
             self._progress.warn(str(alarm))
 
     async def _keep_checkpoints(self, last: bool) -> None:
-        """Deletes all but the latest, the best, those asked for, and any that are being read."""
+        """Deletes all but the latest, the best, the warm start's, those asked for or being read."""
         if self._mirror and last:
             await self._mirror.idle()
         latest = self._policy.step
@@ -217,6 +244,7 @@ class Loop:
         copying = self._mirror.leases if self._mirror else ()
         every = self._config.run.keep_every
         asked = [step.policy_step for step in self._steps if every and step.step % every == 0]
+        asked += [warm.policy_step] if (warm := warm_started(self._steps)) else []
         await self._backend.prune({latest, best, *asked, *self._services.executor.leases, *copying})
         if self._mirror and not last:
             self._mirror.update()

@@ -15,7 +15,12 @@ from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import without_url_secrets
-from rftkit.rollouts.backend_setup import backend_for, require_overlap, sampling_warnings
+from rftkit.rollouts.backend_setup import (
+    backend_for,
+    require_overlap,
+    require_supervised,
+    sampling_warnings,
+)
 from rftkit.rollouts.reuse import discard_misses
 from rftkit.rollouts.services import Agent, start_services
 from rftkit.store import Store
@@ -28,6 +33,7 @@ from rftkit.training.reporting.summary import Summary
 from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.resume import identity, rewind, run_prompts
 from rftkit.training.status import set_status
+from rftkit.training.warm_start import WarmStart
 
 
 async def train(
@@ -54,6 +60,7 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
     """Opens or resumes the run, starts its services, and runs the loop to its end."""
     run_dir = run_dir.resolve()
     require_overlap(config, backend)
+    require_supervised(config, backend)
     await require_trackers(config, run_dir)
     url = config.run.mirror
     restored = url and await restore(url, run_dir)
@@ -69,6 +76,7 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
         if "identity" in (record := store.run()) and "prompt_format" not in record:
             await discard_misses(store)  # 0.1.0 would have retried some, and misnamed others
         backend = IdempotentBackend(backend, store, rewind(store, config, tasks), progress)
+        warm_start = await WarmStart.due(config, tasks, store, progress)
         _announce(config, tasks, store, backend, progress)
         prompts, requests = run_prompts(store, config)
         async with (
@@ -82,7 +90,7 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
                 prompt_format=prompts,
                 chat_format=services.chat_format,
             )
-            loop = Loop(config, tasks, store, services, progress, mirror)
+            loop = Loop(config, tasks, store, services, progress, mirror, warm_start)
             # Agents would go on retrying reports that cannot be stored, and hide why.
             await first_of(loop.run(), backend.watch(), store.watch())
         return Summary.of(store)

@@ -10,6 +10,7 @@ from rftkit.ui.interruptions import interrupted_by_step, with_interrupted
 from rftkit.ui.runs import Run
 
 _SPARK_POINTS = 60
+_RECORDED = ("error", "started_at", "ended_at", "totals", "teacher")
 _CAUSES = {cause.value for cause in Cause}
 
 
@@ -30,7 +31,7 @@ def overview(run: Run) -> Json:
     evals, seconds = run.store.evals(), run.queries.validation_seconds()
     interrupted = interrupted_by_step(run, "train")
     return {
-        **{key: run.record.get(key) for key in ("error", "started_at", "ended_at", "totals")},
+        **{key: run.record.get(key) for key in _RECORDED},
         "steps": [step_summary(with_interrupted(step, interrupted)) for step in run.steps],
         "interrupted_in_next_step": interrupted[run.last_step + 1],
         "evals": [{**asdict(each), "seconds": seconds.get(each.step)} for each in evals],
@@ -53,6 +54,7 @@ def step_summary(step: Step) -> Json:
         "environment_failures": step.environment_failures,
         "metrics": step.metrics,
         "warnings": len(step.warnings),
+        "supervised": step.supervised,
     }
 
 

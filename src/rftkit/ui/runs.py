@@ -101,7 +101,8 @@ class Run:
     @property
     def planned(self) -> int | None:
         steps: int | None = self.config.get("train", {}).get("steps")
-        return steps
+        supervised: int = self.record.get("warm_start", {}).get("steps", 0)
+        return None if steps is None else steps + supervised
 
     @property
     def next_step(self) -> int | None:
@@ -142,7 +143,7 @@ class Run:
         slot = trajectory.rollout.slot
         if slot is None or not self.failure(trajectory, rules):
             return None
-        if slot.split == "validation":
+        if slot.split != "train":
             return self.validation_rules(slot.step).blame(trajectory)
         return (rules or self.rules_of(self.consumer(slot.group))).blame(trajectory)
 

@@ -16,7 +16,7 @@ import torch
 from art.metrics_taxonomy import TRAIN_GRADIENT_STEPS_KEY
 from art.preprocessing.inputs import create_train_inputs
 from art.preprocessing.pack import DiskPackedTensors, packed_tensors_from_dir
-from art.unsloth.train import get_compute_loss_fn
+from art.unsloth.train import _reset_optimizer_if_mode_changed, get_compute_loss_fn
 from torch.utils.checkpoint import checkpoint
 
 from rftkit.errors import RunError
@@ -35,6 +35,8 @@ async def train_on_batch(
 ) -> AsyncIterator[dict[str, float]]:
     """Take one optimiser step. The arguments after the first are those of the loop it replaces."""
     trainer, optimizer = context.trainer, context.trainer.optimizer
+    _reset_optimizer_if_mode_changed(context, "rl")
+    optimizer.param_groups[0]["weight_decay"] = trainer.args.weight_decay  # a warm start zeroes it
     if not optimizer.state and optimizer_file.is_file():
         optimizer.load_state_dict(torch.load(optimizer_file, map_location="cpu", weights_only=True))
     optimizer.zero_grad()

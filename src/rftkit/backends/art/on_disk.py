@@ -8,7 +8,7 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from rftkit.backends.protocol import Serving, Update
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.chat.formats import AUTO
 from rftkit.errors import UsageError
-from rftkit.records import Comparison
+from rftkit.records import Comparison, SupervisedBatch
 
 _CONFIG, _WEIGHTS = ADAPTER_FILES
 
@@ -70,8 +70,15 @@ class OnDiskDriver(ArtDriver):
 
     async def train(self, groups: Sequence[Comparison], learning_rate: float) -> Update:
         self._checkpoints.ownership.check()
+        return await self._saved(super().train(groups, learning_rate))
+
+    async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
+        self._checkpoints.ownership.check()
+        return await self._saved(super().train_supervised(batches))
+
+    async def _saved(self, training: Awaitable[Update]) -> Update:
         with redirect_stdout(io.StringIO()):  # ART's remarks would break up the progress display
-            update = await super().train(groups, learning_rate)
+            update = await training
         self._step = update.policy.step
         await self._wait_until_saved()
         self._save_checkpoint()

@@ -6,8 +6,10 @@ sent, and is sent again only once the service has said that it failed.
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.chat.formats import AUTO
 from rftkit.errors import RftError, RunError, UsageError
 from rftkit.keys import read_key, without_key
-from rftkit.records import Comparison
+from rftkit.records import Comparison, SupervisedBatch, SupervisedTurn
 
 _POLL_SECONDS = 2.0
 _TRANSIENT_ERRORS = openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError
@@ -52,7 +54,10 @@ class ServerlessDriver(ArtDriver):
         super().__init__(backend, model, learner, run_dir, KINDS["art-serverless"].capabilities)
         self._run_dir = run_dir
         self._client, self._timeout = backend._client, timeout
-        self._create_job = replace(self._client.training_jobs, "create", self._submit)
+        self._create_job = {
+            kind: replace(self._jobs(kind), "create", partial(self._submit, kind))
+            for kind in (False, True)
+        }
         if learner.kl_penalty:
             self.always_kept = {0}
             self._keywords |= {
@@ -77,9 +82,24 @@ class ServerlessDriver(ArtDriver):
         return serving
 
     async def train(self, groups: Sequence[Comparison], learning_rate: float) -> Update:
+        return await self._as_job(super().train(groups, learning_rate), sampled_tokens(groups))
+
+    async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
+        if not find_spec("wandb"):
+            raise UsageError(
+                "A warm start on art-serverless uploads its transcripts to Weights & Biases. "
+                "Run: pip install wandb"
+            )
+        problem = "the service takes no chat_template_kwargs in supervised training"
+        return [problem if turn.variables else None for turn in turns]
+
+    async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
+        return await self._as_job(super().train_supervised(batches), 0)
+
+    async def _as_job(self, training: Awaitable[Update], tokens: int) -> Update:
         async with self._calling("training"):
             try:
-                update = await super().train(groups, learning_rate)
+                update = await training
             except RftError:
                 raise
             except Exception:
@@ -91,7 +111,7 @@ class ServerlessDriver(ArtDriver):
                         f"The service's training job failed: {self._redact(failure)}. {_RESUME}"
                     ) from None
                 policy = self._policy_at(await self._model.get_step())
-                update = Update(policy, sampled_tokens(groups), {})
+                update = Update(policy, tokens, {})
         self._record.save(job=None)
         self._step = update.policy.step
         return update
@@ -106,15 +126,18 @@ class ServerlessDriver(ArtDriver):
                 await asyncio.wait_for(self._client.models.delete(model_id=self._model.id), 30)
         await super().close()
 
-    async def _submit(self, **request: Any) -> Any:
-        self._record.save(job=Job(after_step=self._step))
+    def _jobs(self, supervised: bool) -> Any:
+        return self._client.sft_training_jobs if supervised else self._client.training_jobs
+
+    async def _submit(self, supervised: bool, /, **request: Any) -> Any:
+        self._record.save(job=Job(after_step=self._step, supervised=supervised))
         try:
-            job = await self._create_job(**request)
+            job = await self._create_job[supervised](**request)
         except openai.APIError as error:
             if _never_accepted(error):
                 self._record.save(job=None)
             raise
-        self._record.save(job=Job(after_step=self._step, id=job.id))
+        self._record.save(job=Job(after_step=self._step, supervised=supervised, id=job.id))
         return job
 
     async def _wait_for_job(self, job: Job) -> str | None:
@@ -133,7 +156,7 @@ class ServerlessDriver(ArtDriver):
     async def _final_event(self, job: Job) -> Any:
         if job.id:
             with suppress(openai.NotFoundError):  # its checkpoint may outlive its events
-                async for event in self._client.training_jobs.events.list(training_job_id=job.id):
+                async for event in self._jobs(job.supervised).events.list(training_job_id=job.id):
                     if event.type in ("training_ended", "training_failed"):
                         return event
         return None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
@@ -17,6 +17,7 @@ from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.embedded.learning.batch import Batch
 from rftkit.backends.embedded.learning.learner import Learner
+from rftkit.backends.embedded.learning.supervised import CrossEntropy, TurnEncoder
 from rftkit.backends.embedded.loading import load_model, load_template
 from rftkit.backends.embedded.model.devices import is_fault, is_out_of_memory
 from rftkit.backends.embedded.model.memory_plan import MemoryPlan
@@ -29,7 +30,7 @@ from rftkit.backends.starting_point import StartingPoint
 from rftkit.chat.formats import AUTO, ChatFormat
 from rftkit.chat.templates import ChatTemplate
 from rftkit.errors import RunError, UsageError
-from rftkit.records import Comparison
+from rftkit.records import Comparison, SupervisedBatch, SupervisedTurn
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +109,7 @@ class EmbeddedBackend:
         epsilon: float | None = None,
         epsilon_high: float | None = None,
         kl_penalty_coef: float = 0.0,
+        kl_penalty_reference_step: int | None = None,
     ) -> art.LocalTrainResult:
         """One optimiser step. With nothing to learn from, the step stays as it is."""
         options: art.dev.TrainConfig = {
@@ -119,6 +121,7 @@ class EmbeddedBackend:
             options["epsilon"] = epsilon
         if epsilon_high is not None:
             options["epsilon_high"] = epsilon_high
+        self._learner.reference_step = kl_penalty_reference_step
         metrics = await self._call(self._train, list(trajectory_groups), learning_rate, options)
         step = self._learner.step
         return art.LocalTrainResult(step, metrics, str(self._checkpoints.path(step)))
@@ -126,8 +129,14 @@ class EmbeddedBackend:
     def _supports_concurrent_training_and_inference(self, model: Any) -> bool:
         return True
 
+    async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
+        return await self._call(list, map(self._encoder.problem_of, turns))
+
+    async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> dict[str, float]:
+        return await self._call(self._train_supervised, batches)
+
     def _train_sft(self, *arguments: object, **options: object) -> AsyncIterator[dict[str, float]]:
-        raise NotImplementedError("The embedded backend does reinforcement learning only.")
+        raise NotImplementedError("It takes rftkit's own records, in `train_supervised`.")
 
     @asynccontextmanager
     async def exact_adapter_lease(self, model: Any, step: int) -> AsyncIterator[None]:
@@ -163,6 +172,7 @@ class EmbeddedBackend:
         model = load_model(start.base, self._settings, start.learner, self.plan, self.template)
         self._model = model
         self._grammars = Grammars(model.template, model.vocabulary, model.end_tokens)
+        self._encoder = TurnEncoder(model.template, model.end_tokens, model.window)
         self._learner = Learner(model, self._checkpoints, start)
 
     def _train(
@@ -175,6 +185,14 @@ class EmbeddedBackend:
         if not batch:
             return {"trained_tokens": 0}
         metrics = self._learner.update(batch, learning_rate)
+        if self._server:
+            self._engine.reset_cache_if_idle()
+        return metrics
+
+    def _train_supervised(self, batches: Sequence[SupervisedBatch]) -> dict[str, float]:
+        metrics = self._learner.imitate(
+            (CrossEntropy(map(self._encoder.tokens_of, turns)), rate) for turns, rate in batches
+        )
         if self._server:
             self._engine.reset_cache_if_idle()
         return metrics

@@ -26,7 +26,7 @@ from rftkit.chat.formats import AUTO, FIRST_RELEASE
 from rftkit.chat.templates import ChatTemplate
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import read_key
-from rftkit.records import Comparison, Member, Policy
+from rftkit.records import Comparison, Member, Policy, SupervisedBatch, SupervisedTurn
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,9 @@ class VllmBackend:
         await self._adapters.clear()
         policy = await self.policy(self._step)
         self._processed = await client.reports_processed_logprobs(policy.model)
-        is_left = name == FIRST_RELEASE or (name == AUTO and self._has_its_own_parser(template))
+        self._is_left = is_left = name == FIRST_RELEASE or (
+            name == AUTO and self._has_its_own_parser(template)
+        )
         return Serving(client.url, client.api_key, policy, chat_format=None if is_left else chosen)
 
     def _has_its_own_parser(self, template: ChatTemplate) -> bool:
@@ -129,6 +131,23 @@ class VllmBackend:
         self._step = update.policy.step
         metrics = {**update.metrics, "rescored_tokens": rescored}
         return replace(update, policy=await self.policy(self._step), metrics=metrics)
+
+    async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
+        if self._is_left:
+            raise UsageError(
+                "A warm start needs a chat format that rftkit can write. Set "
+                'model_options.chat_format = "hermes".'
+            )
+        return await self._driver.turn_problems(turns)
+
+    async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
+        async with self._learner_on_gpu():
+            update = await self._driver.train_supervised(batches)
+        self._step = update.policy.step
+        return replace(update, policy=await self.policy(self._step))
+
+    async def set_reference(self, step: int) -> None:
+        await self._driver.set_reference(step)
 
     async def prune(self, keep: Collection[int]) -> None:
         assert self._adapters is not None

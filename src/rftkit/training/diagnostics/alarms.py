@@ -49,6 +49,11 @@ def _flat_groups(health: Health) -> Iterator[Alarm]:
             f"Never solved: {stuck} of {len(flat)} tasks. Give partial credit, "
             "add easier tasks, or raise train.group_size."
         )
+        if stuck == len(batch.groups) and not config.warm_start:
+            parts.append(
+                "A model that never succeeds needs a [warm_start] from transcripts or a teacher "
+                "model: see docs/warm-start.md."
+            )
     if stuck and all(map(_replies_alike, flat)):
         parts.append("Each task's replies are all the same, so raise sampling.temperature.")
     advice, total = " ".join(parts), len(batch.groups)
@@ -155,7 +160,7 @@ def _unused_tools(health: Health) -> Iterator[Alarm]:
     if offered >= 8 and not calls and (called_before or not health.earlier):
         text = (
             f"{offered} requests offered some. If the task needs them, show a call in the prompt "
-            "and reward it."
+            "and reward it, or begin with a [warm_start]."
         )
         yield Alarm("tools_unused", offered, text, "No reply calls a tool")
 

@@ -15,8 +15,10 @@ from rftkit.concurrency import first_of
 from rftkit.config.prompts import PROMPT_FORMAT, request_options
 from rftkit.config.schema import Config
 from rftkit.console import Progress
+from rftkit.errors import RftError
 from rftkit.records import Alarm, Blame, Comparison, Json, Member, Slot
-from rftkit.rollouts.backend_setup import backend_for, require_overlap, sampling_warnings
+from rftkit.rollouts.backend_setup import backend_for, require_overlap, require_supervised, sampling_warnings
+from rftkit.rollouts.describe import describe_teacher
 from rftkit.rollouts.failures import by_cause, failure_alarm
 from rftkit.rollouts.services import Agent, Services, start_services
 from rftkit.store import Store
@@ -30,11 +32,13 @@ from rftkit.training.diagnostics.preflight_report import PreflightReport
 from rftkit.training.diagnostics.step_time import step_seconds
 from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.schedule import Schedule
+from rftkit.training.warm_start import WarmStart
 
 # One failure in a few dozen rollouts is something that training retries its way past.
 _BLOCKING_SHARE = 0.25
 # So short a step is mostly fixed costs, which scaling a few groups would multiply.
 _SHORT_STEP = 20
+_MENDED_BY_WARM_START = ("no_signal", "flat_groups", "tools_unused", "malformed_rate", "truncated_rate")
 
 
 async def check(
@@ -55,21 +59,44 @@ async def check(
         RemoteRecord(scratch).save(throwaway=True)
         backend = backends(small, scratch)
         require_overlap(config, backend)
+        require_supervised(config, backend)
         log = CallLog.over(request_options(config.model_dump(), PROMPT_FORMAT, None))
         with Store.open(scratch) as store:
+            warm_start = await WarmStart.due(small, tasks, store, progress)
             async with start_services(small, store, backend, agent, log) as services:
                 work = _examine(
                     config, small, tasks, store, services, log, progress, may_time_a_step
                 )
-                return await first_of(work, backend.watch())
+                report = await first_of(work, backend.watch())
+                if not warm_start:
+                    return report
+                trying = _with_warm_start(report, warm_start, store, services)
+                return await first_of(trying, backend.watch())
+
+
+async def _with_warm_start(
+    report: PreflightReport, warm_start: WarmStart, store: Store, services: Services
+) -> PreflightReport:
+    """Fits the transcripts to the model, and tries the teacher on a few tasks. Nothing trains."""
+    try:
+        await services.backend.turn_problems([])
+        await warm_start.gather(services)
+    except RftError as error:
+        return replace(report, problems=[*report.problems, str(error)])
+    record = store.run()
+    said = [f"{record['warm_start']['transcripts']:,} transcripts to train on"]
+    said += [describe_teacher(record["teacher"])] if "teacher" in record else []
+    return replace(report, warm_start="; ".join(said))
 
 
 def _scaled_down(config: Config, groups: int) -> Config:
     """One step with no retries, which would only hide a fault and take longer."""
     train = {"groups_per_step": groups, "steps": 1, "epochs": None, "max_staleness": 0}
     written = {"count": max(2, groups), "validation_fraction": 0}
+    taught = {"max_tasks": min(groups, config.warm_start.max_tasks)} if config.warm_start else {}
     return config.model_copy(
         update={
+            "warm_start": config.warm_start and config.warm_start.model_copy(update=taught),
             "train": config.train.model_copy(update=train),
             "agent": config.agent.model_copy(update={"retries": 0}),
             "tasks": config.tasks.model_copy(update=written if config.tasks.description else {}),
@@ -121,6 +148,8 @@ async def _examine(
     # The update saw only the latest groups, and the earlier ones were sampled by other weights.
     mismatch = logprob_mismatch(replace(health, batch=latest))
     found = {alarm.code: alarm for alarm in (*all_alarms(health), *mismatch)}
+    if config.warm_start:  # these tell of the base model, and GRPO will not start from that
+        found = {code: each for code, each in found.items() if code not in _MENDED_BY_WARM_START}
     alarms = [*_failure_alarms(batch, services), *dropped_tools, *found.values()]
     notes = several_models(calls) + sampling_warnings(config, services.backend.capabilities)
     notes += map(str, services.take_alarms())

@@ -27,6 +27,7 @@ class PreflightReport:
     environment_failures: dict[str, int]
     calls: list[CallKind]
     tools: list[ToolUse]
+    warm_start: str = ""
 
     def __str__(self) -> str:
         reward = "none" if self.reward_mean is None else f"{self.reward_mean:.3f}"
@@ -40,6 +41,7 @@ class PreflightReport:
             ("Misses:   ", describe_counts(self.misses)),
             ("Outages:  ", describe_counts(self.environment_failures)),
             ("Metrics:  ", agent_metrics.described(self.metrics)),
+            ("Warm start:", self.warm_start),
         ):
             lines += [f"{title} {text}"] * bool(text)
         for name, form in (

@@ -15,7 +15,7 @@ from rftkit.records import Step
 from rftkit.store import Store
 from rftkit.store.database import FILE_NAME
 from rftkit.store.ownership import Ownership
-from rftkit.store.run_status import best_kept
+from rftkit.store.run_status import best_kept, warm_started
 from rftkit.training.mirror import store_chain
 from rftkit.training.mirror.s3_mirror import Manifest, MirrorUnavailable, S3Mirror
 
@@ -74,10 +74,11 @@ class Mirror:
             steps = self._store.steps()[: increment.steps]
             latest = steps[-1].policy_step if steps else 0
             self._reading = {latest, best_kept(increment.evals, self._checkpoints.steps(), latest)}
+            self._reading |= {warm.policy_step} if (warm := warm_started(steps)) else set()
             intact, kept = await asyncio.to_thread(self._check_damage, set(self._reading), found)
             files = {
                 path.relative_to(run_dir).as_posix(): path
-                for folder in (run_dir / "tasks", *intact)
+                for folder in (run_dir / "tasks", run_dir / "warm_start", *intact)
                 for path in folder.glob("[!.]*")
                 if path.is_file()
             }

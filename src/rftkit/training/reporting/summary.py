@@ -4,7 +4,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rftkit.records import Eval, Json, Step
-from rftkit.rollouts.describe import describe_eval, describe_reward, describe_step
+from rftkit.rollouts.describe import (
+    describe_eval,
+    describe_reward,
+    describe_step,
+    describe_teacher,
+    validation_line,
+)
 from rftkit.store import Store
 from rftkit.store.run_status import best_of, run_status
 
@@ -37,9 +43,7 @@ class Summary:
 
     def history(self) -> list[str]:
         """The lines that training printed, in their order."""
-        lines = [
-            (e.step, f"validation after step {e.step}: {describe_eval(e)}") for e in self.evals
-        ]
+        lines = [(each.step, validation_line(each)) for each in self.evals]
         for step in reversed(self.steps):
             said = [f"step {step.step}  {describe_step(step)}"]
             said += [f"warning: {warning}" for warning in step.warnings]
@@ -56,15 +60,18 @@ class Summary:
         best = best_of(self.evals)
         if best:
             lines.append(f"Before:  {describe_eval(self.evals[0])}")
-            if len(self.evals) > 1:
+            lines += [f"Warm start: {describe_eval(e)}" for e in self.evals if e.warm_started]
+            if len(self.evals) > 1 and not self.evals[-1].warm_started:
                 lines.append(f"After:   {describe_eval(self.evals[-1])}")
             if best is not self.evals[-1]:
                 lines.append(f"Best:    {describe_eval(best)}, at step {best.step}")
-        elif self.steps:
-            first, last = (describe_reward(self.steps[at].reward_mean) for at in (0, -1))
+        elif rewarded := [step for step in self.steps if not step.supervised]:
+            first, last = (describe_reward(rewarded[at].reward_mean) for at in (0, -1))
             lines.append(f"Training reward: {first} at first, {last} at last (no validation tasks)")
         if self.steps and not updates:
             lines.append("Nothing was learned: no group had rollouts with different rewards.")
+        if teacher := self.record.get("teacher"):
+            lines.append(f"Teacher: {describe_teacher(teacher)}")
         if tokens := (totals := self.record.get("totals", {})).get("judge_prompt_tokens"):
             tokens += totals["judge_completion_tokens"]
             lines.append(f"Judge:   {tokens:,} tokens, ${totals['judge_cost']:.4f}")

@@ -18,12 +18,13 @@ const over = (records, read) => records.map((record) => [record.step, read(recor
 export const keysOf = (records, field) => [
   ...new Set(records.flatMap((each) => Object.keys(each[field]))),
 ];
-const share = (step, outcome) => (step.groups[outcome] ?? 0) / sum(Object.values(step.groups));
+const share = (step, outcome) =>
+  step.supervised ? null : (step.groups[outcome] ?? 0) / sum(Object.values(step.groups));
 
 function phases({ steps, evals }) {
   return {
     collecting: over(steps, (step) => step.metrics.collect_seconds),
-    training: over(steps, (step) => step.metrics.train_seconds),
+    training: over(steps, (step) => (step.supervised ? step.seconds : step.metrics.train_seconds)),
     validating: over(evals, (each) => each.seconds),
   };
 }

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.embedded.learning.batch import Batch
+from rftkit.backends.embedded.learning.supervised import CrossEntropy
 from rftkit.backends.embedded.learning.targets import Targets
 from rftkit.backends.embedded.model.devices import is_out_of_memory, release_memory
 from rftkit.backends.embedded.model.limits import MEMORY_ADVICE
@@ -33,6 +34,9 @@ _BETAS, _WEIGHT_DECAY, _MAX_GRADIENT_NORM = (0.9, 0.99), 0.1, 0.1
 
 
 class Learner:
+    reference_step: int | None = None
+    """The policy step that the KL penalty is measured from, if not the run's starting point."""
+
     def __init__(self, model: LoadedModel, checkpoints: Checkpoints, start: StartingPoint) -> None:
         self._runner, self._lora, self._checkpoints = model.runner, model.lora, checkpoints
         self._parameters = [weight for _, weight in sorted(self._lora.weights.items())]
@@ -71,19 +75,21 @@ class Learner:
 
     def update(self, batch: Batch, learning_rate: float) -> dict[str, float]:
         """Take one optimiser step on the whole batch, and save it as the next policy step."""
-        self._retry_out_of_memory(partial(self._backward, batch))
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
-        if not norm.isfinite():
-            raise RunError(
-                "The gradient is not a number, so no update was made. Start a new run from "
-                "an earlier checkpoint (train.init_adapter) with a lower train.learning_rate."
-            )
-        self._optimizer.param_groups[0]["lr"] = learning_rate
-        self._current = None
-        self._optimizer.step()
-        self._save(self.step + 1)
-        self._current = self.step
-        return {**batch.metrics(), "gradient_norm": norm.item()}
+        norm = self._optimize(batch, learning_rate)
+        self._publish()
+        return {**batch.metrics(), "gradient_norm": norm}
+
+    def imitate(self, batches: Iterable[tuple[CrossEntropy, float]]) -> dict[str, float]:
+        """Take an optimiser step on each batch at its rate, and save one policy step for all."""
+        done = [(self._optimize(each, rate), each.total, len(each)) for each, rate in batches]
+        self._publish()
+        norms, losses, tokens = map(sum, zip(*done, strict=True))
+        return {
+            "loss": losses / tokens,
+            "gradient_norm": norms / len(done),
+            "optimizer_steps": len(done),
+            "trained_tokens": tokens,
+        }
 
     def prune(self, keep: list[int]) -> None:
         self.steps &= {*keep, self.step}
@@ -107,11 +113,31 @@ class Learner:
             logger.warning("The update ran out of memory. Trying chunks of %d tokens.", tokens)
             release_memory()
 
-    def _backward(self, batch: Batch) -> None:
+    def _optimize(self, batch: Batch | CrossEntropy, learning_rate: float) -> float:
+        """One optimiser step. Returns the gradient's norm before clipping."""
+        self._retry_out_of_memory(partial(self._backward, batch))
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
+        if not norm.isfinite():
+            table = "train" if isinstance(batch, Batch) else "warm_start"
+            raise RunError(
+                "The gradient is not a number, so no update was made. Start a new run from "
+                f"an earlier checkpoint (train.init_adapter) with a lower {table}.learning_rate."
+            )
+        self._optimizer.param_groups[0]["lr"] = learning_rate
+        self._current = None
+        self._optimizer.step()
+        return norm.item()
+
+    def _publish(self) -> None:
+        self._save(self.step + 1)
+        self._current = self.step
+
+    def _backward(self, batch: Batch | CrossEntropy) -> None:
         # Zeros and not None, so that a weight which a batch never reached has optimiser state too.
         for weight in self._parameters:
             weight.grad = torch.zeros_like(weight)
-        batch.prepare(self._policy_pass, self._reference_pass)
+        if isinstance(batch, Batch):
+            batch.prepare(self._policy_pass, self._reference_pass)
         with self._lora.learning():
             self._runner.backpropagate(batch.examples, batch.loss, self._current)
 
@@ -125,6 +151,8 @@ class Learner:
 
     @cached_property
     def _reference_weights(self) -> Adapter:
+        if self.reference_step is not None:
+            return self._lora.prepared(self._lora.read(self._checkpoints.open(self.reference_step)))
         if self._init:
             return self._lora.prepared(self._lora.read(Path(self._init)))
         return self._lora.prepared({k: torch.zeros_like(w) for k, w in self._lora.weights.items()})

@@ -17,7 +17,7 @@ import {
   sum,
   table,
 } from "../dom.js";
-import { alarmList, change, validationTrend } from "../parts.js";
+import { alarmList, change, measure, validationTrend } from "../parts.js";
 import { statusBadge } from "../status.js";
 
 const FIRST_ALARMS = 2;
@@ -48,8 +48,18 @@ function success(evals) {
   ];
 }
 
-function headline({ run, steps, evals, best, totals, started_at, ended_at }) {
-  const [first, last] = [steps[0], steps.at(-1)];
+function warmStart(evaluation) {
+  const compared = link(["validation"], { after: evaluation.step });
+  return [
+    "After the warm start",
+    evaluation.pass_at_1 === null ? measure(evaluation) : percent(evaluation.pass_at_1),
+    h("a.whole", { href: compared }, `step ${evaluation.step}, before GRPO`),
+  ];
+}
+
+function headline({ run, steps, evals, best, totals, teacher, started_at, ended_at }) {
+  const [first, last] = [steps.find((step) => !step.supervised), steps.at(-1)];
+  const warm = evals.find((each) => each.warm_started);
   const tokens = totals?.judge_prompt_tokens + totals?.judge_completion_tokens;
   return facts(
     best && [
@@ -57,7 +67,13 @@ function headline({ run, steps, evals, best, totals, started_at, ended_at }) {
       ...validationTrend(evals[0], evals.at(-1), best),
     ],
     evals.at(-1)?.pass_at_1 != null && success(evals),
-    last && [
+    warm && warmStart(warm),
+    teacher && [
+      "Teacher",
+      h("a", { href: link(["rollouts"], { split: "teacher" }) }, percent(teacher.passed / teacher.tasks)),
+      `passed, with ${number(teacher.prompt_tokens + teacher.completion_tokens)} tokens`,
+    ],
+    first && [
       "Training reward",
       change(number(first.reward_mean), number(last.reward_mean)),
       "first and latest step",

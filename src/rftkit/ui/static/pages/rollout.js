@@ -21,6 +21,7 @@ function home({ slot, step }) {
       [`Group ${slot.group}`, linkBack(["group", slot.group])],
     ];
   }
+  if (slot.split === "teacher") return [["Teacher", linkBack(["rollouts"], { split: "teacher" })]];
   const after = slot.step || null;
   return [
     [`Validation after step ${slot.step}`, linkBack(["validation"], { after })],

@@ -74,9 +74,10 @@ function filters(query, causes) {
       oninput: ({ target }) => query.q && !target.value && apply(),
     }),
     choice("Split", "split", [
-      ["", "Both"],
+      ["", "All"],
       ["train", "Train"],
       ["validation", "Validation"],
+      ["teacher", "Teacher"],
     ]),
     choice("Outcome", "outcome", [
       ...outcomes,

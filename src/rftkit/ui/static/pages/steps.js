@@ -30,6 +30,7 @@ import {
 import { isLeftOut, score, sideBySide } from "../talk.js";
 
 const STEPS_A_PAGE = 100;
+const SUPERVISED = "A step of the warm start trains on transcripts, and has no rollouts.";
 const COLUMNS = [
   "Step",
   "number|Reward",
@@ -61,12 +62,14 @@ function row(each) {
   return [
     h("a.stop.strong", { href: link(["step", each.step]) }, `Step ${each.step}`),
     fixed(each.reward_mean),
-    h(
-      "div.row.tight",
-      h("span.shares", { title: counted(each.groups) }, OUTCOMES.map(part)),
-      h("span.muted.optional", counted(each.groups)),
-    ),
-    fixed(each.metrics.loss),
+    each.supervised
+      ? badge("warm start")
+      : h(
+          "div.row.tight",
+          h("span.shares", { title: counted(each.groups) }, OUTCOMES.map(part)),
+          h("span.muted.optional", counted(each.groups)),
+        ),
+    fixed(each.metrics.loss ?? each.metrics.supervised_loss),
     fixed(each.metrics.entropy),
     number(each.trained_tokens),
     duration(each.seconds),
@@ -144,13 +147,13 @@ export const step = {
       }),
       record &&
         facts(
-          ["Reward", number(record.reward_mean)],
-          ["Groups", sum(Object.values(record.groups)), counted(record.groups)],
+          !record.supervised && ["Reward", number(record.reward_mean)],
+          !record.supervised && ["Groups", sum(Object.values(record.groups)), counted(record.groups)],
           failed("Misses", kinds.misses),
           failed("Environment failures", kinds.environment),
           failed("Other failures", kinds.other),
           ...agentMetrics(record.metrics).map(([name, mean]) => [name, number(mean), "mean"]),
-          metric("Loss", "loss"),
+          metric("Loss", record.supervised ? "supervised_loss" : "loss"),
           metric("Entropy", "entropy"),
           ["Trained tokens", number(record.trained_tokens)],
           ["Time", duration(record.seconds)],
@@ -164,7 +167,7 @@ export const step = {
             ),
             groups.map(groupPanel),
           ]
-        : empty("No rollout has begun."),
+        : empty(record?.supervised ? SUPERVISED : "No rollout has begun."),
       pager(Number(query.page) || 0, pages),
     ];
   },

@@ -23,8 +23,9 @@ const CHANGES = { better: "good", worse: "bad", same: "", unknown: "" };
 const RESULTS = { failing: "bad", passing: "good", unscored: "" };
 
 function choosers({ evals, best, before, after }) {
-  const options = evals.map(({ step }) => {
-    const marks = [step === best && "best", step === evals.at(-1).step && "latest"].filter(Boolean);
+  const options = evals.map(({ step, warm_started: warm }) => {
+    const latest = step === evals.at(-1).step;
+    const marks = [warm && "warm start", step === best && "best", latest && "latest"].filter(Boolean);
     return [step, `Step ${step}${marks.length ? ` (${marks.join(", ")})` : ""}`];
   });
   const chooser = (label, name, value) =>

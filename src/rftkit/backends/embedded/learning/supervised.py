@@ -1,0 +1,62 @@
+"""Replies to imitate as one flat list of trained tokens, and their cross-entropy."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rftkit.backends.embedded.learning.targets import Targets
+from rftkit.backends.embedded.sampling.distribution import Distribution
+from rftkit.chat.formats import BadRequest
+from rftkit.chat.replies import turn_tokens
+from rftkit.chat.templates import ChatTemplate
+from rftkit.records import SupervisedTurn
+
+
+@dataclass(frozen=True)
+class TurnEncoder:
+    """Tokenises turns for one model. It holds no weights, which may be off the device."""
+
+    template: ChatTemplate
+    end_tokens: frozenset[int]
+    window: int
+
+    def tokens_of(self, turn: SupervisedTurn) -> tuple[list[int], list[int]]:
+        return turn_tokens(self.template, turn, self.end_tokens)
+
+    def problem_of(self, turn: SupervisedTurn) -> str | None:
+        """Why the model cannot be trained on this turn, if it cannot."""
+        try:
+            length = sum(map(len, self.tokens_of(turn)))
+        except BadRequest as error:
+            return str(error)[0].lower() + str(error)[1:].rstrip(".")
+        if length <= self.window:
+            return None
+        return f"it has {length:,} tokens, and the window is {self.window:,} (backend.max_context)"
+
+
+class CrossEntropy:
+    """The mean loss over the replies' tokens in one batch. A turn is a prompt and a reply."""
+
+    def __init__(self, turns: Iterable[tuple[list[int], list[int]]]) -> None:
+        self._targets = Targets()
+        self.examples = self._targets.examples
+        for prompt, reply in turns:
+            positions = range(len(prompt), len(prompt) + len(reply))
+            self._targets.add(prompt + reply, dict.fromkeys(positions, Distribution()))
+        # By target, since a pass that ran out of memory is made again.
+        self._losses: dict[int, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def loss(self, logits: Tensor, predicts: list[list[int]]) -> Tensor:
+        """These targets' share of the batch's loss."""
+        targets, logprobs, _ = self._targets.score(logits, predicts)
+        self._losses |= zip(targets, (-logprobs).tolist(), strict=True)
+        return -logprobs.sum() / len(self)
+
+    @property
+    def total(self) -> float:
+        """The sum of the tokens' losses, once `loss` has seen them all."""
+        return sum(self._losses.values())

@@ -1,0 +1,121 @@
+"""Runs the agent on training tasks against a teacher model, and keeps the rollouts that pass."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from rftkit.concurrency import all_of
+from rftkit.config.schema import Config
+from rftkit.console import Progress
+from rftkit.errors import RunError
+from rftkit.evaluation.baseline_model import BaselineModel
+from rftkit.records import Policy, Slot, Task, Trajectory, Transcript
+from rftkit.rollouts.describe import describe_teacher
+from rftkit.rollouts.executor import Filled
+from rftkit.rollouts.failures import failure_alarms
+from rftkit.rollouts.reuse import reusable
+from rftkit.rollouts.services import Services
+from rftkit.store import Store
+from rftkit.transcripts.rollouts import from_trajectory
+
+_TRIAL_TASKS = 8
+"""These come first, so that an agent that earns nothing costs little."""
+_PASSING_SCORE = 0.7
+"""Of a judge's, which runs from 0 to 1 and seldom reaches the top."""
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """One rollout for each task. They are stored like any other, so none is paid for twice."""
+
+    config: Config
+    model: BaselineModel
+    store: Store
+    services: Services
+    progress: Progress
+
+    async def transcripts(self, tasks: Sequence[Task]) -> list[Transcript]:
+        await self.store.add_tasks(tasks)
+        earlier, numbered = self._earlier(), list(enumerate(tasks))
+        slots: list[Filled] = []
+        self.progress.phase("teaching", len(tasks))
+        self.services.runtime.set_baseline(self.model)
+        try:
+            for some in (numbered[:_TRIAL_TASKS], numbered[_TRIAL_TASKS:]):
+                slots += await all_of(self._fill(task, n, earlier.get(task.id)) for n, task in some)
+                if all(_reward(slot.trajectory) is None for slot in slots):
+                    break
+        finally:
+            self.services.runtime.set_baseline(None)
+        alarms = failure_alarms([failure for slot in slots for failure in slot.failures])
+        alarms += self.services.judge.take_alarms() if self.services.judge else []
+        for alarm in alarms:
+            self.progress.warn(f"teacher: {alarm}")
+        passed = [slot.trajectory for slot in slots if self._passes(slot.trajectory)]
+        record = {"model": self.model.model, "tasks": len(slots), "passed": len(passed)}
+        await self.store.set_run(teacher=record | self._tokens())
+        self.progress.say(f"teacher: {describe_teacher(self.store.run()['teacher'])}")
+        if not passed:
+            raise RunError(
+                "No rollout of the teacher passed. Mend the cause in any warning above, lower "
+                "warm_start.min_reward, or choose another warm_start.model. Rollouts that got a "
+                "reward are kept, so after mending the reward, start a new run with --run-dir."
+            )
+        return [transcript for each in passed for transcript in self._transcripts_of(each)]
+
+    async def _fill(self, task: Task, position: int, earlier: Trajectory | None) -> Filled:
+        executor, judge = self.services.executor, self.services.judge
+        if earlier:
+            filled = Filled.resumed(earlier, task, executor.rules)
+        else:
+            place = Slot(task.id, "teacher", 0, position, 0), Policy(self.model.model, 0)
+            filled = await executor.fill(task, self.config.eval_sampling, lambda: place)
+        trajectory = filled.trajectory
+        is_unscored = _reward(trajectory) is None and not executor.rules.failure(trajectory)
+        if judge and is_unscored and (verdicts := await judge.score([trajectory])):
+            id_ = trajectory.rollout.id
+            await self.store.add_score(id_, verdicts[0].score, asdict(verdicts[0]))
+            filled = Filled(self.store.trajectory(id_), filled.failures)
+        self.progress.rollout_done()
+        return filled
+
+    def _earlier(self) -> dict[str, Trajectory]:
+        """This teacher's rollouts from an earlier process, unless all were misses."""
+        is_reusable = reusable(self.store, self.config.rules)
+        kept = {
+            each.rollout.slot.task_id: each
+            for each in self._stored()
+            if each.rollout.slot and is_reusable(each)
+        }
+        return kept if not all(each.rollout.failure for each in kept.values()) else {}
+
+    def _stored(self) -> list[Trajectory]:
+        stored = (self.store.trajectory(each.id) for each in self.store.rollouts(split="teacher"))
+        return [t for t in stored if t.turns and t.turns[0].request["model"] == self.model.model]
+
+    def _passes(self, trajectory: Trajectory) -> bool:
+        assert self.config.warm_start is not None
+        if (least := self.config.warm_start.min_reward) is None:
+            is_judged = not trajectory.rollout.rewards
+            least = _PASSING_SCORE if is_judged else self.config.eval.success_threshold
+        reward = _reward(trajectory)
+        return reward is not None and reward >= least and not self.config.rules.failure(trajectory)
+
+    def _transcripts_of(self, trajectory: Trajectory) -> list[Transcript]:
+        try:
+            return from_trajectory(trajectory, _reward(trajectory))
+        except ValueError as error:
+            self.progress.warn(f"teacher: {trajectory.rollout.id} is skipped, as {error}.")
+            return []
+
+    def _tokens(self) -> dict[str, int]:
+        """What every attempt has used, in this process or an earlier one."""
+        usages = [turn.response["usage"] for each in self._stored() for turn in each.turns]
+        return {
+            kind: sum(usage[kind] for usage in usages)
+            for kind in ("prompt_tokens", "completion_tokens")
+        }
+
+
+def _reward(trajectory: Trajectory) -> float | None:
+    rollout = trajectory.rollout
+    return sum(rollout.rewards) if rollout.rewards else rollout.score

@@ -1,0 +1,116 @@
+"""Turns one row of a file into a transcript, whichever API's form it is in.
+
+Rows go through the gateway's own translations. So a transcript has the messages that the same
+conversation would have in a rollout, and so the same prompt.
+"""
+
+import hashlib
+import json
+from dataclasses import replace
+from typing import Any
+
+import orjson
+
+from rftkit.chat.messages import calls_are_well_formed
+from rftkit.records import Json, Transcript
+from rftkit.runtime.apis import Api, chat, messages
+from rftkit.runtime.errors import ApiError
+from rftkit.runtime.options import RequestOptions
+from rftkit.tasks.rows import is_messages, within_limits
+from rftkit.tasks.splits import canonical_json
+from rftkit_adapters._converse import to_messages
+from rftkit_adapters._request_reader import Refusal
+
+PROMPT_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "thinking")
+
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+# Without a message after it, Anthropic's last reply would be read as the start of one.
+_NEXT = {"role": "user", "content": "."}
+
+
+def from_row(row: Json) -> Transcript:
+    """Raises `ValueError` with the reason, if the row is not a conversation with a reply."""
+    # Data sets often keep these as text, since their shape varies.
+    row = within_limits(row) | {
+        key: _parsed(row, key) for key in ("messages", "tools", "toolConfig")
+    }
+    if not is_messages(row["messages"]):
+        raise ValueError("it has no `messages`, a list of objects that each have a `role`")
+    options = {name: row[name] for name in PROMPT_OPTIONS if row.get(name) is not None}
+    try:
+        conversation, tools = _as_chat(row)
+        RequestOptions().parse(chat, {"messages": [_NEXT], **options}, lambda _: None)
+    except (ApiError, Refusal) as error:
+        raise ValueError(str(error).rstrip(".").replace(" in a rollout", "")) from None
+    given = (message for message in row["messages"] if message["role"] == "assistant")
+    ours = (message for message in conversation if message["role"] == "assistant")
+    for original, message in zip(given, ours, strict=True):
+        if (weight := original.get("weight")) not in (None, 0, 1):
+            raise ValueError(f"a `weight` is {str(weight)[:20]!r}, and must be 0 or 1")
+        if weight == 0:
+            message["weight"] = 0
+    return _checked(Transcript(_id_of(row), conversation, tools, _reward_of(row), options))
+
+
+def _checked(transcript: Transcript) -> Transcript:
+    """The transcript with an id, unless it would teach nothing, or a reply that no agent runs."""
+    if not (replies := [transcript.messages[at] for at in transcript.replies]):
+        raise ValueError("it has no assistant reply to learn from")
+    if not all(map(calls_are_well_formed, replies)):
+        raise ValueError("a tool call has no name, or arguments that are not a JSON object")
+    if not any(reply["content"] or "tool_calls" in reply for reply in replies):
+        raise ValueError("the assistant's replies are empty")
+    if transcript.id:
+        return transcript
+    content = canonical_json([transcript.messages, transcript.tools])
+    return replace(transcript, id=hashlib.blake2b(content, digest_size=8).hexdigest())
+
+
+def to_line(transcript: Transcript) -> bytes:
+    """The transcript as a line of OpenAI's fine-tuning format, which `from_row` reads back."""
+    row: Json = {"id": transcript.id, "messages": transcript.messages}
+    if transcript.tools:
+        row["tools"] = transcript.tools
+    if transcript.reward is not None:
+        row["reward"] = transcript.reward
+    return orjson.dumps(row | transcript.options, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _as_chat(row: Json) -> tuple[list[Json], list[Json]]:
+    contents = [row.get("system"), *(message.get("content") for message in row["messages"])]
+    blocks = [b for each in contents if isinstance(each, list) for b in each if isinstance(b, dict)]
+    tools = row["tools"] if isinstance(row["tools"], list) else []
+    api: Api = messages
+    if row["toolConfig"] or (blocks and not any(block.get("type") for block in blocks)):
+        body = to_messages({key: row.get(key) for key in ("system", "messages", "toolConfig")})
+        body.pop("tool_choice", None)
+    elif (
+        row.get("system")
+        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+        or any(isinstance(tool, dict) and "input_schema" in tool for tool in tools)
+    ):
+        body = {key: row.get(key) for key in ("system", "messages", "tools")}
+    else:
+        api, body = chat, {key: row.get(key) for key in ("messages", "tools", "functions")}
+    api.FIELDS.check(body)
+    request = api.parse({**body, "messages": [*body["messages"], _NEXT]})
+    return request.messages[:-1], request.options.get("tools", [])
+
+
+def _parsed(row: Json, key: str) -> Any:
+    if not isinstance(value := row.get(key), str):
+        return value
+    try:
+        return json.loads(value or "null")
+    except (ValueError, RecursionError):
+        raise ValueError(f"its `{key}` is text that is not JSON") from None
+
+
+def _id_of(row: Json) -> str:
+    return str(row["id"]) if isinstance(row.get("id"), str | int) else ""
+
+
+def _reward_of(row: Json) -> float | None:
+    if not isinstance(reward := row.get("reward"), int | float | None):
+        raise ValueError(f"its `reward` is {str(reward)[:20]!r}, and must be a number")
+    return None if reward is None else float(reward)
