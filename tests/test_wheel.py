@@ -131,7 +131,7 @@ def test_the_wheel_holds_every_file_of_the_packages(wheel):
         for path in top.glob("rftkit*/**/*")
         if path.is_file() and "__pycache__" not in path.parts
     }
-    assert {"rftkit/config/starter/rft.toml", "rftkit/export/chat_template.jinja"} <= packaged
+    assert {"rftkit/config/starter/rft.toml", "rftkit/export/templates/first.jinja"} <= packaged
     with zipfile.ZipFile(wheel) as archive:
         assert not packaged - set(archive.namelist())
 

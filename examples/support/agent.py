@@ -26,7 +26,9 @@ POLICY = (
 production = {"base_url": os.getenv("SUPPORT_URL", "http://127.0.0.1:8790/v1"), "api_key": "none"}
 model = wrap_model(OpenAIModel(client_args=production, model_id="scripted"))
 
-server = StdioServerParameters(command=sys.executable, args=[str(Path(__file__).parent / "server.py")])
+server = StdioServerParameters(
+    command=sys.executable, args=[str(Path(__file__).parent / "server.py")]
+)
 desk = MCPClient(lambda: stdio_client(server)).start()
 atexit.register(desk.stop, None, None, None)
 TOOLS = desk.list_tools_sync()

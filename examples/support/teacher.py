@@ -61,7 +61,11 @@ class Handler(BaseHTTPRequestHandler):
         ending = "tool_calls" if "tool_calls" in message else "stop"
         # It has no tokenizer, so it counts four characters as a token.
         read, written = len(sent) // 4, len(json.dumps(message)) // 4
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+        }
         streams = request.get("stream")
         choice = {"index": 0, "delta" if streams else "message": message, "finish_reason": ending}
         reply = {"id": "scripted", "created": 0, "model": "scripted", "choices": [choice]}

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from rftkit.chat import role_fixes
 from rftkit.chat.templates import chat_template_for
 from rftkit.export.chat_template import training_template
+from rftkit.runtime.options import RequestOptions
 from tests.support.fake_vllm import Error, FakeVllm, Reply, call, decode, error_response
 from tests.support.real_templates import real
 from tests.support.runtime import ADD, SCHEMA, running
@@ -63,7 +64,7 @@ def conversation(order):
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 async def test_every_message_shows_in_order_and_the_export_agrees(tmp_path, template, has_tokenize):
     vllm = TemplatedVllm(template, has_tokenize=has_tokenize)
-    exported = training_template(vllm.words, embedded=False, joins=True)
+    exported = training_template(vllm.words, embedded=False, requests=RequestOptions())
     async with running(tmp_path / "run", vllm) as h:
         for order in ORDERS:
             live, messages = await h.open(), conversation(order)
@@ -92,7 +93,7 @@ async def test_instructions_beside_a_developer_item(tmp_path):
 
 
 def test_the_exported_role_fixes_are_the_runtimes_for_any_conversation():
-    from rftkit.export.chat_template import _text_of
+    from rftkit.export.chat_template import _step
 
     words = tokenizer()
     message = st.fixed_dictionaries(
@@ -101,7 +102,8 @@ def test_the_exported_role_fixes_are_the_runtimes_for_any_conversation():
         {"role": st.just("assistant"), "content": st.text("ab", max_size=2)},
         optional={"tool_calls": st.just([call("add")])},
     )
-    template = _text_of("joining.jinja") + "{{ messages | tojson }}"
+    last = _step("last", thought_in="field", thought_markers=[])
+    template = _step("first") + _step("role_fixes") + last + "{{ messages | tojson }}"
 
     @settings(max_examples=300, deadline=None, derandomize=True)
     @given(
@@ -109,7 +111,7 @@ def test_the_exported_role_fixes_are_the_runtimes_for_any_conversation():
     )
     def agrees(messages, fixes):
         text = words.apply_chat_template(
-            messages, chat_template=template, tokenize=False, rft_joins=fixes
+            messages, chat_template=template, tokenize=False, rft_fixes=fixes
         )
         assert json.loads(text) == role_fixes.apply(messages, fixes)
 
@@ -118,7 +120,8 @@ def test_the_exported_role_fixes_are_the_runtimes_for_any_conversation():
 
 def test_a_run_of_the_first_release_exports_no_role_fixes():
     words = tokenizer(TEMPLATES["drops later system messages"])
-    messages, template = conversation("system system user"), training_template(words, embedded=True)
+    messages = conversation("system system user")
+    template = training_template(words, embedded=True, requests=RequestOptions(fix_roles=False))
     ids = words.apply_chat_template(messages, chat_template=template, add_generation_prompt=True)
     assert ids["input_ids"] == chat_template_for(words).prompt(messages, None)
 

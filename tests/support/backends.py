@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.embedded.backend import EmbeddedBackend
-from rftkit.records import Turn
+from rftkit.records import SupervisedTurn, Turn
 
 
 class Served:
@@ -77,3 +77,14 @@ def plain_logprobs(model, turn):
 
 def reply_of(turn):
     return turn.response["choices"][0]["message"]
+
+
+def supervised_turns(*prompts):
+    """Both replies of a short conversation for each prompt, all under one system message."""
+    turns = []
+    for prompt in prompts:
+        texts = {"system": "Be brief.", "user": prompt, "assistant": "Four."}
+        messages = [{"role": role, "content": text} for role, text in texts.items()]
+        messages += [{"role": "user", "content": "Sure?"}, {"role": "assistant", "content": "Yes."}]
+        turns += [SupervisedTurn(messages[:at], None, {}, messages[at]) for at in (2, 4)]
+    return turns

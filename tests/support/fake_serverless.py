@@ -2,12 +2,16 @@
 
 import asyncio
 import itertools
+import json
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from unittest.mock import MagicMock
 
 import art
 from aiohttp import web
 
 from rftkit.backends import LearnerSettings
+from rftkit.records import SupervisedBatch, SupervisedTurn
 from tests.support.backends import served
 
 KEY = "dummy-hosted-key"
@@ -28,6 +32,16 @@ class HostedService:
 
     def steps(self, name):
         return sorted(self.models[name].backend._learner.steps)
+
+    def artifacts(self):
+        """Stands in for W&B's client, through which ART uploads the data of a supervised job."""
+
+        def add_file(path, name):
+            self.uploaded = [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+        wandb = MagicMock()
+        wandb.artifact.return_value.add_file = add_file
+        return wandb
 
     @web.middleware
     async def _authorise(self, request, handler):
@@ -87,6 +101,13 @@ class HostedService:
         if fault == "failed":
             return tell("training_failed", error_message="The GPU fell over")
         tell("training_started", num_sequences=self.gradient_steps)
+        if "training_data_url" in body:
+            chats = (row["messages"] for row in self.uploaded)
+            turns = [SupervisedTurn(each[:-1], None, {}, each[-1]) for each in chats]
+            batch = SupervisedBatch(turns, body["config"]["learning_rate"][0])
+            found = await self.models[body["model_id"]].backend.train_supervised([batch])
+            tell("gradient_step", loss=found["loss"])
+            return tell("training_ended")
         config = body["experimental_config"]
         try:
             result = await self.models[body["model_id"]].backend.train(
@@ -120,8 +141,9 @@ async def hosted_service(folder):
         app.router.add_delete("/v1/preview/models/{id}", service._delete)
         app.router.add_get("/v1/preview/models/{id}/checkpoints", service._checkpoints)
         app.router.add_delete("/v1/preview/models/{id}/checkpoints", service._prune)
-        app.router.add_post("/v1/preview/training-jobs", service._submit)
-        app.router.add_get("/v1/preview/training-jobs/{id}/events", service._events)
+        for jobs in ("/v1/preview/training-jobs", "/v1/preview/sft-training-jobs"):
+            app.router.add_post(jobs, service._submit)
+            app.router.add_get(jobs + "/{id}/events", service._events)
         runner = web.AppRunner(app, shutdown_timeout=0.1)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()

@@ -25,7 +25,7 @@ class ScriptedBackend:
 
     def __init__(self, vllm, step=0, train_seconds=0):
         self.vllm, self.step, self.train_seconds = vllm, step, train_seconds
-        self.batches, self.kept = [], []
+        self.batches, self.kept, self.supervised, self.reference = [], [], [], None
 
     async def start(self, chat_format="auto"):
         return Serving(self.vllm.url, "key", await self.policy(self.step))
@@ -39,6 +39,17 @@ class ScriptedBackend:
         self.step += 1
         tokens = sum(len(t.token_ids) for group in groups for member in group for t in member.turns)
         return Update(await self.policy(self.step), tokens, {})
+
+    async def turn_problems(self, turns):
+        return [None] * len(turns)
+
+    async def train_supervised(self, batches):
+        self.supervised += batches
+        self.step += 1
+        return Update(await self.policy(self.step), 1, {"loss": 1 / self.step})
+
+    async def set_reference(self, step):
+        self.reference = step
 
     async def prune(self, keep):
         self.kept.append(set(keep))
@@ -72,6 +83,12 @@ class CheckpointingBackend(ScriptedBackend):
         self._save()
         return update
 
+    async def train_supervised(self, batches):
+        update = await super().train_supervised(batches)
+        self.weights += [turn.reply["content"] for batch in batches for turn in batch.turns]
+        self._save()
+        return update
+
     async def prune(self, keep):
         await super().prune(keep)
         self.checkpoints.keep_only({*keep, self.step})
@@ -83,6 +100,18 @@ class CheckpointingBackend(ScriptedBackend):
 
 def write_tasks(path, prompts):
     path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return str(path)
+
+
+def write_transcripts(path, exchanges):
+    """Each exchange is a prompt, its reply and perhaps a reward."""
+    with path.open("w") as file:
+        for prompt, reply, *reward in exchanges:
+            messages = [
+                {"role": "user", "content": prompt},
+                {"role": "assistant", "content": reply},
+            ]
+            print(json.dumps({"messages": messages, "reward": next(iter(reward), None)}), file=file)
     return str(path)
 
 

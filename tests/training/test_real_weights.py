@@ -63,8 +63,9 @@ async def test_init_adapter_starts_a_new_run_from_earlier_weights(tmp_path, conf
     assert await weights_after(configure(steps=0, **adapter), tmp_path / "new") == earlier
     assert await weights_after(configure(steps=0), tmp_path / "blank") != earlier
 
-    with pytest.raises(UsageError, match=r"rank 8.*train\.lora_rank"):
-        await weights_after(configure(lora_rank=4, **adapter), tmp_path / "other")
+    # The adapter's own rank wins over a lower one.
+    lower = configure(steps=0, lora_rank=4, lora_alpha=8, **adapter)
+    assert await weights_after(lower, tmp_path / "other") == earlier
     with pytest.raises(UsageError, match=r"art\.Backend of your own would ignore it"):
         await train(configure(**adapter), agent=agent, backend=object(), run_dir=tmp_path / "own")
 

@@ -16,12 +16,12 @@ from rftkit.backends.embedded.learning.batch import Batch
 from rftkit.backends.trajectories import to_art
 from rftkit.errors import UsageError
 from rftkit.evaluation.comparison import evaluate
-from rftkit.records import Member
+from rftkit.records import Member, SupervisedBatch
 from rftkit.training.diagnostics.preflight import check
 from rftkit.training.run import run
 from tests.backends.contract import HELLO, RATE, Contract, a_batch, noisy, started, weights_of
 from tests.support import unsloth_on_cpu
-from tests.support.backends import reply_of, served
+from tests.support.backends import reply_of, served, supervised_turns
 from tests.support.training import config_for
 
 DEDICATED = {"trainer_gpus": [0], "inference_gpus": [1]}
@@ -234,3 +234,27 @@ async def test_check_train_and_eval_work_and_checkpoints_alone_carry_a_run(
 
     card = await evaluate(config, folder, "latest", agent=noisy, backends=backends)
     assert [score.name for score in card.models] == ["base", "tuned"]
+
+
+async def test_a_warm_start_goes_through_arts_own_supervised_training(
+    backend, tmp_path, monkeypatch
+):
+    # ART knows the markers of real models only, and has no use for them with a last turn.
+    monkeypatch.setattr("art.utils.model_config.get_instruction_response_parts", lambda *_: "ua")
+    batch = SupervisedBatch(supervised_turns("a", "b"), RATE)
+    async with started(backend(tmp_path, max_context=1024)) as server:
+        assert await server.driver.turn_problems(batch.turns) == [None] * 4
+        first = await server.driver.train_supervised([batch] * 3)
+        too_long = SupervisedBatch(supervised_turns("a", "b" * 2000), RATE)
+        second = await server.driver.train_supervised([too_long])
+        server.policy = second.policy
+        assert (await server.train(await a_batch(server))).policy.step == 3
+    assert (first.policy.step, first.metrics["optimizer_steps"]) == (1, 3)
+    assert first.trained_tokens == 3 * 2 * len("Four.$Yes.$")
+    assert second.metrics["loss"] < first.metrics["loss"]
+    assert second.metrics["dropped_turns"] == 2
+    assert Checkpoints(tmp_path).steps() == [0, 1, 2, 3]
+
+
+def test_separate_gpus_make_no_warm_start():
+    assert not BackendSettings(kind="art-local", **DEDICATED).capabilities.trains_supervised

@@ -15,10 +15,12 @@ from rftkit.backends.remote import Job, RemoteRecord
 from rftkit.config.schema import RunSettings
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.comparison import evaluate
+from rftkit.records import SupervisedBatch
 from rftkit.training import train
 from rftkit.training.diagnostics.preflight import check
 from rftkit.training.run import run
 from tests.backends.contract import RATE, Contract, a_batch, noisy, started
+from tests.support.backends import supervised_turns
 from tests.support.fake_serverless import KEY, hosted_service
 from tests.support.training import ask, config_for
 from tests.support.unsloth_on_cpu import without_certificates, without_sleep
@@ -212,3 +214,21 @@ async def test_an_object_of_the_users_gets_the_same_care(service, llama, tmp_pat
     assert len(service.requests) == 3
     said = " ".join(capsys.readouterr().err.split())
     assert said.count("4 optimiser steps") == said.count("sampling.top_p is 0.9") == 1
+
+
+async def test_a_warm_start_is_one_job_even_if_its_reply_is_lost(
+    create, service, tmp_path, monkeypatch
+):
+    batch = SupervisedBatch(supervised_turns("a", "b"), RATE)
+    async with started(create(tmp_path)) as server:
+        monkeypatch.setattr(serverless, "find_spec", lambda name: None)
+        with pytest.raises(UsageError, match="pip install wandb"):
+            await server.driver.turn_problems([])
+        monkeypatch.setattr(art.serverless.backend, "wandb_sdk", service.artifacts())
+        first = await server.driver.train_supervised([batch] * 2)
+        service.fault = "reply lost"
+        second = await server.driver.train_supervised([batch])
+    assert (first.policy.step, second.policy.step, len(service.requests)) == (1, 2, 2)
+    config = {"batch_size": 4, "learning_rate": [RATE] * 2, "assistant_turns": "last"}
+    assert service.requests[0]["config"] == config
+    assert service.uploaded[0]["messages"] == [*batch.turns[0].messages, batch.turns[0].reply]

@@ -9,7 +9,7 @@ import torch
 from rftkit import rft_handler
 from rftkit.backends import BackendSettings, Checkpoints, LearnerSettings, create_backend, vllm
 from rftkit.errors import UsageError
-from rftkit.records import Member
+from rftkit.records import Member, SupervisedBatch
 from rftkit.store import Store
 from rftkit.training.run import run
 from tests.backends.contract import (
@@ -21,7 +21,7 @@ from tests.backends.contract import (
     started,
     weights_of,
 )
-from tests.support.backends import Served, plain_logprobs, plain_peft, served
+from tests.support.backends import Served, plain_logprobs, plain_peft, served, supervised_turns
 from tests.support.fake_lora_vllm import LoraVllm
 from tests.support.fake_vllm import FakeVllm
 from tests.support.training import client, config_for
@@ -211,3 +211,14 @@ async def test_the_wrong_server_is_refused_before_the_model_is_loaded(create, tm
 def test_settings_that_do_not_go_together_are_refused(create, tmp_path, settings, message):
     with pytest.raises(UsageError, match=message):
         create(tmp_path, **settings)
+
+
+async def test_a_warm_start_is_served_as_the_next_step(create, tmp_path):
+    batch = SupervisedBatch(supervised_turns("a", "b"), RATE)
+    async with started(create(tmp_path)) as server:
+        before = await server.turn(HELLO, temperature=0)
+        assert await server.driver.turn_problems(batch.turns) == [None] * 4
+        server.policy = (await server.driver.train_supervised([batch] * 2)).policy
+        after = await server.turn(HELLO, temperature=0)
+    assert server.policy.step == 1
+    assert after.logprobs != before.logprobs

@@ -17,7 +17,12 @@ from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RftError
 from rftkit.records import Alarm, Blame, Comparison, Json, Member, Slot
-from rftkit.rollouts.backend_setup import backend_for, require_overlap, require_supervised, sampling_warnings
+from rftkit.rollouts.backend_setup import (
+    backend_for,
+    require_overlap,
+    require_supervised,
+    sampling_warnings,
+)
 from rftkit.rollouts.describe import describe_teacher
 from rftkit.rollouts.failures import by_cause, failure_alarm
 from rftkit.rollouts.services import Agent, Services, start_services
@@ -38,7 +43,13 @@ from rftkit.training.warm_start import WarmStart
 _BLOCKING_SHARE = 0.25
 # So short a step is mostly fixed costs, which scaling a few groups would multiply.
 _SHORT_STEP = 20
-_MENDED_BY_WARM_START = ("no_signal", "flat_groups", "tools_unused", "malformed_rate", "truncated_rate")
+_MENDED_BY_WARM_START = (
+    "no_signal",
+    "flat_groups",
+    "tools_unused",
+    "malformed_rate",
+    "truncated_rate",
+)
 
 
 async def check(

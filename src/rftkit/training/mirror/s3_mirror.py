@@ -21,7 +21,7 @@ _FORMAT_VERSION = 2
 _MANIFEST = "rftkit-mirror.json"
 _FILES, _CHAINS = "rftkit-files/", "rftkit-store/"
 _DIGEST = "[0-9a-f]{64}"
-_PATH = r"^(store\.db|(tasks|checkpoints/\d+)/[^./][^/]*)$"
+_PATH = r"^(store\.db|(tasks|warm_start|checkpoints/\d+)/[^./][^/]*)$"
 
 
 class MirrorUnavailable(RunError):
