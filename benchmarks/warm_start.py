@@ -36,7 +36,8 @@ client = wrap_client(AsyncOpenAI(api_key="unused"))
 
 @rft_handler
 async def route(payload):
-    messages = [dict(role="system", content={ROUTING!r}), dict(role="user", content=payload["prompt"])]
+    system = dict(role="system", content={ROUTING!r})
+    messages = [system, dict(role="user", content=payload["prompt"])]
     reply = await client.chat.completions.create(model="production", messages=messages)
     return dict(reward=float(reply.choices[0].message.content == current_rollout().task["label"]))
 """
@@ -126,7 +127,7 @@ def speed(options, folder):
     examples = [
         (
             f"{n} lamps came broken, and I paid {13 * n} euros. What happens to my order now?",
-            f"I am sorry about the {n} lamps. Your {13 * n} euros are refunded once that is approved.",
+            f"I am sorry about the {n} lamps. Your {13 * n} euros are refunded once approved.",
         )
         for n in range(8 * options.batches)
     ]
