@@ -20,6 +20,7 @@ def benchmark(folder, *options, **variables):
     return done, list(map(json.loads, (folder / "out").read_text().splitlines()))
 
 
+@pytest.mark.full
 @pytest.mark.timeout(900)
 def test_every_stage_of_a_dry_run_passes(tmp_path):
     done, rows = benchmark(tmp_path, "--dry-run")

@@ -137,7 +137,10 @@ def test_the_wheel_holds_every_file_of_the_packages(wheel):
 
 
 def readme_steps():
-    """In the README's order: ("file", name, text), ("cd", folder) and ("rftkit", *arguments)."""
+    """In the README's order: ("file", name, text), ("cd", folder) and ("rftkit", *arguments).
+
+    ("&", script) is an example's script that runs in the background.
+    """
     for block in blocks(*SHELLS, "python", "toml", pages=README):
         if named := re.match(r"# (\w+\.(?:py|toml))\n", block.text):
             yield "file", named[1], block.text
@@ -145,6 +148,8 @@ def readme_steps():
             for part in line.partition(" #")[0].split("&&"):
                 if part.split()[:1] == ["cd"]:
                     yield "cd", part.split()[1]
+                if script := re.fullmatch(r"python (examples/\S+) &", part.strip()):
+                    yield "&", script[1]
                 for arguments in commands(Sample(block.page, block.line, part.strip())):
                     yield "rftkit", *arguments
 
@@ -152,11 +157,14 @@ def readme_steps():
 def run_briefly(rftkit, arguments, folder):
     """With a tiny model in the place of each config's own, and one short step."""
     for config in folder.glob("**/rft.toml"):
-        save_model(config.parent / re.search(r'^model = "(.*?)"', config.read_text(), re.M)[1])
+        name = re.search(r'^model = "(.*?)"', config.read_text(), re.M)[1]
+        save_model(config.parent / name, max_position_embeddings=4096)
         if not config.with_name("tasks.csv").exists():
             shutil.copy(ROOT / "src/rftkit/config/starter/tasks.csv", config.parent)
     if arguments[0] in ("train", "check", "eval"):
         arguments += ["--set=train.steps=1", "--set=train.groups_per_step=1"]
+    if "examples/support" in arguments:
+        arguments += ["--set=warm_start.max_tasks=4"]
     if arguments[0] not in ("ui", "serve", "worker"):
         done = subprocess.run([rftkit, *arguments], cwd=folder, capture_output=True, text=True)
         # A model with random weights has problems, and `check` says so.
@@ -175,7 +183,7 @@ def run_briefly(rftkit, arguments, folder):
     "left_out", [LOADING_A_MODEL, pytest.param((), marks=pytest.mark.full)], ids=["quick", "all"]
 )
 @pytest.mark.timeout(1200)
-def test_the_readmes_commands_work_from_the_wheel(wheel, tmp_path, monkeypatch, left_out):
+def test_the_readmes_commands_work_from_the_wheel(wheel, tmp_path, monkeypatch, request, left_out):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     venv = installed(tmp_path / "venv", sys.executable, "--no-deps", wheel)
     # This environment's packages, without its link to the source.
@@ -191,6 +199,12 @@ def test_the_readmes_commands_work_from_the_wheel(wheel, tmp_path, monkeypatch, 
             (folder / first).write_text(*rest)
         elif kind == "cd":
             (folder := folder / first).mkdir(exist_ok=True)
+        elif kind == "&":
+            if not left_out:
+                example = Path(first).parent
+                shutil.copytree(ROOT / example, folder / example, ignore=lambda *_: ["runs"])
+                server = subprocess.Popen([venv / "bin/python", first], cwd=folder)
+                request.addfinalizer(lambda server=server: (server.kill(), server.wait()))
         elif first not in left_out and not (left_out and first in ran):
             run_briefly(venv / "bin/rftkit", [first, *rest], folder)
             ran.add(first)
