@@ -145,6 +145,18 @@ async def test_changes_that_would_be_ignored_are_refused(tmp_path, vllm, sixty):
         await run_with(cold, ScriptedBackend(vllm, step=1), varied(), warm_start=sixty)
 
 
+async def test_one_that_took_no_step_can_be_dropped(tmp_path, vllm, sixty):
+    class Stops(ScriptedBackend):
+        async def train_supervised(self, batches):
+            raise RunError("Killed.")
+
+    with pytest.raises(RunError):
+        await run_with(tmp_path, Stops(vllm), varied(), warm_start=sixty)
+    await run_with(tmp_path, ScriptedBackend(vllm), varied())
+    summary = await run_with(tmp_path, ScriptedBackend(vllm, step=1), varied(), train={"steps": 2})
+    assert [step.supervised for step in summary.steps] == [False, False]
+
+
 async def test_what_is_left_out_is_counted_and_named(tmp_path, vllm, capfd):
     class Narrow(ScriptedBackend):
         async def turn_problems(self, turns):

@@ -7,11 +7,12 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, get_args
 
 from rftkit.chat.formats import ChatFormat
-from rftkit.errors import UsageError
+from rftkit.errors import RunError, UsageError
 from rftkit.keys import read_key
 from rftkit.records import Failure, Policy, Rollout, Sampling, Slot, SupervisedTurn, Transcript
 from rftkit.runtime import listening
 from rftkit.runtime.access import Access
+from rftkit.runtime.errors import UpstreamFailure
 from rftkit.runtime.gateway import Baseline, Gateway
 from rftkit.runtime.live_rollout import LiveRollout
 from rftkit.runtime.metrics import Metrics
@@ -120,7 +121,10 @@ class Runtime:
     async def supervised_turns(self, transcript: Transcript, model: str) -> list[SupervisedTurn]:
         """The transcript's replies, each after the request that the gateway would make of it."""
         assert self._gateway.server is not None
-        return await self._gateway.server.supervised_turns(transcript, model)
+        try:
+            return await self._gateway.server.supervised_turns(transcript, model)
+        except UpstreamFailure as error:
+            raise RunError(f"{error.message} Run the same command to go on.") from None
 
     async def open_rollout(self, slot: Slot, policy: Policy, sampling: Sampling) -> LiveRollout:
         return await self._rollouts.open(slot, policy, sampling)

@@ -50,9 +50,11 @@ class WarmStart:
     ) -> "WarmStart | None":
         """The warm start, if any of it is left. Its mistakes are found before the model loads."""
         steps, recorded = store.steps(), store.run().get("warm_start", {})
+        if recorded and not (steps and steps[0].supervised):  # it was stopped before its first step
+            await store.set_run(warm_start=(recorded := {}))
         is_over = bool(steps) and len(steps) >= recorded.get("steps", 0)
         if steps and (config.warm_start or not is_over):
-            _refuse_changes(config.warm_start, recorded if steps[0].supervised else {}, store)
+            _refuse_changes(config.warm_start, recorded, store)
         if is_over or not config.warm_start:
             return None
         warm_start = cls(config, tasks, store, progress)
