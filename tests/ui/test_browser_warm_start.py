@@ -23,7 +23,7 @@ def test_the_base_the_teacher_and_the_warm_start_are_shown(page, tmp_path):
     with served(tmp_path) as url:
         page.goto(f"{url}/#/run/run")
         expect(fact(page, "After the warm start")).to_contain_text("step 1, before GRPO")
-        expect(fact(page, "Steps")).to_contain_text("2 updates")
+        expect(fact(page, "Steps")).to_contain_text("1 update")
         fact(page, "Teacher").get_by_role("link").click()
         arrive(page, "Rollouts")
         expect(page.get_by_text("teacher, step 0")).to_have_count(1)

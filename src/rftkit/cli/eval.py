@@ -1,10 +1,11 @@
 """`rftkit eval`."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from rftkit.cli.options import AsJson, ConfigArgument, Overrides
 from rftkit.cli.signals import run_until_stopped
@@ -33,16 +34,30 @@ def eval(
         float | None, Option(help="For every model.", show_default="eval.temperature")
     ] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many tasks.")] = None,
+    margin: Annotated[
+        float | None,
+        Option(
+            "--gate", help="Exit 0 only if the tuned model is at most this much worse than --model."
+        ),
+    ] = None,
+    by: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="With --gate, a task column to slice by. Repeatable."),
+    ] = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
-    """Compare the base model with a checkpoint, or with any other model."""
+    """Compare the base model with a checkpoint, or gate the switch from another model."""
     from rftkit.config.loading import load_config, run_folder
     from rftkit.console import printable
     from rftkit.evaluation.comparison import evaluate
 
     if (api_base or api_key_env) and not model:
         raise UsageError("--api-base and --api-key-env belong to a baseline. Name it with --model.")
+    if margin is not None and not model:
+        raise UsageError("--gate compares with the model in production. Name it with --model.")
+    if by and margin is None:
+        raise UsageError("--by slices a gate's report. Add --gate with a margin, such as 0.05.")
     given = {"samples": samples, "temperature": temperature}
     flags = [f"eval.{key}={value}" for key, value in given.items() if value is not None]
     loaded = load_config(config, [*(overrides or ()), *flags])
@@ -51,6 +66,13 @@ def eval(
         from rftkit.evaluation.baseline_model import BaselineModel
 
         baseline = BaselineModel(model, api_base, api_key_env)
+    if baseline and margin is not None:
+        from rftkit.evaluation.gate import gate
+
+        gating = gate(loaded, folder, step or "best", baseline, margin, by=by or (), limit=limit)
+        report = run_until_stopped(gating)
+        print(json.dumps(asdict(report), indent=2) if as_json else printable(str(report)))
+        raise Exit(0 if report.verdict == "pass" else 1)
     # A baseline is of use before there is any run.
     run = folder if run_dir or step or not model or (folder / "best").exists() else None
     work = evaluate(loaded, run, step or "best", baseline=baseline, limit=limit)

@@ -13,6 +13,7 @@ from rftkit.backends.checkpoints import DamagedCheckpoint
 from rftkit.backends.integrity import ADAPTER_FILES, TEMPLATE_FILE
 from rftkit.config.prompts import recorded_options
 from rftkit.errors import UsageError
+from rftkit.evaluation.gate_reports import GateReport, saved_reports
 from rftkit.records import Eval, Json, Step
 from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
@@ -26,7 +27,7 @@ class CheckpointSnapshot:
 
     `adapter` is a private copy, since a run that is still training may delete its own.
     `steps` and `evals` are the run's, up to the last step that had these weights.
-    `warm_start` is the run's record of its warm start, if any.
+    `warm_start` is the run's record of its warm start, and `gate` these weights' latest report.
     """
 
     adapter: Path
@@ -38,10 +39,15 @@ class CheckpointSnapshot:
     evals: list[Eval]
     requests: RequestOptions
     warm_start: Json
+    gate: GateReport | None
 
     @property
     def step(self) -> int:
         return len(self.steps)
+
+    @property
+    def policy_step(self) -> int:
+        return self.steps[-1].policy_step if self.steps else 0
 
     @property
     def embedded(self) -> bool:
@@ -98,6 +104,7 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
     if (folder / TEMPLATE_FILE).is_file():
         shutil.copy(folder / TEMPLATE_FILE, copy)
     shape = json.loads((copy / ADAPTER_FILES[0]).read_bytes())
+    reports = reversed(saved_reports(run_dir).values())
     return CheckpointSnapshot(
         copy,
         # Unlike the config's, this name does not depend on where the config was.
@@ -109,6 +116,7 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
         [evaluation for evaluation in evals if evaluation.policy_step <= policy_step],
         requests,
         warm_start,
+        next((each for each in reports if each.policy_step == policy_step), None),
     )
 
 

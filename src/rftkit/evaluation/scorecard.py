@@ -88,7 +88,7 @@ class Scorecard:
             f"{self.tasks} validation tasks, {self.samples} sample{'s' * (self.samples > 1)} each "
             f"at temperature {self.temperature:g}. Brackets hold 95% intervals.",
             "",
-            *_table(row for row in self._rows() if any(row[1:])),
+            *table_lines(row for row in self._rows() if any(row[1:])),
             "",
             *(f"{score.name}: {score.source}{_verdict(score)}" for score in self.models),
         ]
@@ -127,7 +127,7 @@ def _shown(estimate: Estimate | None, style: str) -> str:
     return f"{estimate.mean:{style}}{interval}"
 
 
-def _table(rows: Iterable[list[str]]) -> list[str]:
+def table_lines(rows: Iterable[list[str]]) -> list[str]:
     table = Table.grid(padding=(0, 3))
     for row in rows:
         table.add_row(*row)

@@ -30,7 +30,7 @@ class Usage(NamedTuple):
 def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
     """The card as Markdown."""
     merged, flags = usage.merged, shlex.join(chain(*usage.vllm_flags.items()))
-    updates = model.steps[-1].policy_step if model.steps else 0
+    updates = model.policy_step
     local = Path(model.base_model).is_absolute()
     base = Path(model.base_model).name if local else model.base_model
     front: dict[str, object] = {
@@ -69,6 +69,7 @@ def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
         "\n".join(["| After step | Result |", "|---|---|", *results]),
         "The last row is this model. If it was chosen as the best on these tasks, expect a little "
         "less on new ones.",
+        *(["## Against production", _markdown_escaped(model.gate.sentence)] if model.gate else []),
         "## Training",
         "\n".join(
             ["| Setting | Value |", "|---|---|", *(f"| {k} | {v} |" for k, v in settings.items())]

@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from rftkit.errors import UsageError
-from rftkit.records import Split
 from rftkit.tasks.report import Report
 from rftkit.tasks.rows import Parsed
 
@@ -26,7 +25,7 @@ def read_parquet(data: bytes, report: Report) -> Parsed:
         raise UsageError(f"{report.name} is not a readable Parquet file: {error}") from None
 
 
-def read_dataset(source: str, split: Split, report: Report) -> Parsed:
+def read_dataset(source: str, split: str, report: Report) -> Parsed:
     """Read `hf://owner/name?config=...&split=...&revision=...`."""
     name, _, query = source.removeprefix("hf://").removeprefix("datasets/").partition("?")
     options = dict(parse_qsl(query, keep_blank_values=True))

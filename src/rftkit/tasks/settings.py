@@ -44,6 +44,7 @@ class TaskSettings(BaseModel):
 
     train: _Text | None = None
     validation: _Text | None = None
+    test: _Text | None = None
     validation_fraction: float | None = Field(default=None, ge=0, lt=1)
     prompt_column: _Text | None = None
     encoding: Annotated[_Text, pydantic.AfterValidator(_known_encoding)] | None = None

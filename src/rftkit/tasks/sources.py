@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from rftkit.errors import UsageError
-from rftkit.records import Split
 from rftkit.tasks.arrow import read_dataset, read_parquet
 from rftkit.tasks.csv_files import read_csv
 from rftkit.tasks.fetching import check_size, fetch
@@ -26,7 +25,7 @@ def read_rows(
     root: Path = Path(),
     prompt_column: str | None = None,
     encoding: str | None = None,
-    split: Split = "train",
+    split: str = "train",
 ) -> Rows:
     """Read a file under `root`, an `s3://` object or an `hf://` dataset.
 

@@ -27,15 +27,18 @@ def hold_out(rows: list[Json], column: str, fraction: float, seed: int) -> set[i
     return {index for index, key in enumerate(keys) if key in held}
 
 
-def overlap_warnings(train: list[Json], validation: list[Json], column: str) -> list[str]:
+def overlap_warnings(
+    train: list[Json], validation: list[Json], column: str, split: str = "validation"
+) -> list[str]:
     keys = _task_keys(train + validation, column)
     seen = set(keys[: len(train)])
     shared = [row for row, key in zip(validation, keys[len(train) :], strict=True) if key in seen]
     if not shared:
         return []
+    others = "training" if split == "validation" else "training or validation"
     return [
-        f"The splits overlap: {len(shared):,} of {len(validation):,} validation tasks are also "
-        f"training tasks, such as {str(shared[0].get(column))[:80]!r}. Validation will look "
+        f"The splits overlap: {len(shared):,} of {len(validation):,} {split} tasks are also "
+        f"{others} tasks, such as {str(shared[0].get(column))[:80]!r}. {split.title()} will look "
         "better than the model is. Remove them from one file."
     ]
 

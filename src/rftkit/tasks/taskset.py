@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +20,8 @@ class TaskSet:
     """A run's training and validation tasks, with what the user should know about their files.
 
     `problems` are those of the `warnings` that would stop learning. `fingerprint` changes with
-    the rows, their order or their split, but not with a file's format.
+    the rows, their order or their split, but not with a file's format. The `test` tasks, which only
+    the gate runs, may change at any time.
     """
 
     train: list[Task]
@@ -29,6 +30,7 @@ class TaskSet:
     problems: list[str]
     fingerprint: str
     prompt_column: str = "prompt"
+    test: list[Task] = field(default_factory=list)
 
 
 async def load_tasks(settings: TaskSettings, *, root: Path, run_dir: Path, seed: int) -> TaskSet:
@@ -63,6 +65,10 @@ def _load(
     warnings = [warning for source in sources for warning in source.warnings]
     for other in sources[1:]:
         warnings += overlap_warnings(rows, other.rows, column)
+    if settings.test:
+        seen = [row for source in sources for row in source.rows]
+        sources.append(read(settings.test, split="test"))
+        warnings += sources[-1].warnings + overlap_warnings(seen, sources[-1].rows, column, "test")
     if generated:
         warnings = generated.warnings + warnings
         # The files are the user's to edit, so they win over the record of what was generated.
@@ -71,6 +77,8 @@ def _load(
             row.setdefault("system_prompt", system_prompt)
 
     tasks = _with_ids(sources)
+    end = len(tasks) - len(sources[-1].rows) * bool(settings.test)
+    tasks, test = tasks[:end], tasks[end:]
     train, validation = tasks[: len(rows)], tasks[len(rows) :]
     if settings.validation_fraction and not generated:
         held = hold_out(rows, column, settings.validation_fraction, seed)
@@ -78,7 +86,7 @@ def _load(
         validation = [tasks[index] for index in sorted(held)]
     fingerprint = _digest([column, len(train), [task.id for task in train + validation]])
     problems = [problem for source in sources for problem in source.problems]
-    return TaskSet(train, validation, warnings, problems, fingerprint, column)
+    return TaskSet(train, validation, warnings, problems, fingerprint, column, test)
 
 
 def _with_ids(sources: list[Rows]) -> list[Task]:

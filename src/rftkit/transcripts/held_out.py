@@ -17,12 +17,12 @@ _Pieces = tuple[str, ...]
 
 
 class HeldOutPrompts:
-    """The prompts of a run's validation tasks, whatever their case and spacing."""
+    """The prompts of a run's validation and test tasks, whatever their case and spacing."""
 
     def __init__(self, tasks: TaskSet) -> None:
         train, held = (
             [_pieces(_text(task.row[tasks.prompt_column])) for task in split]
-            for split in (tasks.train, tasks.validation)
+            for split in (tasks.train, tasks.validation + tasks.test)
         )
         self._train = set(train)
         # Where a few prompts serve every task, it is the other columns that are held out.

@@ -24,7 +24,7 @@ from rftkit.runtime.access import Access, is_local
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.listening import server_log
 from rftkit.store import Store
-from rftkit.ui import curves, groups, rollout, search, validation
+from rftkit.ui import curves, gate, groups, rollout, search, validation
 from rftkit.ui.closing import OpenPages
 from rftkit.ui.runs import NotFound, Run, find_runs
 
@@ -46,6 +46,8 @@ _PAGES: dict[str, Callable[..., Json]] = {
     "turn": rollout.turn_page,
     "validation": validation.validation_page,
     "task": validation.task_page,
+    "gate": gate.gate_page,
+    "gate_task": gate.gate_task_page,
 }
 _HEADERS = {
     # With no Trusted Types policy allowed, the browser itself refuses to parse a string as HTML.

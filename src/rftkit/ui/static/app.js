@@ -5,6 +5,7 @@ import { ask, beforeClosing, connection } from "./api.js";
 import { clearCharts } from "./charts.js";
 import { fill, find, tickClocks } from "./dom.js";
 import "./keys.js";
+import { gate, gateTask } from "./pages/gate.js";
 import { fault, signIn } from "./pages/notices.js";
 import { compare, overview } from "./pages/overview.js";
 import { rollout, turn } from "./pages/rollout.js";
@@ -34,8 +35,8 @@ function route({ parts, run }) {
   if (!run) return [parts[0] === "compare" ? compare : runs];
   const [, , kind = "", name, , number] = parts;
   const pages = name
-    ? { step, group, rollout: number ? turn : rollout, validation: task }
-    : { "": overview, steps, rollouts, validation };
+    ? { step, group, rollout: number ? turn : rollout, validation: task, gate: gateTask }
+    : { "": overview, steps, rollouts, validation, gate };
   return [Object.hasOwn(pages, kind) ? pages[kind] : { load: () => ask("none") }, name, number];
 }
 

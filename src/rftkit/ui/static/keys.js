@@ -40,7 +40,7 @@ const KEYS = {
   t: switchTheme,
   "?": click("#help"),
   "/": startSearch,
-  ...Object.fromEntries([1, 2, 3, 4].map((n) => [n, click(`#tabs a:nth-child(${n})`)])),
+  ...Object.fromEntries([1, 2, 3, 4, 5].map((n) => [n, click(`#tabs a:nth-child(${n})`)])),
 };
 
 addEventListener("keydown", (event) => {

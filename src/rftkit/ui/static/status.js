@@ -4,7 +4,13 @@ import { here, link } from "./address.js";
 import { connection } from "./api.js";
 import { badge, fill, find, h } from "./dom.js";
 
-const TABS = { Overview: [], Steps: ["steps"], Rollouts: ["rollouts"], Validation: ["validation"] };
+const TABS = {
+  Overview: [],
+  Steps: ["steps"],
+  Rollouts: ["rollouts"],
+  Validation: ["validation"],
+  Gate: ["gate"],
+};
 const COLOURS = { completed: "good", stopped: "" };
 const ENDINGS = { killed: "was killed", stopped: "was stopped" };
 

@@ -90,7 +90,7 @@ export function reply(rollout, turn, count, withTokens) {
     "div.message.assistant",
     h(
       "div.role.row",
-      h("a.stop", { href: link(["rollout", rollout.id, "turn", count]) }, `Turn ${count}`),
+      linkTo(rollout, ["turn", count], `Turn ${count}`),
       h("span.plain", about.join(" · ")),
       advantageOf({ advantage }),
       turn.finish_reason === "length" && badge("out of tokens", "warn"),
@@ -100,6 +100,11 @@ export function reply(rollout, turn, count, withTokens) {
     sampled && shaded(sampled),
     calls(turn.reply),
   );
+}
+
+/** A gate's rollouts are not the run's, and have no pages of their own. */
+function linkTo({ id, pageless }, parts, label) {
+  return pageless ? h("span", label) : h("a.stop", { href: link(["rollout", id, ...parts]) }, label);
 }
 
 export function split(turn) {
@@ -172,11 +177,7 @@ export function sideBySide(rollouts, { titles = [], outcome } = {}) {
   const column = (each, n) => {
     if (!each)
       return h("article.panel", h("strong", titles[n]), h("p.muted", "No rollout was recorded."));
-    const name = h(
-      "a.stop",
-      { href: link(["rollout", each.id]) },
-      titles[n] ? h("strong", titles[n]) : h("code", shortId(each.id)),
-    );
+    const name = linkTo(each, [], titles[n] ? h("strong", titles[n]) : h("code", shortId(each.id)));
     const top = h("div.top", name, h("div.row", score(each, outcome)));
     return h("article.panel", top, talk(each, { skip }));
   };

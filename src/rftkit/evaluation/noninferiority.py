@@ -1,0 +1,66 @@
+"""Decides from paired differences whether one model is at most a margin worse than another.
+
+Student's interval would pass any model that happened to tie on a few dozen tasks, since it takes
+the spread that it saw for the true one. These bounds allow for a worst task that was not drawn.
+They are Gaffke's: a quantile of the mean under uniformly random weights, over the differences and
+one more at the extreme. That mean is taken to follow the beta distribution with its moments, which
+for two-valued differences is exact, and gives Clopper and Pearson's bound.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rftkit.evaluation.statistics import Estimate
+
+Verdict = Literal["pass", "fail", "undecided"]
+
+MOST_TASKS = 100_000
+_RISK = 0.05
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Each bound of `difference` holds with 95% confidence.
+
+    `more_tasks` like these would decide it. It is None if it is decided, or `MOST_TASKS` would not.
+    """
+
+    verdict: Verdict
+    difference: Estimate
+    more_tasks: int | None
+
+
+def decide(differences: Sequence[float], widest: float, margin: float) -> Decision:
+    """`widest` is the largest difference that one task could have, either way."""
+    values, count = np.array(differences, dtype=float), len(differences)
+
+    def bounds(tasks: int) -> tuple[float, float]:
+        return _lower_bound(values, -widest, tasks), -_lower_bound(-values, -widest, tasks)
+
+    def verdict_of(tasks: int) -> Verdict:
+        low, high = bounds(tasks)
+        return "pass" if low > -margin else "fail" if high < -margin else "undecided"
+
+    difference = Estimate(float(values.mean()), *bounds(count), count)
+    if (verdict := verdict_of(count)) != "undecided":
+        return Decision(verdict, difference, None)
+    totals = range(count, MOST_TASKS)
+    more = bisect_left(totals, True, key=lambda tasks: verdict_of(tasks) != "undecided")
+    return Decision(verdict, difference, more if more < len(totals) else None)
+
+
+def _lower_bound(values: NDArray[np.float64], least: float, tasks: int) -> float:
+    """The bound that `tasks` differences would give, if they were spread as `values` are."""
+    from scipy.special import betaincinv  # only now, because it is slow to import
+
+    if (span := float(values.max()) - least) <= 0:
+        return least
+    shares = (values - least) / span  # so the one more, at the extreme, is a 0
+    mean, square = (float(np.mean(shares**power)) * tasks / (tasks + 1) for power in (1, 2))
+    size = mean * (1 - mean) * (tasks + 2) / (square - mean**2) - 1
+    return least + span * float(betaincinv(mean * size, (1 - mean) * size, _RISK))
