@@ -78,6 +78,7 @@ def test_reward_rises(project, tmp_path):
         assert [turn["policy_step"] for turn in rollout["turns"]] == [rollout["step"] - 1]
 
 
+@pytest.mark.full
 def test_reward_stays_where_it_was_at_a_learning_rate_of_zero(project, tmp_path):
     _, _, *gains = train(project, tmp_path, "--set", "train.learning_rate=0")
     assert max(map(abs, gains)) < 0.1

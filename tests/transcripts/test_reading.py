@@ -155,6 +155,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
     assert read(tmp_path / "saved")[0] == read(tmp_path / "clean.jsonl", *rows)[0]
 
 
+def test_a_reward_may_be_a_number_in_quotes(tmp_path):
+    assert read(tmp_path / "t.jsonl", chat() | {"reward": "0.5"})[0][0].reward == 0.5
+
+
 def test_a_folder_gives_its_files_in_order(tmp_path):
     (tmp_path / "b").mkdir()
     (tmp_path / "b" / "one.json").write_text(json.dumps(chat("b")))

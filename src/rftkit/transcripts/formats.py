@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import orjson
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from rftkit.chat.messages import calls_are_well_formed
 from rftkit.records import Json, Transcript
@@ -23,6 +24,7 @@ from rftkit_adapters._request_reader import Refusal
 
 PROMPT_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "thinking")
 
+_REWARD: TypeAdapter[float | None] = TypeAdapter(FiniteFloat | None)
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 # Without a message after it, Anthropic's last reply would be read as the start of one.
 _NEXT = {"role": "user", "content": "."}
@@ -111,6 +113,7 @@ def _id_of(row: Json) -> str:
 
 
 def _reward_of(row: Json) -> float | None:
-    if not isinstance(reward := row.get("reward"), int | float | None):
-        raise ValueError(f"its `reward` is {str(reward)[:20]!r}, and must be a number")
-    return None if reward is None else float(reward)
+    try:
+        return _REWARD.validate_python(reward := row.get("reward"))
+    except ValidationError:
+        raise ValueError(f"its `reward` is {str(reward)[:20]!r}, and must be a number") from None

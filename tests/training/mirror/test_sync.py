@@ -232,6 +232,7 @@ def after_every_step(monkeypatch):
     monkeypatch.setattr(Loop, "_keep_checkpoints", waiting)
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("after_every_step")
 async def test_bytes_sent_grow_as_the_run_does(go, calls, tmp_path):
     def counted(operation, arguments, send):

@@ -74,7 +74,12 @@ def peak_bytes(config, plan, monkeypatch, chunks=3):
 
 
 @pytest.mark.parametrize(
-    ("size", "context", "gigabytes"), [("8B", 32768, 80), ("4B", 16384, 24), ("8B", 4096, 24)]
+    ("size", "context", "gigabytes"),
+    [
+        pytest.param("8B", 32768, 80, marks=pytest.mark.full),
+        pytest.param("4B", 16384, 24, marks=pytest.mark.full),
+        ("8B", 4096, 24),
+    ],
 )
 def test_it_fits_the_card_and_the_estimate(monkeypatch, size, context, gigabytes):
     planning = planner_for(size, gigabytes, max_context=context)
