@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
@@ -190,9 +190,12 @@ class EmbeddedBackend:
         return metrics
 
     def _train_supervised(self, batches: Sequence[SupervisedBatch]) -> dict[str, float]:
-        metrics = self._learner.imitate(
-            (CrossEntropy(map(self._encoder.tokens_of, turns)), rate) for turns, rate in batches
-        )
+        def encoded() -> Iterator[tuple[CrossEntropy, float]]:
+            for turns, rate in batches:
+                self._engine.threads.adjust()  # or a busy moment would slow the whole step
+                yield CrossEntropy(map(self._encoder.tokens_of, turns)), rate
+
+        metrics = self._learner.imitate(encoded())
         if self._server:
             self._engine.reset_cache_if_idle()
         return metrics

@@ -73,7 +73,7 @@ class Engine:
     """Samples on a thread of its own, which runs jobs, such as an update, between two tokens."""
 
     def __init__(self, threads: int | None = None) -> None:
-        self._threads = CpuThreads(threads)
+        self.threads = CpuThreads(threads)
         self._inbox: queue.SimpleQueue[Generation | Callable[[], None] | None] = queue.SimpleQueue()
         self._unfinished: list[Generation] = []
         self._max_num_seqs = MAX_NUM_SEQS
@@ -119,9 +119,9 @@ class Engine:
                 if isinstance(item, Generation):
                     self._unfinished.append(item)
                 else:
-                    self._threads.adjust()
+                    self.threads.adjust()
                     item()
-            self._threads.adjust()
+            self.threads.adjust()
             self._step()
 
     def _step(self) -> None:
