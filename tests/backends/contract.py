@@ -8,6 +8,8 @@ server must outlive each backend, since the tests restart them.
 import asyncio
 import random
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from types import MappingProxyType
 
 import aiohttp
 import pytest
@@ -74,6 +76,8 @@ async def noisy(payload):
 class Contract:
     kind = None
     """A key of `KINDS`, or None for an `art.Backend` of the user's own."""
+    lacks = MappingProxyType({})
+    """The capabilities of its kind that its settings turn off."""
 
     @property
     def keeps_adapters(self):
@@ -95,7 +99,8 @@ class Contract:
         expected = plain_logprobs(AutoModelForCausalLM.from_pretrained(llama), turn)
         assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
         if self.kind:
-            assert server.driver.capabilities == KINDS[self.kind].capabilities
+            expected = replace(KINDS[self.kind].capabilities, **self.lacks)
+            assert server.driver.capabilities == expected
 
     async def test_it_trains_and_serves_the_new_step(self, start, llama, tmp_path):
         async with start() as server:

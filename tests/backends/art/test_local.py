@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -48,6 +49,7 @@ def backend(llama):
 
 class TestDedicatedGpus(Contract):
     kind = "art-local"
+    lacks = MappingProxyType({"trains_supervised": False})
 
     @pytest.fixture
     def create(self, backend, monkeypatch):
