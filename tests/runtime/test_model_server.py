@@ -110,12 +110,12 @@ def test_the_exported_role_fixes_are_the_runtimes_for_any_conversation():
         st.lists(message, min_size=1, max_size=6), st.lists(st.sampled_from(role_fixes.ALL_FIXES))
     )
     def agrees(messages, fixes):
+        # As in the runtime, every result has an id.
+        messages = [m | {"tool_call_id": "c"} if m["role"] == "tool" else m for m in messages]
         text = words.apply_chat_template(
             messages, chat_template=template, tokenize=False, rft_fixes=fixes
         )
-        # The template gives a merged result the empty id that the runtime's always have.
-        rewritten = [{k: v for k, v in m.items() if k != "tool_call_id"} for m in json.loads(text)]
-        assert rewritten == role_fixes.apply(messages, fixes)
+        assert json.loads(text) == role_fixes.apply(messages, fixes)
 
     agrees()
 
