@@ -1,12 +1,10 @@
 """The tokens with which a model would have written a given reply, for supervised training."""
 
 from collections.abc import Collection
-from itertools import takewhile
-from operator import eq
 
 from rftkit.chat.formats import BadRequest
 from rftkit.chat.messages import content_text
-from rftkit.chat.templates import ChatTemplate
+from rftkit.chat.templates import ChatTemplate, common_length
 from rftkit.records import Json, SupervisedTurn
 
 _USER = {"role": "user", "content": "u"}
@@ -21,8 +19,9 @@ def turn_tokens(
     Each turn is rendered apart, since a template may rewrite the earlier ones, as when it strips
     old thinking. Raises `BadRequest` if the reply would not be read back as it was meant.
     """
-    prompt = template.prompt(turn.messages, turn.tools, turn.variables)
-    written = _written(template, turn, prompt)
+    start = template.source(turn.messages, turn.tools, turn.variables, for_reply=True)
+    prompt = template.encode(start)
+    written = _written(template, turn, start, prompt)
     ends = [at for at, token in enumerate(written) if token in end_tokens]
     if not ends:
         written.append(_next_end(template, turn, end_tokens))
@@ -34,17 +33,18 @@ def turn_tokens(
     return prompt, written
 
 
-def _written(template: ChatTemplate, turn: SupervisedTurn, prompt: list[int]) -> list[int]:
+def _written(
+    template: ChatTemplate, turn: SupervisedTurn, start: str, prompt: list[int]
+) -> list[int]:
     """What the template adds for the reply, tokenised apart from the prompt, as it is sampled."""
     thought = template.thought_after(prompt)
     plain = {key: value for key, value in turn.reply.items() if not key.startswith("reasoning")}
-    start = template.source(turn.messages, turn.tools, turn.variables, for_reply=True)
     whole = _with(template, turn, plain if thought == "ruled out" else turn.reply)
     if whole.startswith(start):
         return template.encode(whole[len(start) :])
     # This template writes history unlike a prompt, so the reply starts where another one would.
     ours, other = (template.encode(_with(template, turn, each)) for each in (plain, _MARK))
-    written = ours[_shared(ours, other) :]
+    written = ours[common_length(ours, other) :]
     if thought == "begun" and (thinking := template.format.thinking):
         return template.encode(f"{turn.reply.get('reasoning', '')}\n{thinking.close}\n") + written
     return written
@@ -77,7 +77,3 @@ def _require_read_back(
 
 def _with(template: ChatTemplate, turn: SupervisedTurn, *more: Json) -> str:
     return template.source([*turn.messages, *more], turn.tools, turn.variables, for_reply=False)
-
-
-def _shared(one: list[int], other: list[int]) -> int:
-    return sum(takewhile(bool, map(eq, one, other)))

@@ -157,7 +157,7 @@ class ChatTemplate:
         with suppress(*_REFUSALS):
             prompt = self._encode(self._render([_USER], _TOOLS))
             whole = self._encode(self._render([_USER, _CALLING], _TOOLS, False))
-            start = sum(takewhile(bool, map(eq, prompt, whole)))
+            start = common_length(prompt, whole)
             calls = self.parse(whole[:start], self.text(whole[start:]), _TOOLS).calls
             functions = [call["function"] for call in calls]
             return [(f["name"], parsed_arguments(f)) for f in functions] == [("f", _ARGUMENTS)]
@@ -206,6 +206,11 @@ class ChatTemplate:
         options = {"tools": tools or None, "tokenize": False, "add_generation_prompt": for_reply}
         text: str = self.tokenizer.apply_chat_template(messages, **options, **variables)
         return text
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens the two begin with alike."""
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def _without_system(messages: list[Json]) -> list[Json]:

@@ -74,8 +74,8 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
     with Store.read(run_dir) as store:
         # The link is read first, so that the steps below include the one that it names.
         linked = _policy_step_at(run_dir / which) if which in ("best", "latest") else None
-        config, steps, evals = store.run().get("config"), store.steps(), store.evals()
-        warm_start = store.run().get("warm_start", {})
+        record, steps, evals = store.run(), store.steps(), store.evals()
+        config, warm_start = record.get("config"), record.get("warm_start", {})
         requests = recorded_options(store) if config else RequestOptions()
     checkpoints = Checkpoints(run_dir)
     policy_steps, on_disk = [0, *(step.policy_step for step in steps)], checkpoints.steps()

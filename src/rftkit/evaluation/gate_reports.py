@@ -16,8 +16,8 @@ from rftkit.rollouts.failures import describe_counts
 from rftkit.store.database import FILE_NAME
 
 FOLDER, _REPORT_FILE = "gates", "report.json"
-TUNED_STEP, PRODUCTION_STEP = 0, 1
-"""The steps under which a gate's own store has each model's rollouts."""
+POLICY_STEP, BASELINE_STEP = 0, 1
+"""The steps under which a sampler's store, which a report keeps, has each model's rollouts."""
 
 _MOST_ROWS = 10
 

@@ -16,6 +16,7 @@ from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot, checkpoint_snapshot
+from rftkit.evaluation.gate_reports import BASELINE_STEP, POLICY_STEP
 from rftkit.evaluation.validation import Samples, Validator
 from rftkit.records import FailedRollout, Json, Policy, Task
 from rftkit.rollouts.failures import explained, failure_alarms
@@ -145,13 +146,15 @@ class Sampler:
             async with start_services(
                 config, store, backend, self.agent, self.requests
             ) as services:
-                work = self._sample(config, store, services, name, source, 0, services.policy)
+                work = self._sample(
+                    config, store, services, name, source, POLICY_STEP, services.policy
+                )
                 models = [await first_of(work, backend.watch())]
                 if baseline:
                     services.runtime.set_baseline(baseline)
                     model = baseline.model
                     work = self._sample(
-                        config, store, services, "yardstick", model, 1, Policy(model, 0)
+                        config, store, services, "yardstick", model, BASELINE_STEP, Policy(model, 0)
                     )
                     models.append(await work)
         return models

@@ -1,5 +1,6 @@
 """Keeps validation tasks apart from training tasks."""
 
+import hashlib
 import random
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -56,3 +57,8 @@ def are_varied(prompts: Sequence[Hashable]) -> bool:
 
 def canonical_json(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+
+
+def digest_of(value: object) -> str:
+    """A short name for some JSON, whatever the order of its keys."""
+    return hashlib.blake2b(canonical_json(value), digest_size=8).hexdigest()

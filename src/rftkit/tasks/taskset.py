@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import hashlib
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from rftkit.tasks.generate import GeneratedFiles, generate_tasks
 from rftkit.tasks.rows import Rows
 from rftkit.tasks.settings import TaskSettings
 from rftkit.tasks.sources import read_rows
-from rftkit.tasks.splits import canonical_json, hold_out, overlap_warnings
+from rftkit.tasks.splits import digest_of, hold_out, overlap_warnings
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +83,7 @@ def _load(
         held = hold_out(rows, column, settings.validation_fraction, seed)
         train = [task for index, task in enumerate(tasks) if index not in held]
         validation = [tasks[index] for index in sorted(held)]
-    fingerprint = _digest([column, len(train), [task.id for task in train + validation]])
+    fingerprint = digest_of([column, len(train), [task.id for task in train + validation]])
     problems = [problem for source in sources for problem in source.problems]
     return TaskSet(train, validation, warnings, problems, fingerprint, column, test)
 
@@ -95,11 +94,7 @@ def _with_ids(sources: list[Rows]) -> list[Task]:
     tasks = []
     for each in sources:
         for row, place in zip(each.rows, each.places, strict=True):
-            name = _digest(row)
+            name = digest_of(row)
             copy = copies[name] = copies.get(name, 0) + 1
             tasks.append(Task(name if copy == 1 else f"{name}-{copy}", row, each.source, place))
     return tasks
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(canonical_json(value), digest_size=8).hexdigest()

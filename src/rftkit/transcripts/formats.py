@@ -4,7 +4,6 @@ Rows go through the gateway's own translations. So a transcript has the messages
 conversation would have in a rollout, and so the same prompt.
 """
 
-import hashlib
 import json
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from rftkit.runtime.apis import Api, chat, messages
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.options import RequestOptions
 from rftkit.tasks.rows import is_messages, within_limits
-from rftkit.tasks.splits import canonical_json
+from rftkit.tasks.splits import digest_of
 from rftkit_adapters._converse import to_messages
 from rftkit_adapters._request_reader import Refusal
 
@@ -64,8 +63,7 @@ def _checked(transcript: Transcript) -> Transcript:
         raise ValueError("the assistant's replies are empty")
     if transcript.id:
         return transcript
-    content = canonical_json([transcript.messages, transcript.tools])
-    return replace(transcript, id=hashlib.blake2b(content, digest_size=8).hexdigest())
+    return replace(transcript, id=digest_of([transcript.messages, transcript.tools]))
 
 
 def to_line(transcript: Transcript) -> bytes:

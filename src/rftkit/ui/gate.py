@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from rftkit.evaluation import gate_reports
-from rftkit.evaluation.gate_reports import GateReport, saved_reports
+from rftkit.evaluation.gate_reports import BASELINE_STEP, POLICY_STEP, GateReport, saved_reports
 from rftkit.records import Json
 from rftkit.store import Store
 from rftkit.ui.conversation import card, conversation
@@ -37,7 +37,7 @@ def gate_task_page(run: Run, name: str, number: Count) -> Json:
     with Store.read(run.store.run_dir / gate_reports.FOLDER / name) as store:
         own, sides = Run(name, store), []
         own.config = run.config
-        for step, pick in ((gate_reports.TUNED_STEP, min), (gate_reports.PRODUCTION_STEP, max)):
+        for step, pick in ((POLICY_STEP, min), (BASELINE_STEP, max)):
             attempts = store.rollouts(step=step, group=number)
             last = {each.slot.index: each for each in attempts if each.slot}
             rollout = pick(last.values(), key=lambda each: sum(each.rewards or ()))

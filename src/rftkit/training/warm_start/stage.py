@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 from rftkit.backends import Update
@@ -19,7 +20,7 @@ from rftkit.store import Store
 from rftkit.tasks import TaskSet
 from rftkit.training.schedule import Schedule
 from rftkit.training.status import set_status
-from rftkit.training.warm_start.plan import plan_steps
+from rftkit.training.warm_start.plan import PlannedBatch, plan_steps
 from rftkit.training.warm_start.selection import Selection
 from rftkit.training.warm_start.teacher import Teacher
 from rftkit.transcripts import read_transcripts, to_line
@@ -63,24 +64,8 @@ class WarmStart:
 
     async def gather(self, services: Services) -> int:
         """Settle the transcripts, running the teacher if there is one. Returns the step count."""
-        selection, settings = self._selection, self._settings
         if not self._has_begun:
-            if self._teacher:
-                selection.add(await self._teach(self._teacher, services))
-            await self._enter("training")
-            await selection.fit_to_model(services)
-            selection.require_some()
-        count = len(selection.kept)
-        self._plan = plan_steps(count, settings, self._config.train.seed)
-        if not self._has_begun:
-            await asyncio.to_thread(_save, self._folder / _TRAINED_FILE, selection.kept)
-            record = {
-                "transcripts": count,
-                "left_out": selection.left_out,
-                "steps": len(self._plan),
-            }
-            await self._store.set_run(warm_start={**record, "settings": _fixed(settings)})
-            self._progress.say(f"Warm start on {count:,} transcripts. {selection}")
+            await self._settle(services)
         return len(self._plan)
 
     async def steps(self, services: Services, done: int) -> AsyncIterator[tuple[Step, Policy]]:
@@ -98,6 +83,23 @@ class WarmStart:
             update = await services.backend.train_supervised(batches)
             policy = update.policy
             yield self._step_of(number, update, time.perf_counter() - started), policy
+
+    @cached_property
+    def _plan(self) -> list[list[PlannedBatch]]:
+        return plan_steps(len(self._selection.kept), self._settings, self._config.train.seed)
+
+    async def _settle(self, services: Services) -> None:
+        selection = self._selection
+        if self._teacher:
+            selection.add(await self._teach(self._teacher, services))
+        await self._enter("training")
+        await selection.fit_to_model(services)
+        selection.require_some()
+        await asyncio.to_thread(_save, self._folder / _TRAINED_FILE, selection.kept)
+        count = len(selection.kept)
+        record = {"transcripts": count, "left_out": selection.left_out, "steps": len(self._plan)}
+        await self._store.set_run(warm_start={**record, "settings": _fixed(self._settings)})
+        self._progress.say(f"Warm start on {count:,} transcripts. {selection}")
 
     def _read(self) -> None:
         settings, selection = self._settings, self._selection
