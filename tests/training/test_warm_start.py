@@ -281,5 +281,5 @@ def test_the_plan_has_each_transcript_once_an_epoch_and_never_a_rate_of_zero(cou
     order = [at for batch in batches for at in batch.transcripts]
     assert sorted(order[:count]) == sorted(order[count:]) == list(range(count))
     assert all(0 < batch.learning_rate <= 1e-3 for batch in batches)
-    assert len(batches) >= min(50, 2 * count)
+    assert len(batches) >= min(100, 2 * count)
     assert all(1 <= len(step) <= 25 for step in steps)

@@ -9,7 +9,7 @@ from rftkit.config.schema import WarmStartSettings
 
 # A step ends in a checkpoint, so this is the most work that a crash can cost.
 _BATCHES_PER_STEP = 25
-_USUAL_BATCH, _FEWEST_BATCHES = 8, 50
+_USUAL_BATCH, _FEWEST_BATCHES = 8, 100
 _WARMUP_SHARE = 0.05
 
 
