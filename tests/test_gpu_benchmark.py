@@ -31,6 +31,7 @@ def test_every_stage_of_a_dry_run_passes(tmp_path):
     assert [row["sequences"] for row in rows if "tokens_a_second" in row] == [1, 64, 256]
 
 
+@pytest.mark.full
 def test_a_crash_costs_only_its_own_stage(tmp_path):
     (tmp_path / "peft.py").write_text("import os; os._exit(139)")
     stages = "--stage", "parity", "--stage", "card"

@@ -88,6 +88,7 @@ async def resumed(project, *overrides, run_dir=None):
     return await run(config, folder, shipping.in_this_process(config, folder), shipping.agent)
 
 
+@pytest.mark.full
 async def test_a_suspended_trainer_wakes_beside_a_newer_run(project):
     """Its agent also changes the working folder, under a run whose path is relative."""
     command = [sys.executable, "-m", "rftkit", "train", "project", "--run-dir", "run", "--no-ui"]

@@ -65,6 +65,7 @@ def read_until(process, start):
     return next(line for line in process.stderr if line.startswith(start))
 
 
+@pytest.mark.full
 def test_every_page_follows_a_kill_and_a_resume(page, project):
     with served(project.folder) as url:
         with project.training("--no-ui") as trainer:

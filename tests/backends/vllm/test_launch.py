@@ -89,6 +89,7 @@ async def test_its_death_is_reported(create, program, maker):
     await until_gone(pids)
 
 
+@pytest.mark.full
 async def test_one_that_ignores_sigterm_ends_when_its_starter_is_killed(program, tmp_path):
     starter = """
 import asyncio, pathlib, sys, types

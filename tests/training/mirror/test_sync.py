@@ -253,6 +253,7 @@ async def test_bytes_sent_grow_as_the_run_does(go, calls, tmp_path):
 
 
 @pytest.mark.usefixtures("after_every_step")
+@pytest.mark.full
 async def test_the_mirror_is_whole_after_every_single_write(go, calls, s3, tmp_path):
     """A kill leaves the bucket as it was after some call. An empty machine goes on from each."""
 

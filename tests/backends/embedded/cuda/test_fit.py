@@ -90,6 +90,7 @@ def test_it_fits_the_card_and_the_estimate(monkeypatch, size, context, gigabytes
     assert 0.9 * plan.total < peak <= plan.total <= planning.room < gigabytes * 10**9
 
 
+@pytest.mark.full
 def test_the_learners_memory_grows_by_a_few_copies_of_each_tokens_keys(monkeypatch):
     planning, contexts = planner_for("8B", 80, layers=12), (8192, 16384, 32768)
     plans = (

@@ -10,6 +10,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.full
 def test_the_embedded_backend_on_a_simulated_gpu():
     cases = Path(__file__).with_name("simulated_cases.py")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", cases]
