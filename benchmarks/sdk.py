@@ -1,4 +1,4 @@
-"""The SDK beside AWS's `sagemaker.train.rft`: import time, overhead and concurrency.
+"""The SDK beside AWS's `sagemaker.train.rft`: import time, overhead, concurrency, and capture.
 
     python benchmarks/sdk.py
 
@@ -15,6 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import sdk_capture
 from aiohttp import web
 
 HERE = Path(__file__).resolve().parent
@@ -99,10 +100,14 @@ async def compare(names: list[str], runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=list(MEASURES), default=list(MEASURES))
+    everything = [*MEASURES, "capture"]
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     options = parser.parse_args()
-    install()
-    asyncio.run(compare(options.only, options.runs))
+    if names := [name for name in options.only if name in MEASURES]:
+        install()
+        asyncio.run(compare(names, options.runs))
+    if "capture" in options.only:
+        sdk_capture.compare()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from openai._models import FinalRequestOptions
 
 from rftkit import Rollout, rollout_for_model_call
 from rftkit.errors import UsageError
-from rftkit_adapters import _clients, _policy, _routes
+from rftkit_adapters import _capture, _clients, _policy, _routes
 
 
 def create_http_client(**kwargs: Any) -> httpx.Client:
@@ -32,7 +32,9 @@ class _Client(httpx.Client):
     def send(self, request: httpx.Request, **kwargs: Any) -> httpx.Response:
         rollout = _rollout_for(request)
         if rollout is None:
-            return super().send(request, **kwargs)
+            response = super().send(request, **kwargs)
+            _capture.note_httpx(request, response)
+            return response
         try:
             reply = _policy.send(rollout, object, _options(request)).http_response
         except openai.APIError as error:
@@ -44,7 +46,9 @@ class _AsyncClient(httpx.AsyncClient):
     async def send(self, request: httpx.Request, **kwargs: Any) -> httpx.Response:
         rollout = _rollout_for(request)
         if rollout is None:
-            return await super().send(request, **kwargs)
+            response = await super().send(request, **kwargs)
+            _capture.note_httpx(request, response)
+            return response
         try:
             reply = (await _policy.send_async(rollout, object, _options(request))).http_response
         except openai.APIError as error:

@@ -10,7 +10,7 @@ import openai
 from openai._models import FinalRequestOptions
 
 from rftkit import Rollout
-from rftkit_adapters import _policy, _routes
+from rftkit_adapters import _policy, _routes, _streams
 from rftkit_adapters._messages_reply import to_message
 from rftkit_adapters._messages_request import to_chat
 from rftkit_adapters._request_reader import Json, Refusal
@@ -117,32 +117,9 @@ class Call:
 
 def _joined(stream: str) -> Json:
     """The completion that a chat stream adds up to."""
-    whole: Json = {}
-    choice: Json = {}
-    message = dict.fromkeys(("content", "reasoning", "reasoning_content"), "")
-    calls: dict[int, Json] = {}
-    # Not `splitlines`, which also splits at characters that JSON leaves unescaped.
-    for line in stream.split("\n"):
-        data = line.removeprefix("data:").strip()
-        if not line.startswith("data:") or data == "[DONE]":
-            continue
-        chunk = json.loads(data)
-        if error := chunk.get("error"):
-            raise CallFailed(_STATUSES.get(error.get("type"), 502), error)
-        whole |= {name: value for name, value in chunk.items() if value}
-        for part in chunk.get("choices") or ():
-            choice |= {name: value for name, value in part.items() if value}
-            delta = part.get("delta") or {}
-            message = {name: text + (delta.get(name) or "") for name, text in message.items()}
-            for piece in delta.get("tool_calls") or ():
-                _add_call_piece(calls, piece)
-    if "finish_reason" not in choice:
+    chunks = list(_streams.sse_data(stream))
+    if error := next(filter(None, (chunk.get("error") for chunk in chunks)), None):
+        raise CallFailed(_STATUSES.get(error.get("type"), 502), error)
+    if (completion := _streams.chat(chunks)) is None:
         raise CallFailed(502, {"message": "The policy's stream ended before its reply did."})
-    return whole | {"choices": [choice | {"message": {**message, "tool_calls": [*calls.values()]}}]}
-
-
-def _add_call_piece(calls: dict[int, Json], piece: Json) -> None:
-    empty = {"id": piece.get("id"), "function": {"name": "", "arguments": ""}}
-    function = calls.setdefault(piece["index"], empty)["function"]
-    for name in function:
-        function[name] += (piece.get("function") or {}).get(name) or ""
+    return completion

@@ -18,7 +18,7 @@ with needs_extra("anthropic"):
     from anthropic._base_client import AsyncAPIClient, SyncAPIClient
     from anthropic._resource import AsyncAPIResource, SyncAPIResource
 
-    from rftkit_adapters import _clients, _messages_call, _messages_reply, _policy
+    from rftkit_adapters import _capture, _clients, _messages_call, _messages_reply, _policy
     from rftkit_adapters._request_reader import Json, Refusal
 
 __all__ = ["wrap_client"]
@@ -78,7 +78,7 @@ def _routed_type(base: type) -> type:
     return type(base.__name__, (mixin, base), {"_production_type": base})
 
 
-class _Routed:
+class _Routed(_capture.CapturesReplies):
     """A mixin that routes model calls to the policy. Every HTTP call passes through `request`."""
 
     _production_type: type

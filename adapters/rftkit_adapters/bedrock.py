@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from rftkit import Rollout, rollout_for_model_call
+from rftkit import Capture, Rollout, capture_for_model_call, rollout_for_model_call
 from rftkit.errors import UsageError
 from rftkit_adapters._extras import needs_extra
 
@@ -18,7 +18,14 @@ with needs_extra("bedrock"):
     from botocore.client import BaseClient
     from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 
-    from rftkit_adapters import _aws_replies, _converse, _messages_call, _messages_reply
+    from rftkit_adapters import (
+        _aws_replies,
+        _capture,
+        _converse,
+        _messages_call,
+        _messages_reply,
+        _streams,
+    )
     from rftkit_adapters._request_reader import Json, Refusal
 
 __all__ = ["wrap_client"]
@@ -68,7 +75,10 @@ class _Routed:
     def _make_request(self: Any, operation: Any, request: Json, context: Json) -> Any:
         rollout = _is_for_a_text_model(operation.name, request) and rollout_for_model_call()
         if not rollout:
-            return super()._make_request(operation, request, context)  # type: ignore[misc]
+            http, parsed = super()._make_request(operation, request, context)  # type: ignore[misc]
+            if (capture := capture_for_model_call()) and http.status_code == 200:
+                _note(capture, operation.name, request, http, parsed)
+            return http, parsed
         try:
             return _answer(rollout, operation, request, self.meta.config)
         except _messages_call.CallFailed as failure:
@@ -88,6 +98,39 @@ def _is_for_a_text_model(operation: str, request: Json) -> bool:
 def _model_id(request: Json) -> str:
     found = _MODEL_ID.search(request["url_path"])
     return unquote(found[1]) if found else ""
+
+
+def _note(capture: Capture, operation: str, request: Json, http: Any, parsed: Json) -> None:
+    """Captures a production call. Of `invoke_model`'s bodies, only Anthropic's can be read."""
+    sent = request["body"]
+    sent = sent.encode() if isinstance(sent, str) else sent
+    is_messages = operation in _INVOKE and isinstance(sent, bytes) and b"anthropic_version" in sent
+
+    def body() -> Json:
+        return {**json.loads(sent), "model": _model_id(request)}
+
+    if operation == "Converse":
+        capture.add("converse", body, lambda: json.loads(http.content))
+    elif operation == "ConverseStream":
+        events = _capture.results_of(parsed["stream"], "_parse_event")
+        capture.add("converse", body, lambda: _streams.converse(filter(None, list(events))))
+    elif is_messages and operation == "InvokeModel":
+        chunks = _capture.results_of(http.raw, "read")
+        capture.add("messages", body, lambda: _whole(b"".join(list(chunks))))
+    elif is_messages:
+        events = _capture.results_of(parsed["body"], "_parse_event")
+        capture.add("messages", body, lambda: _streams.messages(_unpacked(list(events))))
+
+
+def _whole(body: bytes) -> Json | None:
+    try:
+        return json.loads(body)  # type: ignore[no-any-return]
+    except ValueError:  # The agent has not read it all.
+        return None
+
+
+def _unpacked(events: list[Json]) -> Iterator[Json]:
+    return (json.loads(event["chunk"]["bytes"]) for event in events if event and "chunk" in event)
 
 
 def _answer(rollout: Rollout, operation: Any, request: Json, config: Any) -> _aws_replies.Reply:

@@ -4,13 +4,14 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import cache
 from typing import Any
 
-from rftkit import current_rollout, rollout_for_model_call
+from rftkit import capture_for_model_call, current_rollout, rollout_for_model_call
 from rftkit.errors import UsageError
 from rftkit_adapters._extras import needs_extra
 
 with needs_extra("langchain"):
     from langchain_core.language_models import BaseChatModel
-    from langchain_core.runnables import Runnable, RunnableLambda
+    from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableLambda
+    from langchain_core.runnables.config import merge_configs
     from langchain_openai import ChatOpenAI
 
     from rftkit_adapters import _clients, _fields, _policy
@@ -19,6 +20,7 @@ with needs_extra("langchain"):
         create_http_client,
         create_http_clients,
     )
+    from rftkit_adapters._langchain_capture import CaptureHandler
 
 __all__ = ["create_async_http_client", "create_http_client", "create_http_clients", "wrap_model"]
 
@@ -99,7 +101,24 @@ class _RoutedModel(BaseChatModel):
         return getattr(self.production, name)
 
     def _route(self) -> Any:
-        return self.policy() if rollout_for_model_call() else self.production
+        return self.policy() if rollout_for_model_call() else self._captured(self.production)
+
+    def _captured(self, production: Any) -> Any:
+        """`production`, with capture's callback added to those of each call if capture is on."""
+        if not (config := self._capture_config()):
+            return production
+        return RunnableBinding(bound=production, config_factories=[lambda _: config])
+
+    def _capture_config(self) -> RunnableConfig:
+        capture = capture_for_model_call()
+        return (
+            {"callbacks": [CaptureHandler(capture, _name_of(self.production))]} if capture else {}
+        )
+
+    def _callbacks(self, given: Any) -> Any:
+        """For `generate`, which takes no config."""
+        ours = self._capture_config()
+        return merge_configs({"callbacks": given or []}, ours)["callbacks"] if ours else given
 
     @property
     def _llm_type(self) -> str:
@@ -108,21 +127,24 @@ class _RoutedModel(BaseChatModel):
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         return self._route()._generate(*args, **kwargs)
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        return self._route().generate(*args, **kwargs)
+    def generate(
+        self, messages: Any, stop: Any = None, callbacks: Any = None, **kwargs: Any
+    ) -> Any:
+        return self._route().generate(messages, stop, self._callbacks(callbacks), **kwargs)
 
-    async def agenerate(self, *args: Any, **kwargs: Any) -> Any:
-        return await self._route().agenerate(*args, **kwargs)
+    async def agenerate(
+        self, messages: Any, stop: Any = None, callbacks: Any = None, **kwargs: Any
+    ) -> Any:
+        return await self._route().agenerate(messages, stop, self._callbacks(callbacks), **kwargs)
 
     def invoke(self, *args: Any, **kwargs: Any) -> Any:
         return self._route().invoke(*args, **kwargs)
 
     async def ainvoke(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._route()
-        reply = await model.ainvoke(*args, **kwargs)
+        reply = await self._route().ainvoke(*args, **kwargs)
         # The call ran in a task of LangChain's, so this context has not yet seen its turn.
         rollout, response_id = current_rollout(), reply.response_metadata.get("id")
-        if model is not self.production and rollout and response_id:
+        if rollout and response_id and rollout_for_model_call():
             rollout.note_response(response_id)
         return reply
 
@@ -149,4 +171,6 @@ class _RoutedModel(BaseChatModel):
         production = self.production.with_structured_output(*args, **kwargs)
         policy = cache(lambda: self.policy().with_structured_output(*args, **kwargs))
         # A lambda that returns a runnable has it run on the same input.
-        return RunnableLambda(lambda _: policy() if rollout_for_model_call() else production)
+        return RunnableLambda(
+            lambda _: policy() if rollout_for_model_call() else self._captured(production)
+        )

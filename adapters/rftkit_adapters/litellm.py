@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from rftkit import Rollout, rollout_for_model_call
+from rftkit import Rollout, capture_for_model_call, rollout_for_model_call
 from rftkit.errors import UsageError
 from rftkit_adapters._extras import needs_extra
 
 with needs_extra("litellm"):
     import litellm
 
-    from rftkit_adapters import _clients, _fields, _policy
+    from rftkit_adapters import _clients, _fields, _policy, _streams
 
 __all__ = ["wrap_completion"]
 
@@ -38,19 +38,52 @@ def wrap_completion(completion: F) -> F:
     names = list(inspect.signature(completion).parameters)
 
     async def routed_async(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
         if rollout := rollout_for_model_call():
-            request = _request(rollout, completion, dict(zip(names, args, strict=False)) | kwargs)
+            request = _request(rollout, completion, given)
             return await litellm.acompletion(**request, client=_policy.async_relay())
-        return await completion(*args, **kwargs)
+        return _captured(completion, given, await completion(*args, **kwargs))
 
     def routed(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
         if rollout := rollout_for_model_call():
-            request = _request(rollout, completion, dict(zip(names, args, strict=False)) | kwargs)
+            request = _request(rollout, completion, given)
             return litellm.completion(**request, client=_policy.relay())
-        return completion(*args, **kwargs)
+        return _captured(completion, given, completion(*args, **kwargs))
 
     wrapper = routed_async if inspect.iscoroutinefunction(completion) else routed
     return cast(F, functools.wraps(completion)(wrapper))
+
+
+def _captured(completion: object, given: dict[str, Any], result: Any) -> Any:
+    """`result` itself, noted for capture if that is on."""
+    if not (capture := capture_for_model_call()):
+        return result
+    request = getattr(completion, "keywords", {}) | given
+    if isinstance(result, litellm.CustomStreamWrapper):
+        chunks = _chunks_of(result)
+        capture.add("chat", request, lambda: _streams.chat([c.model_dump() for c in list(chunks)]))
+    elif isinstance(result, litellm.ModelResponse):
+        whole = result.model_dump(warnings=False)
+        capture.add("chat", request, lambda: whole)
+    return result
+
+
+def _chunks_of(stream: Any) -> list[Any]:
+    """A list that gains each chunk that is read. The stream stays an instance of its class."""
+    chunks, base = [], type(stream)
+
+    def next_chunk(self: Any) -> Any:
+        chunks.append(chunk := base.__next__(self))
+        return chunk
+
+    async def next_chunk_async(self: Any) -> Any:
+        chunks.append(chunk := await base.__anext__(self))
+        return chunk
+
+    methods = {"__next__": next_chunk, "__anext__": next_chunk_async}
+    stream.__class__ = type(base.__name__, (base,), methods)
+    return chunks
 
 
 def _request(rollout: Rollout, completion: object, given: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from rftkit_adapters._extras import needs_extra
 with needs_extra("openai"):
     import openai
 
-    from rftkit_adapters import _policy, _routes
+    from rftkit_adapters import _capture, _policy, _routes
 
 __all__ = ["wrap_client"]
 
@@ -44,7 +44,7 @@ def _routed_type(base: type) -> type:
     return type(base.__name__, (mixin, base), {})
 
 
-class _Routed:
+class _Routed(_capture.CapturesReplies):
     """A mixin that routes model calls to the policy. Every HTTP call passes through `request`."""
 
     @property

@@ -1,10 +1,10 @@
 """The adapter for Strands Agents, with any of its models."""
 
 import weakref
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from rftkit import Rollout, current_rollout, rollout_for_model_call
+from rftkit import Rollout, capture_for_model_call, current_rollout, rollout_for_model_call
 from rftkit.errors import UsageError
 from rftkit_adapters._extras import needs_extra
 
@@ -12,7 +12,7 @@ with needs_extra("strands"):
     from strands.models import BedrockModel, Model
     from strands.models.openai import OpenAIModel
 
-    from rftkit_adapters import _fields, _policy
+    from rftkit_adapters import _fields, _policy, _strands_capture
 
 __all__ = ["wrap_model"]
 
@@ -66,10 +66,29 @@ class _RoutedModel(Model):
         rollout = rollout_for_model_call()
         if rollout is not None:
             _refuse_shared_agent(kwargs.get("invocation_state"), rollout)
-        return self._route(rollout).stream(*args, **kwargs)
+        stream = self._route(rollout).stream(*args, **kwargs)
+        # A model that keeps the history at its provider is sent only a part of it.
+        if (capture := capture_for_model_call()) and not self._production.stateful:
+            return _strands_capture.captured_stream(
+                capture, stream, lambda: self._chat_request(*args, **kwargs)
+            )
+        return stream
 
-    def structured_output(self, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        return self._route(rollout_for_model_call()).structured_output(*args, **kwargs)
+    def structured_output(self, *args: Any, **kwargs: Any) -> Any:
+        def request(output_model: Any, prompt: Any, system_prompt: Any = None, **_: Any) -> Any:
+            return self._chat_request(prompt, None, system_prompt)
+
+        stream = self._route(rollout_for_model_call()).structured_output(*args, **kwargs)
+        if capture := capture_for_model_call():
+            return _strands_capture.captured_output(
+                capture, stream, lambda: request(*args, **kwargs)
+            )
+        return stream
+
+    def _chat_request(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        config = self._production.get_config()
+        request = _strands_capture.chat_request(*args, **kwargs)
+        return _params_of(config, warn=False) | request | {"model": _model_id(config)}
 
     async def summarize(self, *args: Any, **kwargs: Any) -> Any:
         return await self._route(rollout_for_model_call()).summarize(*args, **kwargs)
@@ -106,11 +125,10 @@ class _RoutedModel(Model):
         if rollout is None:
             return self._production
         config = self._production.get_config()
-        asked_for = config.get("model_id") if isinstance(config, Mapping) else None
         policy = OpenAIModel(
             client=_policy.async_relay(),
             model_id=rollout.model,
-            params={**_params_of(config), "extra_headers": _policy.asking_for(asked_for)},
+            params={**_params_of(config), "extra_headers": _policy.asking_for(_model_id(config))},
         )
         # The agent should trim its history in training as it does in production.
         if limit := self._production.context_window_limit:
@@ -118,7 +136,11 @@ class _RoutedModel(Model):
         return policy
 
 
-def _params_of(config: object) -> dict[str, Any]:
+def _model_id(config: object) -> object:
+    return config.get("model_id") if isinstance(config, Mapping) else None
+
+
+def _params_of(config: object, warn: bool = True) -> dict[str, Any]:
     """A provider's settings under OpenAI's names. Some keep them in `params`, others on top."""
     if not isinstance(config, Mapping):
         return {}
@@ -129,7 +151,7 @@ def _params_of(config: object) -> dict[str, Any]:
         value = passed.pop(theirs, None)
         passed.setdefault(ours, config.get(theirs, config.get(ours)) if value is None else value)
     # The rest of the config is about the provider, so losing it is no news.
-    return _fields.request_fields(config, warn=False) | _fields.request_fields(passed)
+    return _fields.request_fields(config, warn=False) | _fields.request_fields(passed, warn)
 
 
 def _refuse_shared_agent(invocation_state: Mapping[str, Any] | None, rollout: Rollout) -> None:

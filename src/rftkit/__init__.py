@@ -3,6 +3,9 @@
 from typing import TYPE_CHECKING
 
 from rftkit.sdk.aws_lambda import lambda_handler
+from rftkit.sdk.capture.feedback import record_feedback
+from rftkit.sdk.capture.record import Capture
+from rftkit.sdk.captured_call import capture_for_model_call, capture_id
 from rftkit.sdk.context import (
     carry_rollout,
     clear_rollout_context,
@@ -25,12 +28,15 @@ from rftkit.sdk.service_errors import FeedbackError
 sagemaker_rft_handler = rft_handler
 
 __all__ = [
+    "Capture",
     "FeedbackError",
     "InferenceParams",
     "Rollout",
     "RolloutFeedbackClient",
     "RolloutMetadata",
     "RolloutRequest",
+    "capture_for_model_call",
+    "capture_id",
     "carry_rollout",
     "clear_rollout_context",
     "current_rollout",
@@ -41,6 +47,7 @@ __all__ = [
     "get_rollout_context",
     "lambda_handler",
     "make_inference_headers",
+    "record_feedback",
     "rft_handler",
     "rollout_for_model_call",
     "sagemaker_rft_handler",

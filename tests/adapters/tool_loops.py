@@ -6,6 +6,7 @@ final answer. `divide` always fails.
 
 import asyncio
 import json
+from collections import defaultdict
 
 import anthropic
 import openai
@@ -128,7 +129,7 @@ def invoke_model(url, stream):
         body = json.dumps({"anthropic_version": "bedrock-2023-05-31", **request})
         if not stream:
             return json.load(client.invoke_model(modelId="prod", body=body)["body"])
-        reply = {"content": []}
+        reply, arguments = {"content": []}, defaultdict(str)
         for chunk in client.invoke_model_with_response_stream(modelId="prod", body=body)["body"]:
             event = json.loads(chunk["chunk"]["bytes"])
             if event["type"] == "content_block_start":
@@ -138,29 +139,33 @@ def invoke_model(url, stream):
             elif event["type"] == "content_block_delta":
                 block, delta = reply["content"][event["index"]], event["delta"]
                 if block["type"] == "tool_use":
-                    block["input"] = json.loads(delta["partial_json"])
+                    arguments[event["index"]] += delta["partial_json"]
                 else:
                     block[block["type"]] += delta[block["type"]]
+        for index, text in arguments.items():
+            reply["content"][index]["input"] = json.loads(text)
         return reply
 
     return _messages_loop(ask)
 
 
 def joined_converse_stream(events):
-    """The content and the stop reason that a stream of one delta a block adds up to."""
-    blocks, reason = {}, None
+    """The content and the stop reason that a stream adds up to."""
+    blocks, texts, reason = {}, defaultdict(str), None
     for event in events:
         [(kind, body)] = event.items()
         index, delta = body.get("contentBlockIndex"), body.get("delta", {})
         if kind == "contentBlockStart":
             blocks[index] = body["start"]
         elif "toolUse" in delta:
-            blocks[index]["toolUse"]["input"] = json.loads(delta["toolUse"]["input"])
+            texts[index] += delta["toolUse"]["input"]
         elif "reasoningContent" in delta:
             blocks[index] = {"reasoningContent": {"reasoningText": delta["reasoningContent"]}}
         elif delta:
-            blocks[index] = delta
+            blocks[index] = {"text": blocks.get(index, {}).get("text", "") + delta["text"]}
         reason = body.get("stopReason", reason)
+    for index, text in texts.items():
+        blocks[index]["toolUse"]["input"] = json.loads(text)
     return list(blocks.values()), reason
 
 

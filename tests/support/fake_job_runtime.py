@@ -132,7 +132,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.raw_reply:
             return self._send(200, self.server.raw_reply)
         if fake_providers.is_served(call):
-            return self._send(200, *fake_providers.reply(call, self.server.answer(call)["content"]))
+            return self._send(200, *fake_providers.reply(call, self.server.answer(call)))
         if "embeddings" in call.path:
             return self._send(200, {"data": [{"index": 0, "embedding": [0.5]}]})
         if call.path.endswith("/responses"):

@@ -16,6 +16,7 @@ from rftkit.sdk.payload import address_of, as_dict, make_inference_headers
 from rftkit.sdk.rollout import LastTurn, Rollout, last_turn
 
 if TYPE_CHECKING:
+    from rftkit.sdk.capture.record import Capture
     from rftkit.sdk.models import InferenceParams, RolloutMetadata
 
 P = ParamSpec("P")
@@ -24,11 +25,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True, repr=False)
 class ContextData:
-    """The current rollout, with the payload's raw parts that the getters of AWS's SDK return."""
+    """The current rollout, with the payload's raw parts that the getters of AWS's SDK return.
+
+    With capture on, a handler's other calls are `in_production`, and those drawn have a `capture`.
+    """
 
     metadata: dict[str, Any] | None = None
     params: dict[str, Any] | None = None
     rollout: Rollout | None = None
+    in_production: bool = False
+    capture: "Capture | None" = None
 
     @classmethod
     def parse(cls, metadata: object, params: object, payload: object = None) -> "ContextData":
@@ -75,6 +81,14 @@ class RolloutContext:
         incoming, self._values = self._values, [variable.get() for variable in _VARIABLES]
         for variable, value in zip(_VARIABLES, incoming, strict=True):
             variable.set(value)
+
+
+def current_data() -> ContextData:
+    return _current.get()
+
+
+def is_untrained() -> bool:
+    return _untrained.get()
 
 
 def current_rollout() -> Rollout | None:
@@ -167,7 +181,7 @@ def untrained() -> Iterator[None]:
 
 
 def carry_rollout(fn: Callable[P, T]) -> Callable[P, T]:
-    """`fn`, bound to the current rollout wherever it is called. A pool's threads have none."""
+    """`fn`, bound to the current rollout or capture wherever it is called, as in a pool."""
     values = _current.get(), _untrained.get(), last_turn.get()
 
     if inspect.iscoroutinefunction(fn):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from rftkit.errors import UsageError
 from rftkit.sdk.background import in_new_task, in_new_thread
+from rftkit.sdk.captured_call import captured_call
+from rftkit.sdk.handler_call import HandlerCall
 from rftkit.sdk.lifecycle import Lifecycle, lifecycle_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,10 +51,10 @@ def is_rft_handler(fn: object) -> bool:
 
 
 class _Call(NamedTuple):
-    """One call of a handler. `lifecycle` is None in production."""
+    """One call of a handler. `lifecycle` is None in production, unless capture is on."""
 
     run: Callable[[], Any]
-    lifecycle: Lifecycle | None
+    lifecycle: HandlerCall | None
     context: object
 
 
@@ -92,7 +94,8 @@ class _Handler:
             args = args[: index + 1]
         if self.signature_with_context is not None:
             kwargs.pop("context", None)
-        return _Call(functools.partial(self.func, *args, **kwargs), lifecycle_of(payload), context)
+        lifecycle = lifecycle_of(payload) or captured_call()
+        return _Call(functools.partial(self.func, *args, **kwargs), lifecycle, context)
 
 
 def _wrapper_for(handler: _Handler) -> Callable[..., Any]:
@@ -112,7 +115,7 @@ def _function(handler: _Handler) -> Callable[..., Any]:
         call = handler.bind(args, kwargs)
         if call.lifecycle is None:
             return call.run()
-        if handler.background:
+        if handler.background and isinstance(call.lifecycle, Lifecycle):
             return in_new_thread(call.lifecycle, call.run, call.context)
         return call.lifecycle.call(call.run)
 
@@ -124,7 +127,7 @@ def _coroutine(handler: _Handler) -> Callable[..., Any]:
         call = handler.bind(args, kwargs)
         if call.lifecycle is None:
             return await call.run()
-        if handler.background:
+        if handler.background and isinstance(call.lifecycle, Lifecycle):
             return in_new_task(call.lifecycle, call.run, call.context)
         return await call.lifecycle.call_async(call.run)
 
@@ -136,7 +139,7 @@ def _generator(handler: _Handler) -> Callable[..., Any]:
         call = handler.bind(args, kwargs)
         if call.lifecycle is None:
             return (yield from call.run())
-        if handler.background:
+        if handler.background and isinstance(call.lifecycle, Lifecycle):
             yield in_new_thread(call.lifecycle, call.run, call.context)
             return None
         return (yield from call.lifecycle.call(call.run))
@@ -152,7 +155,7 @@ def _async_generator(handler: _Handler) -> Callable[..., Any]:
         async def start() -> Any:
             return stream
 
-        if call.lifecycle is not None and handler.background:
+        if handler.background and isinstance(call.lifecycle, Lifecycle):
             yield in_new_task(call.lifecycle, start, call.context)
             return
         events = stream if call.lifecycle is None else await call.lifecycle.call_async(start)

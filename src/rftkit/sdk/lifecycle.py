@@ -1,19 +1,19 @@
 """Runs a handler's code inside its rollout, and reports exactly one ending."""
 
 import asyncio
-import inspect
 import logging
 import traceback
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from rftkit.errors import RftError
-from rftkit.sdk import results
+from rftkit.sdk import handler_call, results
 from rftkit.sdk.context import ContextData, RolloutContext, current_rollout, open_rollouts
 from rftkit.sdk.endpoints import is_managed
 from rftkit.sdk.feedback import Reporter, logger, report_in_thread
+from rftkit.sdk.handler_call import HandlerCall
 from rftkit.sdk.metrics import metrics_of
 from rftkit.sdk.outages import exception_chain
 from rftkit.sdk.payload import ID_KEYS, PARAMS_KEYS, get_field
@@ -43,111 +43,19 @@ def lifecycle_of(payload: object) -> "Lifecycle | None":
     return Lifecycle(data, data.rollout)
 
 
-class Lifecycle:
+class Lifecycle(HandlerCall):
     """One rollout of a handler, from entering its context to reporting how it ended."""
 
     def __init__(self, data: ContextData, rollout: Rollout) -> None:
+        super().__init__(RolloutContext(data, False, LastTurn()))
         self.rollout = rollout
         self._reporter = Reporter(rollout)
-        self._context = RolloutContext(data, False, LastTurn())
         self._managed = is_managed()
         open_rollouts.add(rollout)
         _running.add(rollout)
 
-    def call(self, handler: Callable[[], Any]) -> Any:
-        try:
-            with self._context:
-                result = handler()
-        except BaseException as error:
-            if skipped := self._skipped(error):
-                return skipped
-            self._raised(error)
-            raise
-        if (unfinished := self._follow(result)) is not None:
-            return unfinished
-        self._returned(result)
-        return result
-
-    async def call_async(self, handler: Callable[[], Awaitable[Any]]) -> Any:
-        try:
-            with self._context:
-                result = await handler()
-        except GeneratorExit as error:
-            # The coroutine is being destroyed with its loop, and may not await again.
-            self._raised(error)
-            raise
-        except BaseException as error:
-            if skipped := self._skipped(error):
-                return skipped
-            await report_in_thread(self._raised, error)
-            raise
-        if (unfinished := self._follow(result)) is not None:
-            return await unfinished if inspect.iscoroutine(unfinished) else unfinished
-        await report_in_thread(self._returned, result)
-        return result
-
-    def _follow(self, result: Any) -> Any:
-        """Binds a returned stream or coroutine to the rollout. None if the result is final."""
-        if inspect.isgenerator(result):
-            return self._stream(result)
-        if inspect.isasyncgen(result):
-            return self._stream_async(result)
-        if inspect.iscoroutine(result):
-            return self.call_async(lambda: result)
-        if inspect.isasyncgen(getattr(result, "body_iterator", None)):  # Starlette's response
-            result.body_iterator = self._stream_async(result.body_iterator)
-            return result
-        return None
-
-    def _stream(self, events: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        result = event = sent = None
-        try:
-            while True:
-                with self._context:
-                    event = events.send(sent)
-                result = event if results.is_result(event) else result
-                sent = yield event
-        except StopIteration as stop:
-            self._returned(result if stop.value is None else stop.value)
-            return stop.value
-        except BaseException as error:
-            if skipped := self._skipped(error):
-                yield skipped
-                return None
-            try:
-                with self._context:
-                    events.close()
-            finally:
-                self._interrupted(error, event)
-            raise
-
-    async def _stream_async(self, events: AsyncGenerator[Any, Any]) -> AsyncGenerator[Any, Any]:
-        result = event = sent = None
-        try:
-            while True:
-                with self._context:
-                    event = await events.asend(sent)
-                result = event if results.is_result(event) else result
-                sent = yield event
-        except StopAsyncIteration:
-            await report_in_thread(self._returned, result)
-        except BaseException as error:
-            if skipped := self._skipped(error):
-                yield skipped
-                return
-            try:
-                with self._context:
-                    await events.aclose()
-            finally:
-                await report_in_thread(self._interrupted, error, event)
-            raise
-
-    def _interrupted(self, error: BaseException, last_event: object) -> None:
-        # A reader that hangs up once it has seen the reward has not cancelled anything.
-        if isinstance(error, GeneratorExit) and results.is_result(last_event):
-            self._returned(last_event)
-        else:
-            self._raised(error)
+    async def _end_async(self, ending: Callable[..., None], *args: Any) -> None:
+        await report_in_thread(ending, *args)
 
     def _skipped(self, error: BaseException) -> dict[str, str] | None:
         """The result to return in place of `error`, if the service had closed the rollout."""
@@ -217,7 +125,7 @@ def describe(error: BaseException) -> str:
 
 def _error_location(error: BaseException) -> str:
     """Where in the handler's own file it went wrong, for a trainer that shows no traceback."""
-    frames = traceback.walk_tb(error.__traceback__)
-    places = [(f.f_code.co_filename, line) for f, line in frames if f.f_globals is not globals()]
+    frames, ours = traceback.walk_tb(error.__traceback__), vars(handler_call)
+    places = [(f.f_code.co_filename, line) for f, line in frames if f.f_globals is not ours]
     own = [f" ({file}, line {line})" for file, line in places if file == places[0][0]]
     return own[-1] if own and is_managed() else ""

@@ -1,0 +1,140 @@
+"""The files of captured calls and their feedback, in a folder or on S3.
+
+Each is written whole under a name that follows from its id, so processes need no lock. A call's
+feedback lies beside it, and goes along when a day's folder is copied.
+"""
+
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Protocol
+
+from rftkit.errors import UsageError
+
+CALL, FEEDBACK = ".json", ".feedback"
+
+_ID = re.compile(r"[0-9]{8}-[0-9a-f]{24}")
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d', time.gmtime())}-{secrets.token_hex(12)}"
+
+
+def is_id(text: object) -> bool:
+    return isinstance(text, str) and bool(_ID.fullmatch(text))
+
+
+def name_of(root: str, id_: str, suffix: str) -> str:
+    """The path or address of a call's file, or of its feedback's."""
+    if not is_id(id_):
+        raise UsageError(
+            f"{id_!r:.80} is not the id of a captured call. Take it from rftkit.capture_id() "
+            "inside the handler."
+        )
+    return f"{root.rstrip('/')}/{id_[:8]}/{id_}{suffix}"
+
+
+class Storage(Protocol):
+    """Files by their full names. Any failure is an `OSError`."""
+
+    threads: int
+    """How many writes are worth making at once."""
+
+    def put(self, name: str, data: bytes, durable: bool = False) -> None: ...
+
+    def get(self, name: str) -> bytes | None: ...
+
+    def delete(self, name: str) -> None: ...
+
+
+def storage_for(root: str) -> Storage:
+    if root.startswith("s3://"):
+        return _S3()
+    if "://" in root:
+        raise UsageError(f"Calls are captured in a folder or under s3://, and not at {root}.")
+    return _Disk()
+
+
+class _Disk:
+    threads = 1
+
+    def put(self, name: str, data: bytes, durable: bool = False) -> None:
+        path = Path(name)
+        _make_folder(path.parent)
+        scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        try:
+            with open(scratch, "xb", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            scratch.replace(path)
+        except BaseException:
+            scratch.unlink(missing_ok=True)
+            raise
+        # The day's folder and the root may be as new as the file. Windows cannot open a folder.
+        for folder in path.parents[:3] if durable and os.name == "posix" else ():
+            _sync(folder)
+
+    def get(self, name: str) -> bytes | None:
+        try:
+            return Path(name).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def delete(self, name: str) -> None:
+        """Also deletes what a process had written of it when it was killed."""
+        path = Path(name)
+        for each in (path, *path.parent.glob(f".{path.name}.*")):
+            each.unlink(missing_ok=True)
+
+
+def _make_folder(path: Path) -> None:
+    """`mkdir(parents=True)` would give the mode to the last folder alone."""
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+
+
+def _sync(folder: Path) -> None:
+    if os.access(folder, os.R_OK):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class _S3:
+    threads = 8
+
+    def __init__(self) -> None:
+        try:
+            import boto3
+        except ModuleNotFoundError:
+            raise UsageError("Capture on S3 needs boto3. Run: pip install 'rftkit[aws]'") from None
+        # The default session is not safe to share with the agent's threads.
+        self._client = boto3.Session().client("s3")
+
+    def put(self, name: str, data: bytes, durable: bool = False) -> None:
+        self._call("put_object", name, Body=data)
+
+    def get(self, name: str) -> bytes | None:
+        return self._call("get_object", name)
+
+    def delete(self, name: str) -> None:
+        self._call("delete_object", name)
+
+    def _call(self, operation: str, name: str, **fields: object) -> bytes | None:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        bucket, _, key = name.removeprefix("s3://").partition("/")
+        try:
+            reply = getattr(self._client, operation)(Bucket=bucket, Key=key, **fields)
+            return bytes(reply["Body"].read()) if "Body" in reply else None
+        except self._client.exceptions.NoSuchKey:
+            return None
+        except (BotoCoreError, ClientError) as error:
+            raise OSError(str(error).rstrip(".")) from None
