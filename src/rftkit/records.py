@@ -163,7 +163,7 @@ class Transcript:
 
     An assistant message with `"weight": 0` is history, and is not learned from. `source` says
     where the transcript was read, as in "good.jsonl, line 37". `options` are the other fields of
-    its calls that shape a prompt, such as `chat_template_kwargs`.
+    its calls that shape a prompt, such as `chat_template_kwargs`. `model` wrote it, if known.
     """
 
     id: str
@@ -171,6 +171,7 @@ class Transcript:
     tools: list[Json] = field(default_factory=list)
     reward: float | None = None
     options: Json = field(default_factory=dict)
+    model: str = ""
     source: str = field(default="", compare=False)
 
     @property

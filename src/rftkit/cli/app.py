@@ -51,8 +51,9 @@ tasks_app = _group(help="Look at task files, or write some.")
 tasks_app.command(cls=_Command)(tasks.show)
 tasks_app.command(cls=_Command)(tasks.generate)
 app.add_typer(tasks_app, name="tasks")
-transcripts_app = _group(help="Look at transcripts, for a warm start.")
-transcripts_app.command(cls=_Command)(transcripts.show)
+transcripts_app = _group(help="Look at transcripts, and at captured calls and their feedback.")
+for action in (transcripts.show, transcripts.feedback, transcripts.summary, transcripts.delete):
+    transcripts_app.command(cls=_Command)(action)
 app.add_typer(transcripts_app, name="transcripts")
 
 

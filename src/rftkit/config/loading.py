@@ -37,6 +37,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     for override in overrides:
         _apply_override(data, override)
     _fill_in_for_description(data)
+    _fill_in_for_replay(data)
     try:
         config = Config.model_validate(data)
     except ValidationError as error:
@@ -102,6 +103,13 @@ def _fill_in_for_description(data: Json) -> None:
             judge.setdefault("weight", 0)  # It scores only the tasks that have no answer.
         _lend_model(tasks, judge)
         _lend_model(judge, tasks)
+
+
+def _fill_in_for_replay(data: Json) -> None:
+    """A recorded call is matched exactly, so the judge scores only the replies that are text."""
+    tasks, judge = data.get("tasks"), data.get("judge")
+    if isinstance(tasks, dict) and tasks.get("transcripts") and isinstance(judge, dict):
+        judge.setdefault("weight", 0)
 
 
 def _lend_model(lender: Json, borrower: Json) -> None:

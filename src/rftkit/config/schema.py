@@ -59,6 +59,7 @@ class WarmStartSettings(_Table):
     api_key_env: str | None = None
     max_tasks: int = Field(default=1000, ge=1)
     min_reward: float | None = None
+    require_reward: bool = False
     epochs: int = Field(default=2, ge=1, le=1000)
     batch_size: int | None = Field(default=None, ge=1, le=4096)
     learning_rate: float = Field(default=1e-3, gt=0, le=1)

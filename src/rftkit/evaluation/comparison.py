@@ -47,17 +47,16 @@ async def evaluate(
                     models[1:1] = await sampler.run_checkpoint(
                         config, "warm-started", run_dir, first
                     )
-        scores = await _scores(models, config)
+        scores = await _scores(models, config, sampler.judge(config))
         return Scorecard(len(sampler.tasks), config.eval.samples, config.eval.temperature, scores)
 
 
-async def _scores(models: list[Sampled], config: Config) -> list[Score]:
+async def _scores(models: list[Sampled], config: Config, judge: Judge | None) -> list[Score]:
     base, rules, scores = models[0], config.rules, []
     everything = [trajectory for each in models for trajectory in each.samples.values()]
     if all(map(rules.failure, everything)):
         raise RunError(explained("No rollout of any model finished.", base.failures))
-    judged = config.judge and needs_judge(everything, rules)
-    judge = Judge(config.judge, config.train.seed) if config.judge and judged else None
+    judge = judge if needs_judge(everything, rules) else None
     floor, threshold = floor_of(everything, rules), config.eval.success_threshold
     for each in models:
         found, counted, unscored = {}, len(each.samples), 0

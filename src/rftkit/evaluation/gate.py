@@ -57,7 +57,7 @@ async def gate(
         assert model is not None
         _check_columns(by, sampler.tasks)
         tuned, theirs = await sampler.run_checkpoint(config, "tuned", run_dir, model, production)
-        means, successes, widest = await _measured(tuned, theirs, config)
+        means, successes, widest = await _measured(tuned, theirs, config, sampler.judge(config))
         results = [
             TaskResult(
                 n, _text(task.row.get("prompt", task.id))[:_PROMPT_CHARS], *(m[n] for m in means)
@@ -100,7 +100,7 @@ async def gate(
 
 
 async def _measured(
-    tuned: Sampled, production: Sampled, config: Config
+    tuned: Sampled, production: Sampled, config: Config, judge: Judge | None
 ) -> tuple[list[dict[int, float]], list[float | None], float]:
     """Each model's mean reward by task, its success rate, and the widest possible difference."""
     rules, threshold = config.rules, config.eval.success_threshold
@@ -110,8 +110,7 @@ async def _measured(
         raise RunError(
             explained(f"No rollout of {production.source} finished.", production.failures)
         )
-    if config.judge and needs_judge(everything, rules):
-        judge = Judge(config.judge, config.train.seed)
+    if judge and needs_judge(everything, rules):
         won = task_means((await wins(tuned.samples, production.samples, judge, rules))[0])
         return [won, {task: 1 - share for task, share in won.items()}], [None, None], 0.5
     floor = floor_of(everything, rules)

@@ -19,11 +19,13 @@ from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot, checkpoint
 from rftkit.evaluation.gate_reports import BASELINE_STEP, POLICY_STEP
 from rftkit.evaluation.validation import Samples, Validator
 from rftkit.records import FailedRollout, Json, Policy, Task
+from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.failures import explained, failure_alarms
-from rftkit.rollouts.services import Agent, Services, start_services
+from rftkit.rollouts.services import Agent, Services, judge_for, start_services
+from rftkit.rollouts.task_loading import tasks_of
 from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
-from rftkit.tasks import load_tasks
+from rftkit.tasks.replay import is_replay
 
 if TYPE_CHECKING:
     from rftkit.evaluation.baseline_model import BaselineModel
@@ -105,11 +107,11 @@ async def _held_out_tasks(
     config: Config, run_dir: Path | None, scratch: Path, recorded: Json, split: str
 ) -> tuple[list[Task], list[str]]:
     """The tasks of `split`, and what the user should know about them."""
-    if config.tasks.description and run_dir and (run_dir / "tasks").is_dir():
+    if not config.tasks.train and run_dir and (run_dir / "tasks").is_dir():
         shutil.copytree(run_dir / "tasks", scratch / "tasks")
     # The run's seed chose which tasks were held out.
     seed = recorded.get("train.seed", config.train.seed)
-    tasks = await load_tasks(config.tasks, root=config.root, run_dir=scratch, seed=seed)
+    tasks = await tasks_of(config, scratch, seed)
     if not (held_out := tasks.test if split == "test" else tasks.validation):
         raise UsageError(
             "There are no validation tasks to measure on. Set tasks.validation to a file of tasks "
@@ -135,12 +137,18 @@ class Sampler:
     backends: Callable[[Config, Path], Backend]
     requests: RequestOptions | None
 
+    def judge(self, config: Config) -> Judge | None:
+        return judge_for(config, {task.id: task for task in self.tasks}.__getitem__)
+
     async def run(
         self, config: Config, name: str, source: str, baseline: "BaselineModel | None"
     ) -> list[Sampled]:
         """Loads a model and samples it, into a store of its own so that seeds are the same."""
         self.progress.say(f"Loading {source}.")
         RemoteRecord(self.scratch / name).save(throwaway=True)
+        if not any(map(is_replay, self.tasks)):  # The real agent runs them, as in any other run.
+            tasks = config.tasks.model_copy(update={"transcripts": None})
+            config = config.model_copy(update={"tasks": tasks})
         backend = self.backends(config, self.scratch / name)
         with Store.open(self.scratch / name) as store:
             async with start_services(

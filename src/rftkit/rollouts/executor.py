@@ -24,6 +24,7 @@ from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts.quarantine import Quarantine
 from rftkit.runtime import LiveRollout, Runtime
 from rftkit.store import Store
+from rftkit.tasks.replay import is_replay
 
 REWARD_GRACE = 10.0
 """Seconds for which a completed rollout may still report its reward."""
@@ -174,7 +175,7 @@ class Executor:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(live.closed(), REWARD_GRACE)
             is_scored = reply.rewards or live.record.rewards or live.record.failure
-            if self._grader and live.turns and not is_scored:
+            if self._grader and live.turns and not (is_scored or is_replay(assignment.task)):
                 # Inside the block, while a command's folder still exists.
                 return _keeping_metrics(live, await self._grader.grade(assignment, reply))
             return reply

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,16 +11,17 @@ from rftkit.backends import Backend, Serving
 from rftkit.concurrency import all_of
 from rftkit.config.prompts import PROMPT_FORMAT, request_options
 from rftkit.config.schema import Config
-from rftkit.dispatch import AgentSettings, Grader, create_dispatcher
+from rftkit.dispatch import AgentSettings, Dispatcher, Grader, create_dispatcher
 from rftkit.dispatch.kinds import KINDS
 from rftkit.errors import UsageError
-from rftkit.records import Alarm, Policy
+from rftkit.records import Alarm, Json, Policy, Task
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.executor import Executor
 from rftkit.runtime import Runtime
 from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
 from rftkit.tasks import BUILT_IN_AGENT
+from rftkit.tasks.replay import RECORDED
 
 Agent = Callable[..., Any]
 
@@ -59,8 +61,9 @@ async def start_services(
     """
     warnings: list[str] = []
     requests = requests or request_options(config.model_dump(), PROMPT_FORMAT, None)
-    grader = Grader(config.agent, config.root) if config.agent.grader else None
-    judge = Judge(config.judge, config.train.seed) if config.judge else None
+    has_grader = config.agent.grader and (config.tasks.validation or not config.tasks.transcripts)
+    grader = Grader(config.agent, config.root) if has_grader else None
+    judge = judge_for(config, store.task)
     runtime = Runtime(
         store,
         host=config.runtime.host,
@@ -76,7 +79,7 @@ async def start_services(
         stack.push_async_callback(backend.close)
         await stack.enter_async_context(runtime)
         agent = agent or await _agent_with_tools(config, stack)
-        dispatcher = create_dispatcher(config.agent, root=config.root, agent=agent)
+        dispatcher = _dispatcher_for(config, agent)
         stack.push_async_callback(dispatcher.close)
         # Together, so that a mistake in the agent does not wait for the model to load.
         starts: list[Any] = [backend.start(requests.chat_format), dispatcher.start(runtime.url)]
@@ -89,6 +92,25 @@ async def start_services(
         executor = Executor(runtime, store, dispatcher, settings, config.rules, grader)
         chosen = serving.chat_format.name if serving.chat_format else requests.chat_format
         yield Services(backend, runtime, executor, judge, serving.policy, warnings, chosen)
+
+
+def judge_for(config: Config, task_of: Callable[[str], Task]) -> Judge | None:
+    """The config's judge. For a replayed task, it is shown the recorded reply."""
+
+    def recorded(task_id: str) -> Json | None:
+        return task_of(task_id).row.get(RECORDED) if config.tasks.transcripts else None
+
+    return Judge(config.judge, config.train.seed, recorded) if config.judge else None
+
+
+def _dispatcher_for(config: Config, agent: Agent | None) -> Dispatcher:
+    own = partial(create_dispatcher, config.agent, root=config.root, agent=agent)
+    if not config.tasks.transcripts:
+        return own()
+    from rftkit.rollouts.replay_dispatcher import ReplayDispatcher  # It imports OpenAI's client.
+
+    has_judge = config.judge is not None
+    return ReplayDispatcher(config.root, has_judge, own() if config.tasks.validation else None)
 
 
 async def _agent_with_tools(config: Config, stack: AsyncExitStack) -> Agent | None:

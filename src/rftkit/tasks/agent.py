@@ -1,4 +1,4 @@
-"""The agent of a run that has none of its own: one model call, or a loop over MCP tools."""
+"""The agent of a run that has none of its own: one model call, a tool loop or a replay."""
 
 import asyncio
 import functools
@@ -15,6 +15,7 @@ from rftkit.sdk.context import current_rollout
 from rftkit.sdk.handler import rft_handler
 from rftkit.sdk.rollout import Rollout
 from rftkit.tasks.answers import reward_for
+from rftkit.tasks.replay import RECORDED, call_reward, text_reward
 from rftkit.tasks.rows import is_messages
 
 if TYPE_CHECKING:
@@ -67,6 +68,30 @@ def with_tools(toolbox: "Toolbox") -> Callable[[Json], Awaitable[Json]]:
         return {"reply": text, "reward": reward_for(text, str(answer))}
 
     return use_tools
+
+
+def replayer(has_judge: bool) -> Callable[[Json], Awaitable[Json]]:
+    """An agent that sends a recorded history and runs nothing. A judge, if any, scores text."""
+
+    @rft_handler
+    async def replay(payload: Json) -> Json:
+        rollout, _ = _begin(payload)
+        row = rollout.task
+        async with await _client(rollout) as client:
+            completion = await client.chat.completions.create(
+                model=rollout.model,
+                messages=row["messages"],
+                tools=row["tools"] or openai.omit,
+                extra_body=row["options"],
+            )
+        reply, recorded = completion.choices[0].message.to_dict(), row[RECORDED]
+        if has_judge and not recorded.get("tool_calls"):
+            return {"reply": reply.get("content") or ""}
+        name, score = ("call", call_reward) if "tool_calls" in recorded else ("text", text_reward)
+        reward = 0.0 if completion.choices[0].finish_reason == "length" else score(reply, recorded)
+        return {"reward": reward, "metrics": {f"same_{name}": float(reward == 1)}}
+
+    return replay
 
 
 def _begin(payload: Json) -> tuple[Rollout, list[Any]]:

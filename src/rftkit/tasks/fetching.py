@@ -1,4 +1,4 @@
-"""Fetches a file of tasks or transcripts from disk or S3, and unpacks it."""
+"""Fetches a file of tasks, transcripts or feedback from disk or S3, and unpacks it."""
 
 import gzip
 import io
@@ -12,8 +12,15 @@ from rftkit.errors import UsageError
 
 MAX_BYTES = 2 * 2**30
 
+Kind = Literal["task", "transcript", "feedback"]
+_PLACES = {
+    "task": "Tasks come from a file, s3:// or hf://",
+    "transcript": "Transcripts come from a file, a folder or s3://",
+    "feedback": "Feedback comes from a file or s3://",
+}
 
-def fetch(source: str, root: Path, kind: Literal["task", "transcript"]) -> bytes:
+
+def fetch(source: str, root: Path, kind: Kind) -> bytes:
     """The content of a file under `root` or of an `s3://` object. `kind` is what it holds."""
     data = _from_s3(source) if source.startswith("s3://") else _from_disk(source, root, kind)
     data = _gunzipped(data, source)
@@ -26,8 +33,7 @@ def fetch(source: str, root: Path, kind: Literal["task", "transcript"]) -> bytes
 
 def _from_disk(source: str, root: Path, kind: str) -> bytes:
     if "://" in source:
-        places = "a file, s3:// or hf://" if kind == "task" else "a file, a folder or s3://"
-        raise UsageError(f"{kind.title()}s come from {places}. Download {source} first.")
+        raise UsageError(f"{_PLACES[kind]}. Download {source} first.")
     path = root / Path(source).expanduser()
     try:
         with path.open("rb") as file:

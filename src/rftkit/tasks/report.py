@@ -21,8 +21,8 @@ class Report:
         self._skips: list[tuple[int, str]] = []
         self._skipped = 0
 
-    def error(self, place: int, problem: str) -> UsageError:
-        return UsageError(self._at(place, problem))
+    def error(self, place: int, problem: str, kind: type[UsageError] = UsageError) -> UsageError:
+        return kind(self._at(place, problem))
 
     def note(self, place: int, remark: str) -> str:
         """Keep a remark with the first place that it applies to, and return that warning."""

@@ -37,7 +37,8 @@ def _words(command: str | list[str]) -> list[str]:
 class TaskSettings(BaseModel):
     """Where tasks come from: `train` names a file, or `model` generates them from `description`.
 
-    `mcp` is a server whose tools the writer tries, and which the built-in agent calls.
+    `mcp` is a server whose tools the writer tries, and which the built-in agent calls. With
+    `transcripts`, their replies are replayed.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -48,6 +49,10 @@ class TaskSettings(BaseModel):
     validation_fraction: float | None = Field(default=None, ge=0, lt=1)
     prompt_column: _Text | None = None
     encoding: Annotated[_Text, pydantic.AfterValidator(_known_encoding)] | None = None
+
+    transcripts: _Text | None = None
+    min_reward: float | None = None
+    require_reward: bool = False
 
     description: _Text | None = None
     mcp: str | list[str] | None = None
@@ -89,10 +94,16 @@ class TaskSettings(BaseModel):
 
     @model_validator(mode="after")
     def _one_source_each(self) -> "TaskSettings":
-        if not self.train and not self.description:
+        if not (self.train or self.description or self.transcripts):
             raise ValueError(
-                "set `train` to a task file, or `description` or `mcp` to have tasks written"
+                "set `train` to a task file, or `description` or `mcp` to have tasks written, or "
+                "`transcripts` to replay them"
             )
+        if self.transcripts and (other := self.train or self.description):
+            name = "train" if other is self.train else "mcp" if self.mcp else "description"
+            raise ValueError(f"`transcripts` and `{name}` both give the tasks: remove one")
+        if not self.transcripts and (self.min_reward is not None or self.require_reward):
+            raise ValueError("`min_reward` and `require_reward` choose among `transcripts`")
         if self.mcp_tools and not self.mcp:
             raise ValueError("`mcp_tools` needs `mcp`, the server that has them")
         if self.mcp_key_env and not self.mcp_url:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from rftkit.errors import UsageError
 from rftkit.tasks.arrow import read_dataset, read_parquet
 from rftkit.tasks.csv_files import read_csv
-from rftkit.tasks.fetching import check_size, fetch
+from rftkit.tasks.fetching import Kind, check_size, fetch
 from rftkit.tasks.json_files import read_json
 from rftkit.tasks.report import Report
 from rftkit.tasks.rows import Parsed, Rows, usable_rows
@@ -37,31 +37,35 @@ def read_rows(
     try:
         if source.startswith("hf://"):
             return usable_rows(read_dataset(source, split, report), report, prompt_column)
-        parsed = _parse(fetch(source, root, "task"), report, prompt_column or "prompt", encoding)
+        parsed = read_table(source, root, report, prompt_column or "prompt", "task", encoding)
         return usable_rows(parsed, report, prompt_column)
     except MemoryError:
         raise UsageError(f"{source} does not fit in memory. Train on a sample of it.") from None
 
 
-def _parse(data: bytes, report: Report, prompt_column: str, encoding: str | None) -> Parsed:
-    name = report.name
+def read_table(
+    name: str, root: Path, report: Report, key_column: str, kind: Kind, encoding: str | None = None
+) -> Parsed:
+    """The values in a file of any format. A table's header is the row that names `key_column`."""
+    data = fetch(name, root, kind)
     suffix = PurePosixPath(name.lower().removesuffix(".gz")).suffix
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # A zip archive, or the older xls.
         from rftkit.tasks.workbooks import read_workbook
 
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
             check_size(sum(part.file_size for part in archive.infolist()), name)
-        return read_workbook(data, report, prompt_column)
+        return read_workbook(data, report, key_column)
     if data.startswith(b"PAR1") or (data and suffix == ".parquet"):
         return read_parquet(data, report)
 
     text, notice = decode_text(data, name, encoding)
     if notice:
-        report.notices.append(f"{notice} If that is wrong, set `tasks.encoding` or save as UTF-8.")
+        setting = "set `tasks.encoding` or " * (kind == "task")
+        report.notices.append(f"{notice} If that is wrong, {setting}save as UTF-8.")
     # Joining files with `cat` leaves their byte-order marks at the start of lines.
     text = text.replace("\n\ufeff", "\n")
     if (fence := _MARKDOWN_FENCE.match(text)) and (body := text.rstrip()).endswith("\n```"):
         text = "\n" * fence[0].count("\n") + body[fence.end() : -3]  # Lines keep their numbers.
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
         return read_json(text, report)
-    return read_csv(text, report, prompt_column)
+    return read_csv(text, report, key_column)

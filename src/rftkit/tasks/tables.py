@@ -7,6 +7,7 @@ from itertools import chain, dropwhile, islice, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from rftkit.errors import UsageError
 from rftkit.tasks.report import Report
 from rftkit.tasks.rows import USUAL_PROMPT_NAMES, Parsed
 
@@ -15,6 +16,10 @@ Record = tuple[int, list[str]]
 
 _SAMPLE_ROWS = 60
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
+
+
+class UnclearHeader(UsageError):
+    """A table with no row, or with several, that could name its columns."""
 
 
 class Header(NamedTuple):
@@ -82,6 +87,7 @@ def _check_header(header: Header, report: Report) -> None:
             header.line,
             "this looks like a task, not like column names. Add a first line that names the "
             "columns, one of them 'prompt', or name the prompt's column in `tasks.prompt_column`.",
+            UnclearHeader,
         )
     for line, cells in header.above:
         if _filled(cells) >= max(2, _filled(header.cells)):
@@ -90,6 +96,7 @@ def _check_header(header: Header, report: Report) -> None:
                 f"either this {report.unit} or {report.unit} {header.line} could be the header. "
                 "Delete what is above the header, or name the prompt's column in "
                 "`tasks.prompt_column`.",
+                UnclearHeader,
             )
     if header.above:
         report.note(header.line, "this is taken as the header, and the text above it is ignored.")

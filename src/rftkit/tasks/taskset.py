@@ -75,7 +75,7 @@ def _load(
         for row in (row for source in sources for row in source.rows):
             row.setdefault("system_prompt", system_prompt)
 
-    tasks = _with_ids(sources)
+    tasks = with_ids(sources)
     end = len(tasks) - len(sources[-1].rows) * bool(settings.test)
     tasks, test = tasks[:end], tasks[end:]
     train, validation = tasks[: len(rows)], tasks[len(rows) :]
@@ -88,7 +88,7 @@ def _load(
     return TaskSet(train, validation, warnings, problems, fingerprint, column, test)
 
 
-def _with_ids(sources: list[Rows]) -> list[Task]:
+def with_ids(sources: list[Rows]) -> list[Task]:
     """Name each task after its content, so that its id survives edits to the other rows."""
     copies: dict[str, int] = {}
     tasks = []

@@ -23,9 +23,10 @@ from rftkit.rollouts.backend_setup import (
 )
 from rftkit.rollouts.reuse import discard_misses
 from rftkit.rollouts.services import Agent, start_services
+from rftkit.rollouts.task_loading import tasks_of
 from rftkit.store import Store
 from rftkit.store.run_status import ENDED
-from rftkit.tasks import TaskSet, load_tasks
+from rftkit.tasks import TaskSet
 from rftkit.training.idempotent_update import IdempotentBackend
 from rftkit.training.loop import Loop
 from rftkit.training.mirror.sync import mirrored, restore
@@ -111,9 +112,7 @@ async def _tasks(config: Config, store: Store) -> TaskSet:
     async with _failure_kept(store) if generating else nullcontext():
         if generating:
             await set_status(store, "generating", error=None)
-        return await load_tasks(
-            config.tasks, root=config.root, run_dir=store.run_dir, seed=config.train.seed
-        )
+        return await tasks_of(config, store.run_dir, config.train.seed)
 
 
 def _as_stored(value: Any) -> Any:

@@ -5,13 +5,18 @@ conversation would have in a rollout, and so the same prompt.
 """
 
 import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import orjson
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from rftkit.chat.messages import calls_are_well_formed
+from rftkit.errors import RunError
+from rftkit.files import replacing
 from rftkit.records import Json, Transcript
 from rftkit.runtime.apis import Api, chat, messages
 from rftkit.runtime.errors import ApiError
@@ -25,6 +30,11 @@ PROMPT_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "thinking")
 
 _REWARD: TypeAdapter[float | None] = TypeAdapter(FiniteFloat | None)
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+_FIELDS = {
+    "chat": ("messages", "tools", "functions"),
+    "messages": ("system", "messages", "tools"),
+    "converse": ("system", "messages", "toolConfig"),
+}
 # Without a message after it, Anthropic's last reply would be read as the start of one.
 _NEXT = {"role": "user", "content": "."}
 
@@ -38,11 +48,9 @@ def from_row(row: Json) -> Transcript:
     if not is_messages(row["messages"]):
         raise ValueError("it has no `messages`, a list of objects that each have a `role`")
     options = {name: row[name] for name in PROMPT_OPTIONS if row.get(name) is not None}
-    try:
-        conversation, tools = _as_chat(row)
+    conversation, tools = as_chat(row, _form_of(row))
+    with refusals_as_reasons():
         RequestOptions().parse(chat, {"messages": [_NEXT], **options}, lambda _: None)
-    except (ApiError, Refusal) as error:
-        raise ValueError(str(error).rstrip(".").replace(" in a rollout", "")) from None
     given = (message for message in row["messages"] if message["role"] == "assistant")
     ours = (message for message in conversation if message["role"] == "assistant")
     for original, message in zip(given, ours, strict=True):
@@ -50,7 +58,8 @@ def from_row(row: Json) -> Transcript:
             raise ValueError(f"a `weight` is {str(weight)[:20]!r}, and must be 0 or 1")
         if weight == 0:
             message["weight"] = 0
-    return _checked(Transcript(_id_of(row), conversation, tools, _reward_of(row), options))
+    model = row["model"] if isinstance(row.get("model"), str) else ""
+    return _checked(Transcript(_id_of(row), conversation, tools, _reward_of(row), options, model))
 
 
 def _checked(transcript: Transcript) -> Transcript:
@@ -73,28 +82,57 @@ def to_line(transcript: Transcript) -> bytes:
         row["tools"] = transcript.tools
     if transcript.reward is not None:
         row["reward"] = transcript.reward
+    if transcript.model:
+        row["model"] = transcript.model
     return orjson.dumps(row | transcript.options, option=orjson.OPT_APPEND_NEWLINE)
 
 
-def _as_chat(row: Json) -> tuple[list[Json], list[Json]]:
+def save_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
+    """Write a file in a run's folder, whole or not at all."""
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as file:
+            file.writelines(map(to_line, transcripts))
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Mend that and run the same command."
+        ) from None
+
+
+def as_chat(row: Json, form: str) -> tuple[list[Json], list[Json]]:
+    """The messages and tools of a row whose `form` is "chat", "messages" or "converse"."""
+    api: Api = chat if form == "chat" else messages
+    body = {key: row.get(key) for key in _FIELDS[form]}
+    with refusals_as_reasons():
+        if form == "converse":
+            body = to_messages(body)
+            body.pop("tool_choice", None)
+        api.FIELDS.check(body)
+        request = api.parse({**body, "messages": [*(body.get("messages") or ()), _NEXT]})
+    return request.messages[:-1], request.options.get("tools", [])
+
+
+@contextmanager
+def refusals_as_reasons() -> Iterator[None]:
+    """Makes what the gateway would refuse a `ValueError` that completes "skipped, as"."""
+    try:
+        yield
+    except (ApiError, Refusal) as error:
+        raise ValueError(str(error).rstrip(".").replace(" in a rollout", "")) from None
+
+
+def _form_of(row: Json) -> str:
     contents = [row.get("system"), *(message.get("content") for message in row["messages"])]
     blocks = [b for each in contents if isinstance(each, list) for b in each if isinstance(b, dict)]
     tools = row["tools"] if isinstance(row["tools"], list) else []
-    api: Api = messages
     if row["toolConfig"] or (blocks and not any(block.get("type") for block in blocks)):
-        body = to_messages({key: row.get(key) for key in ("system", "messages", "toolConfig")})
-        body.pop("tool_choice", None)
-    elif (
+        return "converse"
+    is_anthropics = (
         row.get("system")
         or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
         or any(isinstance(tool, dict) and "input_schema" in tool for tool in tools)
-    ):
-        body = {key: row.get(key) for key in ("system", "messages", "tools")}
-    else:
-        api, body = chat, {key: row.get(key) for key in ("messages", "tools", "functions")}
-    api.FIELDS.check(body)
-    request = api.parse({**body, "messages": [*body["messages"], _NEXT]})
-    return request.messages[:-1], request.options.get("tools", [])
+    )
+    return "messages" if is_anthropics else "chat"
 
 
 def _parsed(row: Json, key: str) -> Any:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from rftkit.chat.messages import content_text
 from rftkit.records import Transcript
 from rftkit.tasks import TaskSet
+from rftkit.tasks.replay import is_replay
 from rftkit.tasks.rows import is_messages
 from rftkit.tasks.splits import are_varied
 
@@ -21,10 +22,14 @@ class HeldOutPrompts:
 
     def __init__(self, tasks: TaskSet) -> None:
         train, held = (
-            [_pieces(_text(task.row[tasks.prompt_column])) for task in split]
+            [
+                _pieces(_text(task.row.get(tasks.prompt_column, task.row.get("prompt"))))
+                for task in split
+            ]
             for split in (tasks.train, tasks.validation + tasks.test)
         )
         self._train = set(train)
+        self._replayed = {task.row["transcript"] for task in tasks.validation if is_replay(task)}
         # Where a few prompts serve every task, it is the other columns that are held out.
         self._held = set(held) - {()} - (set() if are_varied(train + held) else self._train)
         self._by_start: dict[_Pieces, list[_Pieces]] = defaultdict(list)
@@ -35,7 +40,7 @@ class HeldOutPrompts:
     def are_in(self, transcript: Transcript) -> bool:
         """Whether a user's message is one of them, or quotes one among its own instructions."""
         asked = (_pieces(content_text(m)) for m in transcript.messages if m["role"] == "user")
-        return any(
+        return transcript.id in self._replayed or any(
             message in self._held or (message not in self._train and self._quotes(message))
             for message in asked
         )

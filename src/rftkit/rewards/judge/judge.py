@@ -5,16 +5,17 @@ import json
 import math
 import random
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import tenacity
 
 from rftkit.errors import RunError
 from rftkit.llm import Llm
-from rftkit.records import Alarm, Trajectory
+from rftkit.records import Alarm, Json, Trajectory
 from rftkit.rewards.judge.errors import JudgeFailure, TooLong, Unavailable, Unusable
 from rftkit.rewards.judge.records import JudgeSettings, Scores, Spend, Verdict
-from rftkit.rewards.judge.transcript import tools_of, transcript
+from rftkit.rewards.judge.transcript import reference_note, tools_of, transcript
 
 if TYPE_CHECKING:
     from rftkit.rewards.judge.ruler import Ruler
@@ -28,9 +29,18 @@ _MIN_TRANSCRIPT_CHARS = 1000
 
 
 class Judge:
-    """Asks a language model for scores, with retries. Many tasks of one event loop may call it."""
+    """Asks a language model for scores, with retries. Many tasks of one event loop may call it.
 
-    def __init__(self, settings: JudgeSettings, seed: int) -> None:
+    `recorded` gives, for a task's id, a good reply to judge against if there is one.
+    """
+
+    def __init__(
+        self,
+        settings: JudgeSettings,
+        seed: int,
+        recorded: Callable[[str], Json | None] = lambda task_id: None,
+    ) -> None:
+        self._recorded = recorded
         self.spend = Spend()  # failed attempts included
         self._settings, self._seed = settings, seed
         self._ruler: Ruler | None = None
@@ -102,6 +112,7 @@ class Judge:
         order = random.Random(f"{self._seed} {first.slot or first.id}") if shuffle else None
         tools = tools_of([turn for each in group for turn in each.turns])
         limit = self._settings.max_transcript_chars
+        recorded = self._recorded(first.slot.task_id) if first.slot else None
 
         async def attempt() -> Scores:
             nonlocal limit
@@ -111,7 +122,8 @@ class Judge:
             if order:
                 order.shuffle(distinct)
             try:
-                scores = await ruler.score(distinct, tools, spent)
+                note = [reference_note(recorded, limit)] if recorded else []
+                scores = await ruler.score([note + each for each in distinct], tools, spent)
             except TooLong:
                 longest = max(len(json.dumps(each, ensure_ascii=False)) for each in shown)
                 limit = max(_MIN_TRANSCRIPT_CHARS, min(limit, longest) // 2)

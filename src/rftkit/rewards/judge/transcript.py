@@ -48,6 +48,18 @@ def transcript(turns: list[Turn], max_chars: int) -> list[Json]:
     return [_as_json(message) for message in _fitted(messages, max_chars)]
 
 
+def reference_note(recorded: Json, max_chars: int) -> Json:
+    """A note to put before a replayed conversation, with the reply to judge its last one by."""
+    reply = _message(recorded, {})
+    text = "\n".join([reply.text, *(f"{name}({arguments})" for name, arguments in reply.calls)])
+    return _as_json(
+        _note(
+            "Only the last reply is being judged. Score it by how well it agrees in substance with "
+            f"this one, which is known to be good: {text.strip()[:max_chars]}"
+        )
+    )
+
+
 def tools_of(turns: list[Turn]) -> list[Json]:
     """Each tool that any of the calls offered, once."""
     tools = (tool for turn in turns for tool in turn.request.get("tools") or [])

@@ -26,8 +26,9 @@ from rftkit.rollouts.backend_setup import (
 from rftkit.rollouts.describe import describe_teacher
 from rftkit.rollouts.failures import by_cause, failure_alarm
 from rftkit.rollouts.services import Agent, Services, start_services
+from rftkit.rollouts.task_loading import tasks_of
 from rftkit.store import Store
-from rftkit.tasks import TaskSet, load_tasks
+from rftkit.tasks import TaskSet
 from rftkit.training.batch import Batch
 from rftkit.training.collector import Collector
 from rftkit.training.diagnostics.alarms import all_alarms, logprob_mismatch
@@ -63,9 +64,7 @@ async def check(
     with tempfile.TemporaryDirectory(prefix="rftkit-check-") as name, Progress() as progress:
         scratch, small = Path(name), _scaled_down(config, groups)
         await require_trackers(config, scratch)
-        tasks = await load_tasks(
-            small.tasks, root=config.root, run_dir=scratch, seed=config.train.seed
-        )
+        tasks = await tasks_of(small, scratch, config.train.seed)
         progress.say(f"Loading {config.model}.")
         RemoteRecord(scratch).save(throwaway=True)
         backend = backends(small, scratch)

@@ -12,6 +12,7 @@ from rftkit.rollouts.services import Services
 from rftkit.tasks import TaskSet
 from rftkit.transcripts import read_transcripts
 from rftkit.transcripts.held_out import HeldOutPrompts
+from rftkit.transcripts.passing import RewardFilter
 
 _MOST_NAMED = 20
 # How many transcripts go to the backend in one call.
@@ -26,16 +27,22 @@ class Selection:
         self._held_out = HeldOutPrompts(tasks)
         self.kept: list[Transcript] = []
         self.left_out: Counter[str] = Counter()
-        given = config.warm_start.min_reward if config.warm_start else None
-        self._least = config.eval.success_threshold if given is None else given
+        settings = config.warm_start
+        assert settings is not None
+        least = (
+            config.eval.success_threshold if settings.min_reward is None else settings.min_reward
+        )
+        self._passing = RewardFilter("warm_start", least, settings.require_reward)
 
     def read(self, source: str) -> None:
         """Add a source's transcripts, less those whose reward does not pass."""
         for each in read_transcripts(source, self._progress.warn, self._config.root):
-            if each.reward is not None and each.reward < self._least:
-                self.left_out["reward"] += 1
-            else:
+            if self._passing.passes(each):
                 self.add([each])
+            else:
+                self.left_out["reward"] += 1
+        if notice := self._passing.notice():
+            self._progress.warn(notice)
 
     def add(self, transcripts: Iterable[Transcript]) -> None:
         for each in transcripts:
@@ -66,12 +73,10 @@ class Selection:
             raise UsageError(f"No transcript is left for the warm start. {self}")
 
     def __str__(self) -> str:
-        reasons = {
-            "validation": "with a validation task's prompt",
-            "reward": f"with a reward under {self._least:g} (warm_start.min_reward)",
-            "unfit": "that the model cannot take",
-        }
+        validation, unfit = self.left_out["validation"], self.left_out["unfit"]
         parts = [
-            f"{self.left_out[key]:,} {why}" for key, why in reasons.items() if key in self.left_out
+            *[f"{validation:,} with a validation task's prompt"] * bool(validation),
+            *self._passing.left_out(),
+            *[f"{unfit:,} that the model cannot take"] * bool(unfit),
         ]
         return f"Left out: {', '.join(parts)}." if parts else "None was left out."

@@ -2,17 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 
 from rftkit.backends import Update
 from rftkit.config.schema import Config, WarmStartSettings
 from rftkit.console import Progress
-from rftkit.errors import RunError, UsageError
+from rftkit.errors import UsageError
 from rftkit.evaluation.baseline_model import BaselineModel
-from rftkit.files import replacing
 from rftkit.keys import without_url_secrets
 from rftkit.records import Alarm, Json, Policy, Step, SupervisedBatch, Transcript
 from rftkit.rollouts.services import Services
@@ -23,7 +21,7 @@ from rftkit.training.status import set_status
 from rftkit.training.warm_start.plan import PlannedBatch, plan_steps
 from rftkit.training.warm_start.selection import Selection
 from rftkit.training.warm_start.teacher import Teacher
-from rftkit.transcripts import read_transcripts, to_line
+from rftkit.transcripts import read_transcripts, save_transcripts
 
 FOLDER = "warm_start"
 _TEACHER_FILE, _TRAINED_FILE = "teacher.jsonl", "trained.jsonl"
@@ -95,7 +93,7 @@ class WarmStart:
         await self._enter("training")
         await selection.fit_to_model(services)
         selection.require_some()
-        await asyncio.to_thread(_save, self._folder / _TRAINED_FILE, selection.kept)
+        await asyncio.to_thread(save_transcripts, self._folder / _TRAINED_FILE, selection.kept)
         count = len(selection.kept)
         record = {"transcripts": count, "left_out": selection.left_out, "steps": len(self._plan)}
         await self._store.set_run(warm_start={**record, "settings": _fixed(self._settings)})
@@ -130,7 +128,7 @@ class WarmStart:
         tasks = [order.task(len(train) - 1 - n) for n in range(count)]
         teacher = Teacher(self._config, model, self._store, services, self._progress)
         transcripts = await teacher.transcripts(tasks)
-        await asyncio.to_thread(_save, self._folder / _TEACHER_FILE, transcripts)
+        await asyncio.to_thread(save_transcripts, self._folder / _TEACHER_FILE, transcripts)
         return transcripts
 
     def _step_of(self, number: int, update: Update, seconds: float) -> Step:
@@ -183,14 +181,3 @@ def _refuse_changes(settings: WarmStartSettings | None, recorded: Json, store: S
         + f' To pay no teacher again, set warm_start.transcripts = "{taught}".'
         * taught.is_file()
     )
-
-
-def _save(path: Path, transcripts: Iterable[Transcript]) -> None:
-    try:
-        path.parent.mkdir(exist_ok=True)
-        with replacing(path) as file:
-            file.writelines(map(to_line, transcripts))
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. Mend that and run the same command."
-        ) from None

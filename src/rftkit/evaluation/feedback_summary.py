@@ -1,0 +1,80 @@
+"""The feedback on captured calls for each model, which is how a canary is read."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rftkit.evaluation.statistics import Estimate, mean_of, rate_of
+from rftkit.records import Json
+from rftkit.transcripts.captured import CapturedCalls, read_calls
+
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFeedback:
+    """`failed` counts the handler's errors, and `rated` the calls that have feedback."""
+
+    model: str
+    calls: int
+    failed: int
+    rated: int
+    reward: Estimate | None
+
+
+@dataclass(frozen=True, slots=True)
+class FeedbackSummary:
+    """`unknown_ids` have feedback, but no captured call."""
+
+    models: list[ModelFeedback]
+    unknown_ids: list[str]
+
+    def __str__(self) -> str:
+        width = max(len(name) for name in ["Model", *(each.model for each in self.models)])
+        lines = [f"{'Model':{width}}    Calls  Failed   Rated  Mean reward (95% interval)"]
+        for each in self.models:
+            counts = f"{each.calls:8,}{each.failed:8,}{each.rated:8,}"
+            lines.append(f"{each.model:{width}} {counts}  {_described(each.reward)}")
+        if ids := self.unknown_ids:
+            named = ", ".join(ids[:_MOST_NAMED]) + ", ..." * (len(ids) > _MOST_NAMED)
+            lines.append(
+                f"\nUnknown ids, with feedback but no captured call: {len(ids):,} ({named}). "
+                "Their feedback is kept, and counts if the call is saved later."
+            )
+        return "\n".join(lines)
+
+
+def summarize(captured: CapturedCalls, warn: Callable[[str], None]) -> FeedbackSummary:
+    by_model = defaultdict(list)
+    for call in read_calls(captured.calls.values(), captured.storage, warn):
+        name = " + ".join(sorted({_model_of(each) for each in call.record["calls"]}))
+        by_model[name].append((bool(call.record["failed"]), call.reward))
+    models = []
+    for name, calls in sorted(by_model.items()):
+        rewards = [reward for _, reward in calls if reward is not None]
+        failed = sum(failed for failed, _ in calls)
+        models.append(ModelFeedback(name, len(calls), failed, len(rewards), _estimate(rewards)))
+    return FeedbackSummary(models, sorted(captured.feedback.keys() - captured.calls.keys()))
+
+
+def _model_of(call: Json) -> str:
+    """Behind a router one name stands for several models, which only their replies tell apart."""
+    asked, served = call["model"] or "unknown", call["served_by"]
+    return asked if served in asked else f"{asked} ({served})"
+
+
+def _estimate(rewards: list[float]) -> Estimate | None:
+    """Thumbs get Wilson's interval, as Student's has no width while they all agree."""
+    if set(rewards) <= {0, 1}:
+        return rate_of(rewards)
+    if set(rewards) <= {-1, 1} and (rate := rate_of([reward > 0 for reward in rewards])):
+        mean, low, high = (2 * (each or 0) - 1 for each in (rate.mean, rate.low, rate.high))
+        return Estimate(mean, low, high, rate.tasks)
+    return mean_of(rewards)
+
+
+def _described(reward: Estimate | None) -> str:
+    if reward is None:
+        return "none"
+    interval = "" if reward.low is None else f" ({reward.low:.3f} to {reward.high:.3f})"
+    return f"{reward.mean:.3f}{interval}"

@@ -1,0 +1,178 @@
+"""Reads captured production calls with their feedback, and turns them into transcripts."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import batched
+from pathlib import Path
+
+from rftkit.errors import UsageError
+from rftkit.records import Json, Transcript
+from rftkit.runtime.apis import responses
+from rftkit.sdk.capture import record
+from rftkit.sdk.capture.storage import CALL, FEEDBACK, Storage, is_id, name_of, storage_for
+from rftkit.sdk.results import as_number
+from rftkit.tasks.splits import digest_of
+from rftkit.transcripts.formats import PROMPT_OPTIONS, as_chat, refusals_as_reasons
+from rftkit.transcripts.listing import files_in
+from rftkit.transcripts.rollouts import from_calls
+
+_MOST_NAMED, _BATCH = 20, 256
+_ASKED = {"role": "user", "content": "."}
+
+
+@dataclass(frozen=True, slots=True)
+class CapturedCall:
+    """One call of a handler in production, as saved at `name`, and its latest feedback."""
+
+    name: str
+    record: Json
+    reward: float | None
+
+    def transcripts(self) -> list[Transcript]:
+        """None if the handler failed. Raises `ValueError` with the reason if it is unreadable."""
+        if self.record["failed"]:
+            return []
+        try:
+            calls = list(_as_chat_calls(record.whole_calls(self.record)))
+        except (LookupError, TypeError, AttributeError, RecursionError):
+            raise ValueError("it is not as capture wrote it") from None
+        # A client that is wrapped, inside a model that is wrapped, notes each call twice.
+        once = {digest_of(call): call for call in calls}.values()
+        model = " + ".join(dict.fromkeys(call["model"] for call in self.record["calls"]))
+        found = from_calls(self.record["id"], once, self.reward)
+        return [replace(each, model=model, source=self.name) for each in found]
+
+
+class CapturedCalls:
+    """The calls and feedback in a folder or under an S3 prefix, by id."""
+
+    def __init__(self, source: str, root: Path = Path()) -> None:
+        self._source = location(source, root)
+        self.storage = storage_for(self._source)
+        if "://" not in source and not Path(self._source).is_dir():
+            raise UsageError(f"{source} is not a folder. Name the one that RFT_CAPTURE names.")
+        names = list(files_in(self._source, root, lambda n: bool(id_in(n) or id_in(n, FEEDBACK))))
+        self.calls = {id_: name for name in names if (id_ := id_in(name))}
+        self.feedback = {id_: name for name in names if (id_ := id_in(name, FEEDBACK))}
+
+    def feedback_name(self, id_: str) -> str:
+        if id_ in self.calls:
+            return self.calls[id_].removesuffix(CALL) + FEEDBACK
+        return self.feedback.get(id_) or name_of(self._source, id_, FEEDBACK)
+
+    def delete(self, id_: str) -> bool:
+        """Delete a call and its feedback. False if there was neither."""
+        if not is_id(id_):
+            return False
+        name = self.feedback_name(id_)
+        try:
+            for each in (name.removesuffix(FEEDBACK) + CALL, name):
+                self.storage.delete(each)
+        except OSError as error:
+            raise UsageError(f"Cannot delete {each}: {error.strerror or error}.") from None
+        return id_ in self.calls or id_ in self.feedback
+
+
+def location(name: str, root: Path) -> str:
+    return name if "://" in name else str(root / Path(name).expanduser())
+
+
+def id_in(name: str, suffix: str = CALL) -> str | None:
+    """The call that a file belongs to, if its name is one that capture gives."""
+    stem, found = os.path.splitext(os.path.basename(name))  # noqa: PTH119, PTH122
+    return stem if found == suffix and is_id(stem) else None
+
+
+def read_calls(
+    names: Iterable[str], storage: Storage, warn: Callable[[str], None]
+) -> Iterator[CapturedCall]:
+    """The calls in these files, fetched several at a time. A damaged one is named to `warn`."""
+    skips = Skips(warn)
+    with ThreadPoolExecutor(storage.threads) as pool:
+        for batch in batched(names, _BATCH):
+            for name, work in [(name, pool.submit(_read, name, storage)) for name in batch]:
+                try:
+                    if call := work.result():
+                        yield call
+                except ValueError as error:
+                    skips.add(name, error)
+    skips.close()
+
+
+class Skips:
+    """Names the first calls that are skipped, and counts the rest."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn, self._count = warn, 0
+
+    def add(self, name: str, reason: object) -> None:
+        self._count += 1
+        if self._count <= _MOST_NAMED:
+            self._warn(f"{name}: skipped, as {reason}.")
+
+    def close(self) -> None:
+        if self._count > _MOST_NAMED:
+            self._warn(f"{self._count:,} captured calls were skipped in all.")
+
+
+def _read(name: str, storage: Storage) -> CapturedCall | None:
+    try:
+        data, feedback = storage.get(name), storage.get(name.removesuffix(CALL) + FEEDBACK)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {name} or its feedback: {error.strerror or error}. Captured calls are "
+            "private to the user that wrote them."
+        ) from None
+    if data is None:  # It has just been deleted.
+        return None
+    try:
+        content = json.loads(data)
+        reward = None if feedback is None else as_number(json.loads(feedback)["reward"])
+        is_newer = content["rftkit_capture"] > record.FORMAT
+        is_whole = is_newer or all(
+            {"model", "served_by"} <= call.keys() for call in content["calls"]
+        )
+        if not (is_newer or (is_whole and {"id", "failed"} <= content.keys())):
+            raise ValueError
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise ValueError("it or its feedback is not as capture wrote it") from None
+    if is_newer:
+        raise UsageError(f"{name} was captured by a newer rftkit. Upgrade this one to read it.")
+    return CapturedCall(name, content, reward)
+
+
+def _as_chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
+    """Each model call as the chat request and completion that the gateway would have recorded."""
+    earlier: dict[str, list[Json]] = {}
+    for call in calls:
+        request, api = call["request"], call["api"]
+        if api == "responses":
+            messages, tools = _from_responses(call, earlier)
+        else:
+            asked = {**_ASKED, "content": [{"text": "."}]} if api == "converse" else _ASKED
+            history, tools = as_chat(request, api)
+            messages = [*history, as_chat({"messages": [asked, *call["reply"]]}, api)[0][-1]]
+        *history, reply = messages
+        options = {name: request[name] for name in PROMPT_OPTIONS if name in request}
+        if isinstance(effort := request.get("reasoning"), dict) and effort.get("effort"):
+            options["reasoning_effort"] = effort["effort"]
+        is_prefill = api in ("messages", "converse") and history[-1]["role"] == "assistant"
+        options["continue_final_message"] = is_prefill or request.get("continue_final_message")
+        choice = {"message": reply, "finish_reason": "length" if call["cut_off"] else "stop"}
+        yield {"messages": history, "tools": tools, **options}, {"choices": [choice]}
+
+
+def _from_responses(call: Json, earlier: dict[str, list[Json]]) -> tuple[list[Json], list[Json]]:
+    with refusals_as_reasons():
+        responses.FIELDS.check(call["request"])
+        responses.FIELDS.check(output := {"input": call["reply"] or [{"role": "assistant"}]})
+        request, reply = responses.parse(call["request"]), responses.parse(output).messages
+    if request.previous_id:
+        if request.previous_id not in earlier:
+            raise ValueError("it goes on from a `previous_response_id` of another call")
+        request.continue_from(earlier[request.previous_id])
+    earlier[call["id"]] = [*request.messages[request.instructions :], *reply]
+    return [*request.messages, *reply], request.options.get("tools", [])

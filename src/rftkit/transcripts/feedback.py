@@ -1,0 +1,67 @@
+"""Gives captured calls their rewards from a table."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rftkit.errors import UsageError
+from rftkit.sdk.capture.feedback import save_feedback
+from rftkit.sdk.capture.storage import is_id
+from rftkit.sdk.results import as_number
+from rftkit.tasks.report import Report
+from rftkit.tasks.sources import read_table
+from rftkit.tasks.tables import UnclearHeader
+from rftkit.transcripts.captured import CapturedCalls
+
+# Each write waits for the disk or the network.
+_THREADS = 8
+_WORDS = {"true": 1.0, "false": 0.0}
+
+
+def add_feedback(captured: CapturedCalls, table: str, warn: Callable[[str], None]) -> list[str]:
+    """Store each row's reward, an id's last one if it has several. Returns the ids."""
+    report = Report(table)
+    try:
+        rewards = dict(_rewards(table, report))
+    except UnclearHeader:
+        raise UsageError(f"{table} must begin with a row that names `id` and `reward`.") from None
+    finally:
+        for warning in report.warnings():
+            warn(warning)
+    if not rewards:
+        raise UsageError(
+            f"{table} has no usable row. Each needs an `id` from rftkit.capture_id(), and a "
+            "`reward` that is a number."
+        )
+
+    def save(id_: str) -> None:
+        save_feedback(captured.storage, captured.feedback_name(id_), rewards[id_])
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(save, rewards))
+    return list(rewards)
+
+
+def _rewards(table: str, report: Report) -> Iterator[tuple[str, float]]:
+    for place, value in read_table(table, Path(), report, "id", "feedback"):
+        row = {k.strip().lower(): v for k, v in value.items()} if isinstance(value, dict) else {}
+        id_ = str(row.get("id")).strip()
+        if not {"id", "reward"} <= row.keys():
+            report.skip(place, f"it needs the columns id and reward, and has {[*row][:20]}")
+        elif not is_id(id_):
+            report.skip(place, f"{id_!r:.80} is unknown: no captured call has an id of that form")
+        elif (reward := _number(row["reward"])) is None:
+            report.skip(place, f"its reward, {row['reward']!r:.40}, is not a number such as 0.5")
+        else:
+            yield id_, reward
+
+
+def _number(cell: object) -> float | None:
+    try:
+        if isinstance(cell, str):  # Spreadsheets in many languages write 0,5.
+            text = cell.strip().lower()
+            is_decimal = len(text.partition(",")[2]) != 3 or text.lstrip("-").startswith("0,")
+            cell = _WORDS[text] if text in _WORDS else float(text.replace(",", ".", is_decimal))
+        return as_number(cell)
+    except ValueError:
+        return None
