@@ -14,7 +14,7 @@ from strands.tools.mcp import MCPClient
 from strands.tools.tools import PythonAgentTool
 from strands.types.exceptions import MaxTokensReachedException
 
-from rftkit import current_rollout, rft_handler
+from rftkit import capture_id, current_rollout, rft_handler
 from rftkit_adapters.strands import wrap_model
 
 POLICY = (
@@ -58,7 +58,7 @@ async def support(payload):
     except MaxTokensReachedException:
         answer = ""
     changes = await asyncio.to_thread(desk.read_resource_sync, f"changes://{case}")
-    result = {"answer": answer.strip(), "changes": changes.contents[0].text}
+    result = {"answer": answer.strip(), "changes": changes.contents[0].text, "id": capture_id()}
     if rollout := current_rollout():
         # The end state alone is scored: the one right change, and no other.
         result["reward"] = float(result["changes"] == rollout.task["expected"])

@@ -1,15 +1,21 @@
 """examples/support: its real agent, MCP server and teacher."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from rftkit.config.loading import load_config
+from rftkit.store import Store
 from rftkit.training import train
 from rftkit.training.run import run
 from tests.support import ROOT
+from tests.support.documents import SHELLS, blocks, commands
+from tests.support.tiny_models import save_model
 
 EXAMPLE = ROOT / "examples" / "support"
 
@@ -51,3 +57,53 @@ async def test_a_warm_start_and_grpo_solve_what_the_base_model_never_does(tmp_pa
     base, _, tuned = (await train(config, run_dir=tmp_path)).evals
     assert base.pass_at_1 < 0.1
     assert tuned.pass_at_1 >= 0.8
+
+
+def documented(page):
+    """The commands of a docs page, as lists of words."""
+    return [words for block in blocks(*SHELLS, pages=[page]) for words in commands(block)]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(2400)
+@pytest.mark.parametrize("is_small", [True, False], ids=["small", "full-size"])
+def test_the_loop_from_production_to_export(is_small, tmp_path, teacher, monkeypatch):
+    """Runs the commands of docs/production-loop.md. The small one has random weights."""
+    ignored = shutil.ignore_patterns("runs", "captured")
+    monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "support", ignore=ignored))
+    monkeypatch.setenv("SUPPORT_URL", teacher)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    feedback, training, gating, exporting = documented(ROOT / "docs" / "production-loop.md")
+    gating[gating.index("--api-base") + 1] = teacher
+    if is_small:
+        model = save_model(tmp_path / "model", max_position_embeddings=4096)
+        small = [f"model={model}", "sampling.max_tokens=4", "backend.threads=1"]
+        small += ["train.steps=1", "train.groups_per_step=2", "warm_start.epochs=1"]
+        flags = [f"--set={each}" for each in small]
+        training, gating = training + flags, [*gating, *flags, "--limit=2"]
+
+    def rftkit(*words):
+        done = subprocess.run([sys.executable, "-m", "rftkit", *words], stdout=subprocess.PIPE)
+        print(output := done.stdout.decode())
+        return done.returncode, output
+
+    traffic = [sys.executable, "traffic.py", "thumbs.csv", "6" if is_small else "240"]
+    subprocess.run(traffic, env={**os.environ, "RFT_CAPTURE": "captured"}, check=True)
+    (production,) = json.loads(rftkit(*feedback, "--json")[1])["models"]
+    assert (production["model"], production["rated"]) == ("scripted", int(traffic[-1]))
+
+    Path("server.py").rename("hidden.py")  # No tool can run now.
+    assert rftkit(*training, "--no-ui")[0] == 0
+    Path("hidden.py").rename("server.py")
+    with Store.read("runs/default") as store:
+        assert store.steps()[0].supervised and store.steps()[-1].groups
+
+    status, output = rftkit(*gating, "--json")
+    report = json.loads(output)
+    assert (status == 0) == (report["verdict"] == "pass") and report["split"] == "test"
+    assert rftkit(*exporting)[0] == 0
+    assert report["verdict"] in Path(exporting[-1], "README.md").read_text().lower()
+    if not is_small:
+        base = json.loads(rftkit("eval", "rft.toml", "--run-dir=runs/default", "--json")[1])
+        assert base["scores"][0]["pass_at_1"]["mean"] < 0.1
+        assert report["tuned"]["success"] >= 0.7
