@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from rftkit_adapters._request_reader import Json
 
+_TEXTS = ("content", "refusal", "reasoning", "reasoning_content")
+
 
 def sse_data(text: str) -> Iterator[Json]:
     # Not `splitlines`, which also splits at characters that JSON leaves unescaped.
@@ -14,20 +16,17 @@ def sse_data(text: str) -> Iterator[Json]:
 
 
 def chat(chunks: Iterable[Json]) -> Json | None:
-    whole: Json = {}
-    choice: Json = {}
-    message = dict.fromkeys(("content", "refusal", "reasoning", "reasoning_content"), "")
-    calls: dict[int, Json] = {}
-    for chunk in chunks:
-        whole |= {name: value for name, value in chunk.items() if value}
-        for part in (each for each in chunk.get("choices") or () if not each.get("index")):
-            choice |= {name: value for name, value in part.items() if value}
-            delta = part.get("delta") or {}
-            message = {name: text + (delta.get(name) or "") for name, text in message.items()}
-            for piece in delta.get("tool_calls") or ():
-                _add_call_piece(calls, piece)
+    chunks = list(chunks)
+    parts = [part for each in chunks for part in each.get("choices") or () if not part.get("index")]
+    choice = {name: value for part in parts for name, value in part.items() if value}
     if "finish_reason" not in choice:
         return None
+    deltas = [part["delta"] for part in parts if part.get("delta")]
+    message = {name: "".join([delta.get(name) or "" for delta in deltas]) for name in _TEXTS}
+    calls: dict[int, Json] = {}
+    for piece in (piece for delta in deltas for piece in delta.get("tool_calls") or ()):
+        _add_call_piece(calls, piece)
+    whole = {name: value for chunk in chunks for name, value in chunk.items() if value}
     return whole | {"choices": [choice | {"message": {**message, "tool_calls": [*calls.values()]}}]}
 
 

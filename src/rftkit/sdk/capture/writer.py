@@ -29,7 +29,8 @@ class Writer:
     """The queue of one process for one place. `dropped` counts the calls that were not saved."""
 
     def __init__(self, root: str, hook: str) -> None:
-        self.root = root if "://" in root else str(Path(root).expanduser().absolute())
+        # A request is waiting, and pathlib's `expanduser` raises for an unknown user.
+        self.root = root if "://" in root else str(Path(os.path.expanduser(root)).absolute())  # noqa: PTH111
         self.dropped = 0
         self._hook_name, self._warned_at, self._warned_of = hook, -_WARNING_SECONDS, 0
         self._changed = threading.Condition()
