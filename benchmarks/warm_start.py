@@ -167,7 +167,7 @@ if __name__ == "__main__":
     parsers[support].add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parsers[intents].add_argument("csv", type=Path)
     parsers[intents].add_argument("--seed", type=int, default=0)
-    parsers[speed].add_argument("--batches", type=int, default=3)
+    parsers[speed].add_argument("--batches", type=int, default=2)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         arguments.command(arguments, Path(scratch))
