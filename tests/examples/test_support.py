@@ -105,5 +105,5 @@ def test_the_loop_from_production_to_export(is_small, tmp_path, teacher, monkeyp
     assert report["verdict"] in Path(exporting[-1], "README.md").read_text().lower()
     if not is_small:
         base = json.loads(rftkit("eval", "rft.toml", "--run-dir=runs/default", "--json")[1])
-        assert base["scores"][0]["pass_at_1"]["mean"] < 0.1
+        assert base["models"][0]["success"]["mean"] < 0.1
         assert report["tuned"]["success"] >= 0.7

@@ -23,7 +23,6 @@ from rftkit.runtime.errors import ApiError
 from rftkit.runtime.options import RequestOptions
 from rftkit.tasks.rows import is_messages, within_limits
 from rftkit.tasks.splits import digest_of
-from rftkit_adapters._converse import to_messages
 from rftkit_adapters._request_reader import Refusal
 
 PROMPT_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "thinking")
@@ -105,6 +104,9 @@ def as_chat(row: Json, form: str) -> tuple[list[Json], list[Json]]:
     body = {key: row.get(key) for key in _FIELDS[form]}
     with refusals_as_reasons():
         if form == "converse":
+            # Only now, as it imports OpenAI's client, which would delay every run's start.
+            from rftkit_adapters._converse import to_messages
+
             body = to_messages(body)
             body.pop("tool_choice", None)
         api.FIELDS.check(body)
