@@ -3,7 +3,6 @@
 import asyncio
 
 import msgspec
-import openai
 
 from rftkit.llm import Llm
 from rftkit.records import Json
@@ -29,6 +28,8 @@ class BaselineModel:
         self._semaphore = asyncio.Semaphore(16)
 
     async def sample(self, request: Json) -> Sample:
+        import openai  # Every run imports this module, and most have no use for that second.
+
         options = {name: request[name] for name in _PASSED_ON if name in request}
         if request["top_p"] < 1:  # some providers refuse it beside a temperature
             options["top_p"] = request["top_p"]
