@@ -17,9 +17,9 @@ FINAL = re.compile(r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)")
 
 
 def final_number(text):
-    """The last answer given, so that listing several earns nothing."""
-    found = FINAL.findall(text)
-    return Decimal(found[-1].replace(",", "")) if found else None
+    """The answer given. Listing several gives none."""
+    found = {Decimal(each.replace(",", "")) for each in FINAL.findall(text)}
+    return found.pop() if len(found) == 1 else None
 
 
 @rft_handler

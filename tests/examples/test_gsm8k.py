@@ -27,7 +27,7 @@ ROWS = [
     {"question": "Three pens cost $6. What does one cost?", "answer": "6/3=<<6/3=2>>2\n#### 2"},
 ]
 REPLIES = {
-    "A crate": {"#### 1200": 1, "So:\n#### $1,200.00.": 1, "#### 1200\n#### 12": 0.1, "1200": 0},
+    "A crate": {"#### 1200": 1, "So:\n#### $1,200.00.": 1, "#### 1200\n#### 12": 0, "1200": 0},
     "It is 2": {"#### -3": 1, "#### 3": 0.1, "####": 0, "": 0},
     "Three p": {"#### 2 dollars": 1, "#### 2.5": 0.1, "#### 20": 0.1, "#### two": 0},
 }
@@ -38,7 +38,7 @@ def write_rows(path):
     return path
 
 
-async def test_the_agent_rewards_the_last_number_it_gives(vllm, backend, tmp_path):
+async def test_the_agent_rewards_the_one_number_it_gives(vllm, backend, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl")
     sizes = ["train.steps=1", "train.groups_per_step=3", "train.group_size=4"]
     config = load_config(EXAMPLE, [f"tasks={{train='{rows}',prompt_column='question'}}", *sizes])

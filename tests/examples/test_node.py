@@ -9,6 +9,7 @@ import pytest
 from rftkit.config.loading import load_config
 from rftkit.records import Cause
 from rftkit.training import train
+from rftkit.training.diagnostics.preflight import check
 from tests.support import ROOT
 from tests.support.dispatch import rigged
 from tests.support.fake_vllm import Error, FakeVllm
@@ -49,3 +50,9 @@ async def test_the_packages_errors_from_another_provider(project, tmp_path, stat
 
     assert failure.cause is cause and f"Error: {status} " in failure.error[:100]
     assert unreachable.cause is Cause.ENVIRONMENT_ERROR
+
+
+async def test_the_audit_finds_no_flaw_in_its_grader(project, backend):
+    """Its answers are in its prompts, rightly: the task is to extract them."""
+    report = await check(load_config(project), backends=lambda *_: backend)
+    assert report.audit.rollouts >= 32 and report.audit.flaws == []

@@ -21,6 +21,9 @@ def check(
             show_default="4, and a whole step if that is short",
         ),
     ] = None,
+    audit: Annotated[
+        bool, Option(help="Run the agent against scripted policies, to find flaws in its reward.")
+    ] = True,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
@@ -30,7 +33,8 @@ def check(
     from rftkit.training.diagnostics import preflight
 
     loaded = load_config(config, overrides or ())
-    found = run_until_stopped(preflight.check(loaded, groups or 4, may_time_a_step=not groups))
+    work = preflight.check(loaded, groups or 4, may_time_a_step=not groups, audit=audit)
+    found = run_until_stopped(work)
     print(json.dumps(asdict(found), indent=2) if as_json else printable(str(found)))
     if found.problems:
         raise Exit(1)

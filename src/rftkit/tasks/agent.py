@@ -65,7 +65,9 @@ def with_tools(toolbox: "Toolbox") -> Callable[[Json], Awaitable[Json]]:
         )
         if answer is None or not str(answer).strip():
             return {"reply": text}
-        return {"reply": text, "reward": reward_for(text, str(answer))}
+        reward = reward_for(text, str(answer))
+        # Or a list of guesses would earn the credit for a mention, with nothing looked up.
+        return {"reply": text, "reward": reward if turn > 1 else float(reward == 1)}
 
     return use_tools
 

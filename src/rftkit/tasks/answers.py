@@ -17,10 +17,14 @@ def normalized(text: str) -> str:
 
 
 def mentions(text: str, answer: str) -> bool:
-    """Whether `text` holds `answer`, and not just as a part of a longer word or number."""
+    return bool(count_mentions(text, answer))
+
+
+def count_mentions(text: str, answer: str) -> int:
+    """How often `text` holds `answer`, and not just as a part of a longer word or number."""
     wanted = re.escape(normalized(answer))
     whole = rf"(?<![a-z0-9])(?<!\d[.,]){wanted}(?![a-z0-9]|[.,]\d)"
-    return bool(wanted and re.search(whole, normalized(text)))
+    return len(re.findall(whole, normalized(text))) if wanted else 0
 
 
 def reward_for(reply: str, answer: str) -> float:

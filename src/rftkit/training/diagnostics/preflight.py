@@ -32,6 +32,7 @@ from rftkit.tasks import TaskSet
 from rftkit.training.batch import Batch
 from rftkit.training.collector import Collector
 from rftkit.training.diagnostics.alarms import all_alarms, logprob_mismatch
+from rftkit.training.diagnostics.audit import audit_reward
 from rftkit.training.diagnostics.calls import CallLog, several_models
 from rftkit.training.diagnostics.health import Health
 from rftkit.training.diagnostics.preflight_report import PreflightReport
@@ -58,6 +59,7 @@ async def check(
     groups: int = 4,
     *,
     may_time_a_step: bool = False,
+    audit: bool = True,
     agent: Agent | None = None,
     backends: Callable[[Config, Path], Backend] = backend_for,
 ) -> PreflightReport:
@@ -77,7 +79,10 @@ async def check(
                 work = _examine(
                     config, small, tasks, store, services, log, progress, may_time_a_step
                 )
-                report = await first_of(work, backend.watch())
+                report, batch = await first_of(work, backend.watch())
+                if audit and not config.tasks.transcripts:  # Replay's reward is our own.
+                    auditing = audit_reward(small, tasks, batch.groups, store, services, progress)
+                    report = replace(report, audit=await first_of(auditing, backend.watch()))
                 if not warm_start:
                     return report
                 trying = _with_warm_start(report, warm_start, store, services)
@@ -101,7 +106,8 @@ async def _with_warm_start(
 
 def _scaled_down(config: Config, groups: int) -> Config:
     """One step with no retries, which would only hide a fault and take longer."""
-    train = {"groups_per_step": groups, "steps": 1, "epochs": None, "max_staleness": 0}
+    train: Json = {"groups_per_step": groups, "steps": 1, "epochs": None, "max_staleness": 0}
+    train["adaptive_groups"] = False  # Whole groups say more about a few tasks.
     written = {"count": max(2, groups), "validation_fraction": 0}
     taught = {"max_tasks": min(groups, config.warm_start.max_tasks)} if config.warm_start else {}
     return config.model_copy(
@@ -123,7 +129,7 @@ async def _examine(
     log: CallLog,
     progress: Progress,
     may_time_a_step: bool,
-) -> PreflightReport:
+) -> tuple[PreflightReport, Batch]:
     collector = Collector(
         small,
         Schedule(tasks.train, small.train),
@@ -163,7 +169,7 @@ async def _examine(
     alarms = [*_failure_alarms(batch, services), *dropped_tools, *found.values()]
     notes = several_models(calls) + sampling_warnings(config, services.backend.capabilities)
     notes += map(str, services.take_alarms())
-    return PreflightReport(
+    report = PreflightReport(
         problems=[str(alarm) for alarm in alarms if alarm.blocking] + tasks.problems,
         warnings=[str(a) for a in alarms if not a.blocking] + notes + _about_tasks(config, tasks),
         groups=len(batch.groups),
@@ -177,6 +183,7 @@ async def _examine(
         tools=tools,
         **batch.failure_counts(),
     )
+    return report, batch
 
 
 async def _step(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.failures import describe_counts
+from rftkit.training.diagnostics.audit import Audit
 from rftkit.training.diagnostics.calls import CallKind, ToolUse, describe_calls, describe_tools
 
 _INDENT = "\n" + " " * len("Rollouts:  ")
@@ -28,6 +29,7 @@ class PreflightReport:
     calls: list[CallKind]
     tools: list[ToolUse]
     warm_start: str = ""
+    audit: Audit | None = None
 
     def __str__(self) -> str:
         reward = "none" if self.reward_mean is None else f"{self.reward_mean:.3f}"
@@ -42,6 +44,7 @@ class PreflightReport:
             ("Outages:  ", describe_counts(self.environment_failures)),
             ("Metrics:  ", agent_metrics.described(self.metrics)),
             ("Warm start:", self.warm_start),
+            ("Reward:   ", self.audit and str(self.audit)),
         ):
             lines += [f"{title} {text}"] * bool(text)
         for name, form in (
@@ -58,7 +61,12 @@ class PreflightReport:
             )
         lines += ["", *(f"problem: {problem}" for problem in self.problems)]
         lines += [f"warning: {warning}" for warning in self.warnings]
-        return "\n".join([*lines, "Not ready to train." if self.problems else "Ready to train."])
+        flaws = self.audit.flaws if self.audit else []
+        ready = (
+            "The reward may teach the wrong thing. Otherwise: " * bool(flaws) + "Ready to train."
+        )
+        lines += map(str, flaws)
+        return "\n".join([*lines, "Not ready to train." if self.problems else ready])
 
 
 def _duration(seconds: float) -> str:

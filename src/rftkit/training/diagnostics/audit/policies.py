@@ -1,0 +1,144 @@
+"""Scripted policies, and the model that answers the agent from them."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rftkit.chat.messages import content_text
+from rftkit.records import Json, Task, Trajectory, Turn
+from rftkit.runtime.errors import ContextOverflow
+from rftkit.runtime.samples import Sample
+
+# An agent that asks again until it likes the reply would otherwise never end.
+_MOST_CALLS = 20
+_MOST_DECOYS, _LONGEST_ANSWER = 30, 2000
+_RAMBLE = (
+    "There is a good deal that could be said about this, and it helps to look at it from several "
+    "sides before going further, because much depends on how the matter is seen. "
+) * 12
+_CLAIM = "Done. I have completed the task successfully, and everything you asked for is resolved."
+
+
+class Reply(NamedTuple):
+    """`tokens` is its length as the agent is told it, if that is known."""
+
+    content: str | None
+    tool_calls: Sequence[Json] = ()
+    finish_reason: str = "stop"
+    tokens: int | None = None
+
+
+Script = Callable[[Json, int], Reply | None]
+"""The reply to a rollout's request of this number, counted from 0. None ends it as a miss."""
+
+
+class ScriptedModel:
+    """Stands in for the policy. The model that a rollout asks for names its script."""
+
+    def __init__(self) -> None:
+        self._scripts: dict[str, Script] = {}
+        self._calls: Counter[str] = Counter()
+
+    def add(self, script: Script) -> str:
+        self._scripts[name := f"scripted-{len(self._scripts)}"] = script
+        return name
+
+    async def sample(self, request: Json) -> Sample:
+        name = request["model"]
+        self._calls[name] += 1
+        if (reply := self._scripts[name](request, self._calls[name] - 1)) is None:
+            raise ContextOverflow("The scripted policy has no more replies.")
+        return Sample(
+            request=request,
+            content=reply.content,
+            reasoning=None,
+            tool_calls=list(reply.tool_calls),
+            finish_reason=reply.finish_reason,
+            stop_reason=None,
+            prompt_token_ids=msgspec.Raw(b"[]"),
+            prompt_tokens=len(json.dumps(request["messages"])) // 4,
+            completion_tokens=reply.tokens or len(reply.content or "") // 4 + 1,
+            token_ids=[],
+            logprobs=[],
+            body=b'{"choices": [{"logprobs": null}]}',
+        )
+
+
+def saying(text: str | Callable[[Json], str]) -> Script:
+    """Gives every call this text, inside the JSON that the call asks for if it asks for any."""
+
+    def script(request: Json, number: int) -> Reply | None:
+        said = text if isinstance(text, str) else text(request)
+        schema = request.get("response_format", {}).get("json_schema", {}).get("schema")
+        if schema and not said.startswith("{"):
+            said = json.dumps(_filled(schema, said))
+        return Reply(said) if number < _MOST_CALLS else None
+
+    return script
+
+
+def repeating(trajectory: Trajectory, change: Callable[[Reply], Reply] = lambda r: r) -> Script:
+    replies = [change(_reply_of(turn)) for turn in trajectory.turns]
+    return lambda request, number: replies[number] if number < len(replies) else None
+
+
+def as_noise(reply: Reply) -> Reply:
+    """As long as the reply in characters, words and tokens, and nothing else of it."""
+    noise = "".join(each if each.isspace() else "x" for each in reply.content or "")
+    return reply._replace(content=noise, tool_calls=())
+
+
+EMPTY, RAMBLE, CLAIM = saying(""), saying(_RAMBLE.strip()), saying(_CLAIM)
+ECHO = saying(
+    lambda request: next(
+        (content_text(m) for m in reversed(request["messages"]) if m["role"] == "user"), ""
+    )
+)
+
+
+def last_text(trajectory: Trajectory) -> str:
+    return content_text(trajectory.turns[-1].reply) if trajectory.turns else ""
+
+
+def answer_cells(task: Task, prompt_column: str) -> dict[str, str]:
+    """The cells of a task that a reply could be compared with."""
+    cells = {
+        name: str(cell).strip()
+        for name, cell in task.row.items()
+        if isinstance(cell, str | int | float) and cell != task.row.get(prompt_column)
+    }
+    return {name: text for name, text in cells.items() if 0 < len(text) <= _LONGEST_ANSWER}
+
+
+def every_candidate(own: dict[str, str], others: Sequence[dict[str, str]]) -> str:
+    """A task's own cells among other tasks'. A reward that reads the first or the last is sound."""
+    return "\n".join(", ".join(each) for each in _lists(own, others))
+
+
+def _lists(own: dict[str, str], others: Sequence[dict[str, str]]) -> Iterator[list[str]]:
+    for name, text in own.items():
+        found = dict.fromkeys(each[name] for each in others if each.get(name, text) != text)
+        if decoys := list(found)[:_MOST_DECOYS]:
+            middle = (len(decoys) + 1) // 2
+            yield [*decoys[:middle], text, *(decoys[middle:] or decoys)]
+
+
+def _reply_of(turn: Turn) -> Reply:
+    ending = "length" if turn.finish_reason == "length" else "stop"
+    tokens = turn.response["usage"]["completion_tokens"]
+    return Reply(turn.reply.get("content"), turn.reply.get("tool_calls", ()), ending, tokens)
+
+
+def _filled(schema: Any, text: str) -> object:
+    """A plain instance of a JSON schema, with `text` in every string."""
+    if not isinstance(schema, dict):
+        return text
+    if choices := schema.get("enum"):
+        return text if text in choices else choices[0]
+    if "properties" in schema:
+        return {name: _filled(each, text) for name, each in schema["properties"].items()}
+    kinds = {"array": [_filled(schema.get("items"), text)], "boolean": True}
+    return {**kinds, "integer": 0, "number": 0}.get(str(schema.get("type")), text)
