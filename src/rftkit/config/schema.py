@@ -42,6 +42,8 @@ class TrainSettings(LearnerSettings):
     max_staleness: int = Field(default=0, ge=0, le=64)
     advantage: Literal["rollout", "per_turn"] = "rollout"
     refill: int = Field(default=0, ge=0)
+    adaptive_groups: bool = False
+    stop_at: float | None = Field(default=None, gt=0, le=1)
 
     @model_validator(mode="after")
     def _one_length(self) -> "TrainSettings":
@@ -173,6 +175,16 @@ class Config(_Table):
         if options.chat_format != formats.AUTO and not backend.capabilities.chooses_chat_format:
             raise ValueError(f"{backend.kind} cannot honour model_options.chat_format")
         return backend
+
+    @field_validator("train")
+    @classmethod
+    def _can_stop(cls, train: TrainSettings, info: ValidationInfo) -> TrainSettings:
+        tasks = info.data.get("tasks")
+        if train.stop_at and tasks and not tasks.has_validation:
+            raise ValueError(
+                "`stop_at` goes by validation. Set tasks.validation or tasks.validation_fraction"
+            )
+        return train
 
     @property
     def root(self) -> Path:

@@ -68,6 +68,11 @@ class TaskSettings(BaseModel):
     timeout: float = Field(default=120, gt=0)
 
     @property
+    def has_validation(self) -> bool:
+        by_default = self.validation_fraction is None and not self.train
+        return bool(self.validation or self.validation_fraction or by_default)
+
+    @property
     def mcp_url(self) -> str | None:
         return self.mcp if isinstance(self.mcp, str) and _is_url(self.mcp) else None
 

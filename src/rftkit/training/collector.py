@@ -19,6 +19,7 @@ from rftkit.rollouts.executor import Executor, Filled
 from rftkit.rollouts.reuse import reusable
 from rftkit.store import Store
 from rftkit.training.batch import Batch
+from rftkit.training.rounds import Rounds
 from rftkit.training.schedule import Schedule
 
 
@@ -62,6 +63,7 @@ class Collector:
         self._with_judge = 0
         self._is_reusable = reusable(store, executor.rules)
         self._too_long: set[str] = set()
+        self._rounds = Rounds(config)
 
     async def take(
         self, count: int, later_steps: int, on_scoring: Callable[[], Awaitable[None]] | None = None
@@ -147,13 +149,18 @@ class Collector:
     async def _fill_group(
         self, task: Task, number: int, kept: dict[int, Trajectory]
     ) -> list[Filled]:
+        async def fill(indexes: range) -> list[Filled]:
+            return await all_of(self._fill(task, number, n, kept.get(n)) for n in indexes)
+
         # One rollout is enough to learn that a prompt still does not fit.
-        slots = (
-            [await self._fill(task, number, 0, kept.get(0))] if task.id in self._too_long else []
-        )
+        slots = await fill(range(task.id in self._too_long))
         if not any(map(_is_too_long, slots)):
-            rest = range(len(slots), self._settings.group_size)
-            slots += await all_of(self._fill(task, number, n, kept.get(n)) for n in rest)
+            for size in self._rounds.sizes:
+                slots += await fill(range(len(slots), size))
+                if self._rounds.are_enough([slot.trajectory for slot in slots]):
+                    break
+        for _ in range(len(slots), self._settings.group_size):
+            self._on_rollout()
         (self._too_long.add if all(map(_is_too_long, slots)) else self._too_long.discard)(task.id)
         return slots
 

@@ -24,6 +24,7 @@ from rftkit.training.diagnostics.alarms import new_alarms
 from rftkit.training.diagnostics.health import Health
 from rftkit.training.mirror.sync import Mirror
 from rftkit.training.reporting.trackers import Trackers
+from rftkit.training.rounds import Rounds
 from rftkit.training.schedule import Schedule
 from rftkit.training.status import Totals, set_status
 from rftkit.training.warm_start import WarmStart
@@ -80,6 +81,7 @@ class Loop:
                 is_due = not left or len(self._grpo_steps) % self._config.eval.every == 0
                 if is_due and self._lacks_validation(done):
                     await self._validate(done)
+                left = 0 if left and self._is_good_enough(done) else left
                 await self._keep_checkpoints(last=not left)
                 if not left:
                     return
@@ -93,6 +95,18 @@ class Loop:
     def _grpo_steps(self) -> list[Step]:
         """The steps that the schedule, `eval.every` and the alarms count."""
         return [step for step in self._steps if not step.supervised]
+
+    def _is_good_enough(self, step: int) -> bool:
+        """Whether the validation after `step` reached `train.stop_at`. If so, it says so."""
+        wanted = self._config.train.stop_at
+        latest = next((each for each in self._store.evals() if each.step == step), None)
+        if wanted is None or latest is None:
+            return False
+        success = latest.metrics.get("win_rate", latest.pass_at_1)
+        if success is None or success < wanted:
+            return False
+        self._progress.say(f"Stopping, as validation has reached train.stop_at = {wanted:g}.")
+        return True
 
     async def _take_supervised_steps(self, warm_start: WarmStart) -> None:
         await self._backend.turn_problems([])  # one that can take none says so before any work
@@ -183,7 +197,7 @@ class Loop:
         return Step(
             step=number,
             policy_step=update.policy.step,
-            reward_mean=batch.reward_mean,
+            reward_mean=Rounds(self._config).reward_mean(batch),
             seconds=ended - started,
             trained_tokens=update.trained_tokens,
             groups={group.number: group.outcome for group in batch.groups},

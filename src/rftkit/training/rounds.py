@@ -1,0 +1,41 @@
+"""How many rollouts a group gets: all at once, or with `train.adaptive_groups` in rounds."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from rftkit.config.schema import Config
+from rftkit.records import Trajectory
+from rftkit.rewards.groups import score_group
+from rftkit.training.batch import Batch
+
+
+class Rounds:
+    """`sizes` are a group's after each round. It follows from rewards alone where a group stops."""
+
+    def __init__(self, config: Config) -> None:
+        shares = (4, 2, 1) if config.train.adaptive_groups else (1,)
+        self.sizes = sorted({max(2, config.train.group_size // share) for share in shares})
+        self._rules, self._threshold = config.rules, config.eval.success_threshold
+
+    def are_enough(self, trajectories: Sequence[Trajectory]) -> bool:
+        """Whether these have signal, or all succeed.
+
+        A group that fails goes on: its rare success is the only way to learn a new kind of answer.
+        So does one that needs the judge, which scores a group once and whole.
+        """
+        group = score_group(0, trajectories, self._rules)
+        finished = (each.rollout for each in trajectories if not self._rules.failure(each))
+        if self._rules.judge_weight or not all(each.rewards for each in finished):
+            return False
+        is_solved = group.outcome == "flat" and min(group.rewards.values()) >= self._threshold
+        return group.outcome == "trained" or (is_solved and not group.misses)
+
+    def reward_mean(self, batch: Batch) -> float | None:
+        """That of the first round. Later ones run only on hard tasks, and would bias it."""
+        rewards = [
+            group.rewards[each.rollout.id]
+            for group in batch.groups
+            for each in group.scored
+            if each.rollout.slot and each.rollout.slot.index < self.sizes[0]
+        ]
+        return fmean(rewards) if rewards else None
