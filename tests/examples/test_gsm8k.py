@@ -41,6 +41,7 @@ def write_rows(path):
 async def test_the_agent_rewards_the_one_number_it_gives(vllm, backend, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl")
     sizes = ["train.steps=1", "train.groups_per_step=3", "train.group_size=4"]
+    sizes += ["train.adaptive_groups=false"]  # so that every reply is given
     config = load_config(EXAMPLE, [f"tasks={{train='{rows}',prompt_column='question'}}", *sizes])
     unsaid = {start: list(replies) for start, replies in REPLIES.items()}
     vllm.respond = lambda request: unsaid[request["messages"][-1]["content"][:7]].pop()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -28,11 +29,12 @@ def configure(request, tmp_path):
     task = {"prompt": "If 282 stamps are shared by 6 children, how many each?", "answer": "47"}
     (root / "train.jsonl").write_text(json.dumps(task))
     text = (root / "rft.toml").read_text()
-    (root / "rft.toml").write_text(text.replace('validation = "validation.jsonl"', ""))
+    (root / "rft.toml").write_text(re.sub(r"(?m)^(validation|stop_at) = .*", "", text))
 
     with HOSTS[request.param](TARGET, root) as table:
         hosted = [f"agent.{key}={json.dumps(value)}" for key, value in table.items()]
-        yield lambda *more: load_config(root, [*hosted, "train.groups_per_step=1", *more])
+        one_group = "train.groups_per_step=1", "train.adaptive_groups=false"
+        yield lambda *more: load_config(root, [*hosted, *one_group, *more])
 
 
 async def test_with_a_scripted_model(configure, tmp_path, backend, vllm):
