@@ -11,6 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from rftkit.backends.embedded.cpu import compiler
 from rftkit.backends.kinds import KINDS
 from rftkit.backends.process import receive, send
 from rftkit.backends.protocol import Backend
@@ -34,6 +35,8 @@ def _log_to_the_terminal() -> None:
 def _create(
     model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
 ) -> Backend:
+    if (settings.kind, settings.device or "cpu", sys.platform) == ("embedded", "cpu", "linux"):
+        compiler.begin()  # The imports keep only one core busy.
     # Imports make millions of objects that live for ever, and collecting among them is slow.
     gc.disable()
     kind = KINDS[settings.kind]

@@ -13,8 +13,9 @@ class Rounds:
     """`sizes` are a group's after each round. It follows from rewards alone where a group stops."""
 
     def __init__(self, config: Config) -> None:
-        shares = (4, 2, 1) if config.train.adaptive_groups else (1,)
-        self.sizes = sorted({max(2, config.train.group_size // share) for share in shares})
+        most = config.train.group_size
+        smaller = range(1, (most - 1).bit_length()) if config.train.adaptive_groups else ()
+        self.sizes = [*(2**power for power in smaller), most]
         self._rules, self._threshold = config.rules, config.eval.success_threshold
 
     def are_enough(self, trajectories: Sequence[Trajectory]) -> bool:

@@ -1,9 +1,7 @@
-"""Compiles the C kernels for this very processor, which takes a few seconds, and calls them."""
+"""Loads the C kernels, and calls them."""
 
 import ctypes
 import logging
-import os
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -15,11 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from rftkit.backends.embedded.cpu import compiler
 
-# GCC's OpenMP is the one that torch has loaded, so the kernels run on torch's own threads.
-_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
-_COMPILE_SECONDS = 120
+logger = logging.getLogger(__name__)
 
 Struct = ctypes.Array[ctypes.c_void_p]
 Argument = Tensor | int | Struct | None
@@ -60,23 +56,14 @@ def compiled() -> ctypes.CDLL | None:
     # Elsewhere a second copy of OpenMP would end the process.
     if sys.platform != "linux":
         return None
-    sources = sorted(map(str, Path(__file__).parent.glob("csrc/*.c")))
     try:
-        compiler = shlex.split(os.environ.get("CC", "")) or ["gcc"]
-        # Nothing is cached, as a home folder may be shared by machines with other processors.
-        with tempfile.TemporaryDirectory() as folder:
-            library = str(Path(folder, "kernels.so"))
-            command = [compiler[0], *_FLAGS, *compiler[1:], *sources, "-o", library, "-lm"]
-            done = subprocess.run(command, capture_output=True, timeout=_COMPILE_SECONDS)
-            if not done.returncode:
-                return ctypes.CDLL(library)
-        said = done.stderr.decode(errors="replace").strip()[:300]
-        cause = said or f"{compiler[0]} exited with status {done.returncode}"
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        cause = str(error)
-    logger.warning(
-        "The CPU kernels could not be compiled, so steps will take longer. "
-        "Install gcc, or name a compiler in CC. The cause: %s",
-        cause,
-    )
-    return None
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            Path(file.name).write_bytes(compiler.shared_library())
+            return ctypes.CDLL(file.name)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        logger.warning(
+            "The CPU kernels could not be compiled, so steps will take longer. "
+            "Install gcc, or name a compiler in CC. The cause: %s",
+            str(error),
+        )
+        return None
