@@ -34,3 +34,14 @@ async def test_a_run_stops_at_its_success_and_goes_on_if_that_is_raised(tmp_path
 def test_stop_at_needs_validation_tasks():
     with pytest.raises(UsageError, match="`stop_at` goes by validation"):
         load_config({"model": "m", "tasks": {"train": "t.csv"}, "train": {"stop_at": 0.9}})
+
+
+async def test_a_model_that_is_good_enough_already_is_not_trained(tmp_path, backend):
+    @rft_handler
+    async def agent(payload):
+        await ask(payload["prompt"])
+        return {"reward": 1}
+
+    summary = await run_with(tmp_path, backend, agent, validation="b", train={"stop_at": 0.9})
+    assert (summary.status, summary.steps, len(summary.evals)) == ("completed", [], 1)
+    assert "0 steps" in str(summary) and "After:" not in str(summary)
