@@ -91,8 +91,9 @@ def support(options, folder):
             url = f"warm_start.api_base={teacher.stdout.readline().strip()}"
             print("| Seed | Base | GRPO alone | Warm start | Then GRPO | Minutes |")
             for seed in options.seeds:
-                alone, _ = train(folder, folder / f"cold{seed}", f"train.seed={seed}", *in_example)
-                warm, minutes = train(SUPPORT, folder / f"warm{seed}", f"train.seed={seed}", url)
+                common = f"train.seed={seed}", "train.adaptive_groups=false"
+                alone, _ = train(folder, folder / f"cold{seed}", *common, *in_example)
+                warm, minutes = train(SUPPORT, folder / f"warm{seed}", *common, url)
                 evals = warm.evals[0], alone.evals[-1], warm.evals[1], warm.evals[-1]
                 shares = " | ".join(f"{each.pass_at_1:.0%}" for each in evals)
                 print(f"| {seed} | {shares} | {minutes:.1f} |", flush=True)

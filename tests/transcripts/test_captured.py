@@ -71,6 +71,10 @@ def test_a_table_as_people_save_it(captured, tmp_path, name, text):
     command("feedback", captured, tmp_path / name)
     assert rewards(captured) == {id_: 0.5}
 
+    (tmp_path / "b.csv").write_text(f"id,reward\n{id_},\N{MINUS SIGN}1\n")
+    command("feedback", captured, tmp_path / "b.csv")
+    assert rewards(captured) == {id_: -1}
+
 
 @pytest.mark.parametrize("text", ["", "id,score\n{},1\n", "{},1\n", "id;reward\n{};1,000\n"])
 def test_a_table_without_rewards_is_refused(captured, tmp_path, text):

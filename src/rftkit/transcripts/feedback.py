@@ -59,7 +59,7 @@ def _rewards(table: str, report: Report) -> Iterator[tuple[str, float]]:
 def _number(cell: object) -> float | None:
     try:
         if isinstance(cell, str):  # Spreadsheets in many languages write 0,5.
-            text = cell.strip().lower()
+            text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
             is_decimal = len(text.partition(",")[2]) != 3 or text.lstrip("-").startswith("0,")
             cell = _WORDS[text] if text in _WORDS else float(text.replace(",", ".", is_decimal))
         return as_number(cell)
