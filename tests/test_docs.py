@@ -150,7 +150,8 @@ def test_commands(sample):
             continue
         values = command.make_context("rftkit", arguments).params
         if overrides := values.get("overrides"):
-            load_config({"model": "some/model", "tasks": {"train": "train.jsonl"}}, overrides)
+            tasks = {"train": "train.jsonl", "validation": "validation.jsonl"}
+            load_config({"model": "some/model", "tasks": tasks}, overrides)
 
 
 def options_of(command):
