@@ -19,13 +19,14 @@ _EXTRA = re.compile(
     r"chat_template(_kwargs)?|thinking|reasoning|guided_\w+|structured_outputs|best_of|min_tokens"
     r"|allowed_token_ids|bad_words|stop_token_ids|ignore_eos|use_beam_search|logits_processors"
     r"|continue_final_message|add_generation_prompt|truncate_prompt_tokens|documents|echo"
+    r"|top_k|min_p|repetition_penalty"
 )
-# Who is calling, how to reach the provider, and the sampling that the run owns.
+# Who is calling, and how to reach the provider.
 _NOT_FOR_THE_POLICY = re.compile(
-    r"(model|user|metadata|store|safety_identifier|service_tier|organization|seed|top_k|min_p)$"
+    r"(model|user|metadata|store|safety_identifier|service_tier|organization)$"
     r"|.*(key|secret|password|credential|auth|_token$|header|query|url|_base$|version|region)"
     r"|.*(provider|client|proxy|ssl|timeout|retr|fallback|cach|callback|log(ger|ging))"
-    r"|(presence|frequency|repetition)_penalty|.*(model|deployment|tenant|trace|session)_id"
+    r"|.*(model|deployment|tenant|trace|session)_id"
     r"|.*(drop_params|cost|^[rt]pm$)|aws_|azure|vertex|litellm_|anthropic_beta"
 )
 _warned: set[str] = set()

@@ -1,6 +1,8 @@
 """httpx clients that take a rollout's model calls to its policy, for `ChatOpenAI(http_client=)`."""
 
+import functools
 import json
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +12,7 @@ from openai._models import FinalRequestOptions
 
 from rftkit import Rollout, rollout_for_model_call
 from rftkit.errors import UsageError
-from rftkit_adapters import _capture, _clients, _policy, _routes
+from rftkit_adapters import _capture, _clients, _policy, _provider, _routes
 
 
 def create_http_client(**kwargs: Any) -> httpx.Client:
@@ -32,7 +34,7 @@ class _Client(httpx.Client):
     def send(self, request: httpx.Request, **kwargs: Any) -> httpx.Response:
         rollout = _rollout_for(request)
         if rollout is None:
-            response = super().send(request, **kwargs)
+            response = _to_provider(request, functools.partial(super().send, request, **kwargs))
             _capture.note_httpx(request, response)
             return response
         try:
@@ -46,7 +48,8 @@ class _AsyncClient(httpx.AsyncClient):
     async def send(self, request: httpx.Request, **kwargs: Any) -> httpx.Response:
         rollout = _rollout_for(request)
         if rollout is None:
-            response = await super().send(request, **kwargs)
+            as_usual = functools.partial(super().send, request, **kwargs)
+            response = await _to_provider_async(request, as_usual)
             _capture.note_httpx(request, response)
             return response
         try:
@@ -54,6 +57,47 @@ class _AsyncClient(httpx.AsyncClient):
         except openai.APIError as error:
             reply = _error_response(error, request)
         return _as_httpx_response(reply, request)
+
+
+def _to_provider(request: httpx.Request, send: Callable[[], httpx.Response]) -> httpx.Response:
+    def raising() -> httpx.Response:
+        if (response := send()).is_error:
+            response.read()
+            raise _Refused(response)
+        return response
+
+    try:
+        return _provider.call(raising) if _is_rollouts(request) else send()
+    except _Refused as refused:
+        return refused.response
+
+
+async def _to_provider_async(
+    request: httpx.Request, send: Callable[[], Awaitable[httpx.Response]]
+) -> httpx.Response:
+    async def raising() -> httpx.Response:
+        if (response := await send()).is_error:
+            await response.aread()
+            raise _Refused(response)
+        return response
+
+    try:
+        return await (_provider.call_async(raising) if _is_rollouts(request) else send())
+    except _Refused as refused:
+        return refused.response
+
+
+def _is_rollouts(request: httpx.Request) -> bool:
+    is_model_call = _routes.is_model_call(request.method, request.url.path)
+    return is_model_call and _provider.rollouts_capture() is not None
+
+
+class _Refused(Exception):
+    """An error reply, which httpx returns where other clients raise."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        super().__init__(f"Error code: {response.status_code} - {response.text}")
+        self.response = response
 
 
 class _NoRollout(openai.OpenAIError, UsageError):

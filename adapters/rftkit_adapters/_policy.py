@@ -16,8 +16,11 @@ from rftkit import Rollout, rollout_for_model_call
 from rftkit.errors import UsageError
 from rftkit_adapters import _clients, _routes
 
-# A seed would make a group's rollouts identical, and some proxies take their key in the body.
-_DROPPED = ("seed", "api_key")
+# A seed would make a group's rollouts identical, and the others would bias its logprobs.
+_THE_RUNS_OWN = (
+    *("seed", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
 _ASKED_FOR = "X-Rftkit-Asked-For"
 
 
@@ -82,13 +85,16 @@ def _redirect(options: FinalRequestOptions, rollout: Rollout, key: str) -> Final
     body = options.json_data if isinstance(options.json_data, Mapping) else {}
     body = {**body, **(options.extra_json or {})}
     headers = asking_for(body.get("model")) | headers  # A framework's adapter has set its own.
-    changes = {
+    changes: dict[str, Any] = {
         "url": rollout.base_url + route,
         "params": {},
         "headers": {**headers, **rollout.headers, "Authorization": f"Bearer {key}"},
         "json_data": _with_run_settings(body, rollout, _routes.LIMIT_FIELDS[route]),
         "extra_json": None,
     }
+    if rollout.answered_by != "policy":
+        # The runtime may be waiting out a rate limit, and has a deadline of its own.
+        changes["timeout"] = None
     return options.model_copy(update=changes)
 
 
@@ -96,15 +102,19 @@ def _with_run_settings(
     body: dict[str, Any], rollout: Rollout, limits: tuple[str, ...]
 ) -> dict[str, Any]:
     """The body with the run's model and sampling values. A smaller limit of the agent's stays."""
-    sampling = rollout.sampling
-    budgets = [sampling.pop("max_tokens", None), *(body.get(name) for name in limits)]
-    if given := [budget for budget in budgets if isinstance(budget, int)]:
-        sampling[limits[0]] = min(given)
     kept = {
         name: value
         for name, value in body.items()
-        if name not in _DROPPED + limits and not isinstance(value, openai.Omit | openai.NotGiven)
+        # Some proxies take their key in the body.
+        if name != "api_key" and not isinstance(value, openai.Omit | openai.NotGiven)
     }
+    sampling = rollout.sampling
+    if rollout.answered_by != "policy":  # A model that is only measured gets the agent's own.
+        return {**kept, "model": rollout.model}
+    kept = {name: value for name, value in kept.items() if name not in _THE_RUNS_OWN}
+    budgets = [sampling.pop("max_tokens", None), *(kept.pop(name, None) for name in limits)]
+    if given := [budget for budget in budgets if isinstance(budget, int)]:
+        sampling[limits[0]] = min(given)
     return {**kept, **sampling, "model": rollout.model}
 
 

@@ -18,7 +18,14 @@ with needs_extra("anthropic"):
     from anthropic._base_client import AsyncAPIClient, SyncAPIClient
     from anthropic._resource import AsyncAPIResource, SyncAPIResource
 
-    from rftkit_adapters import _capture, _clients, _messages_call, _messages_reply, _policy
+    from rftkit_adapters import (
+        _capture,
+        _clients,
+        _messages_call,
+        _messages_reply,
+        _policy,
+        _provider,
+    )
     from rftkit_adapters._request_reader import Json, Refusal
 
 __all__ = ["wrap_client"]
@@ -94,11 +101,9 @@ class _Routed(_capture.CapturesReplies):
 
         The relay has none of this client's credentials, signing or hooks, and no network.
         """
-        path = options.url.partition("?")[0]
-        generates = _SERVED.search(path) or _UNSUPPORTED.search(path)
-        rollout = options.method.lower() == "post" and generates and rollout_for_model_call()
-        if not rollout:
+        if not (rollout := rollout_for_model_call()):
             return None
+        path = options.url.partition("?")[0]
         limits = {"timeout": self.timeout, "max_retries": self.max_retries}
         if middleware := getattr(self, "middleware", None):  # It may change the prompt.
             limits["middleware"] = middleware
@@ -110,16 +115,28 @@ class _Routed(_capture.CapturesReplies):
 
 class _RoutedSync(_Routed):
     def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
+        as_usual = functools.partial(super().request, cast_to, options, **kwargs)  # type: ignore[misc]
+        if not _is_model_call(options):
+            return as_usual()
         if relay := self._relay_for(options):
             return relay(cast_to, **kwargs)
-        return super().request(cast_to, options, **kwargs)  # type: ignore[misc]
+        return _provider.call(as_usual)
 
 
 class _RoutedAsync(_Routed):
     async def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
+        as_usual = functools.partial(super().request, cast_to, options, **kwargs)  # type: ignore[misc]
+        if not _is_model_call(options):
+            return await as_usual()
         if relay := self._relay_for(options):
             return await relay(cast_to, **kwargs)
-        return await super().request(cast_to, options, **kwargs)  # type: ignore[misc]
+        return await _provider.call_async(as_usual)
+
+
+def _is_model_call(options: Any) -> bool:
+    path = options.url.partition("?")[0]
+    generates = _SERVED.search(path) or _UNSUPPORTED.search(path)
+    return options.method.lower() == "post" and bool(generates)
 
 
 @functools.cache

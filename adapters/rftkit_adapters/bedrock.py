@@ -1,6 +1,7 @@
 """The adapter for boto3's `bedrock-runtime` client, and anything built on one."""
 
 import base64
+import functools
 import inspect
 import json
 import re
@@ -24,6 +25,7 @@ with needs_extra("bedrock"):
         _converse,
         _messages_call,
         _messages_reply,
+        _provider,
         _streams,
     )
     from rftkit_adapters._request_reader import Json, Refusal
@@ -71,6 +73,13 @@ class _Routed:
     botocore calls `_make_request` once it has checked and serialised a request, and before it
     looks for credentials.
     """
+
+    def _make_api_call(self: Any, operation: str, params: Json) -> Any:
+        as_usual = functools.partial(super()._make_api_call, operation, params)  # type: ignore[misc]
+        # A body that is a file could not be read a second time.
+        if operation in (*_CONVERSE, *_INVOKE) and not hasattr(params.get("body"), "read"):
+            return _provider.call(as_usual)
+        return as_usual()
 
     def _make_request(self: Any, operation: Any, request: Json, context: Json) -> Any:
         rollout = _is_for_a_text_model(operation.name, request) and rollout_for_model_call()

@@ -1,7 +1,7 @@
 """The adapter for LangChain and LangGraph, with any chat model."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from rftkit import capture_for_model_call, current_rollout, rollout_for_model_call
@@ -14,7 +14,7 @@ with needs_extra("langchain"):
     from langchain_core.runnables.config import merge_configs
     from langchain_openai import ChatOpenAI
 
-    from rftkit_adapters import _clients, _fields, _policy
+    from rftkit_adapters import _clients, _fields, _policy, _provider
     from rftkit_adapters._httpx import (
         create_async_http_client,
         create_http_client,
@@ -32,6 +32,7 @@ _COPIED_SETTINGS = (
 _REQUEST_SETTINGS = (
     *("extra_body", "reasoning_effort", "reasoning", "thinking"),
     *("logprobs", "top_logprobs", "logit_bias", "n", "truncation", "context_management"),
+    *("seed", "top_k", "presence_penalty", "frequency_penalty", "verbosity"),
 )
 
 
@@ -88,6 +89,22 @@ def _request_fields(model: BaseChatModel) -> dict[str, Any]:
     return _fields.request_fields(sent)
 
 
+class _ProviderCall(RunnableBinding[Any, Any]):
+    """The production model, with each way of calling it sent through `_provider`."""
+
+    def invoke(self, *args: Any, **kwargs: Any) -> Any:
+        return _provider.call(partial(super().invoke, *args, **kwargs))
+
+    async def ainvoke(self, *args: Any, **kwargs: Any) -> Any:
+        return await _provider.call_async(partial(super().ainvoke, *args, **kwargs))
+
+    def stream(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        return _provider.stream(partial(super().stream, *args, **kwargs))
+
+    def astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return _provider.stream_async(partial(super().astream, *args, **kwargs))
+
+
 class _RoutedModel(BaseChatModel):
     """Routes each public method to production or the policy, so each keeps its cache and limits."""
 
@@ -107,7 +124,7 @@ class _RoutedModel(BaseChatModel):
         """`production`, with capture's callback added to those of each call if capture is on."""
         if not (config := self._capture_config()):
             return production
-        return RunnableBinding(bound=production, config_factories=[lambda _: config])
+        return _ProviderCall(bound=production, config_factories=[lambda _: config])
 
     def _capture_config(self) -> RunnableConfig:
         capture = capture_for_model_call()
@@ -130,12 +147,14 @@ class _RoutedModel(BaseChatModel):
     def generate(
         self, messages: Any, stop: Any = None, callbacks: Any = None, **kwargs: Any
     ) -> Any:
-        return self._route().generate(messages, stop, self._callbacks(callbacks), **kwargs)
+        arguments = messages, stop, self._callbacks(callbacks)
+        return _provider.call(partial(self._route().generate, *arguments, **kwargs))
 
     async def agenerate(
         self, messages: Any, stop: Any = None, callbacks: Any = None, **kwargs: Any
     ) -> Any:
-        return await self._route().agenerate(messages, stop, self._callbacks(callbacks), **kwargs)
+        arguments = messages, stop, self._callbacks(callbacks)
+        return await _provider.call_async(partial(self._route().agenerate, *arguments, **kwargs))
 
     def invoke(self, *args: Any, **kwargs: Any) -> Any:
         return self._route().invoke(*args, **kwargs)

@@ -12,7 +12,7 @@ from rftkit_adapters._extras import needs_extra
 with needs_extra("litellm"):
     import litellm
 
-    from rftkit_adapters import _clients, _fields, _policy, _streams
+    from rftkit_adapters import _clients, _fields, _policy, _provider, _streams
 
 __all__ = ["wrap_completion"]
 
@@ -42,14 +42,15 @@ def wrap_completion(completion: F) -> F:
         if rollout := rollout_for_model_call():
             request = _request(rollout, completion, given)
             return await litellm.acompletion(**request, client=_policy.async_relay())
-        return _captured(completion, given, await completion(*args, **kwargs))
+        result = await _provider.call_async(lambda: completion(*args, **kwargs))
+        return _captured(completion, given, result)
 
     def routed(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
         if rollout := rollout_for_model_call():
             request = _request(rollout, completion, given)
             return litellm.completion(**request, client=_policy.relay())
-        return _captured(completion, given, completion(*args, **kwargs))
+        return _captured(completion, given, _provider.call(lambda: completion(*args, **kwargs)))
 
     wrapper = routed_async if inspect.iscoroutinefunction(completion) else routed
     return cast(F, functools.wraps(completion)(wrapper))

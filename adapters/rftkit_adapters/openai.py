@@ -10,7 +10,7 @@ from rftkit_adapters._extras import needs_extra
 with needs_extra("openai"):
     import openai
 
-    from rftkit_adapters import _capture, _policy, _routes
+    from rftkit_adapters import _capture, _policy, _provider, _routes
 
 __all__ = ["wrap_client"]
 
@@ -75,18 +75,20 @@ class _Routed(_capture.CapturesReplies):
 
 class _RoutedSync(_Routed):
     def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
-        if _routes.is_model_call(options.method, options.url) and (
-            rollout := rollout_for_model_call()
-        ):
+        as_usual = functools.partial(super().request, cast_to, options, **kwargs)  # type: ignore[misc]
+        if not _routes.is_model_call(options.method, options.url):
+            return as_usual()
+        if rollout := rollout_for_model_call():
             return _policy.send(rollout, cast_to, self._with_client_limits(options), **kwargs)
-        return super().request(cast_to, options, **kwargs)  # type: ignore[misc]
+        return _provider.call(as_usual)
 
 
 class _RoutedAsync(_Routed):
     async def request(self, cast_to: Any, options: Any, **kwargs: Any) -> Any:
-        if _routes.is_model_call(options.method, options.url) and (
-            rollout := rollout_for_model_call()
-        ):
+        as_usual = functools.partial(super().request, cast_to, options, **kwargs)  # type: ignore[misc]
+        if not _routes.is_model_call(options.method, options.url):
+            return await as_usual()
+        if rollout := rollout_for_model_call():
             options = self._with_client_limits(options)
             return await _policy.send_async(rollout, cast_to, options, **kwargs)
-        return await super().request(cast_to, options, **kwargs)  # type: ignore[misc]
+        return await _provider.call_async(as_usual)

@@ -12,7 +12,7 @@ with needs_extra("strands"):
     from strands.models import BedrockModel, Model
     from strands.models.openai import OpenAIModel
 
-    from rftkit_adapters import _fields, _policy, _strands_capture
+    from rftkit_adapters import _fields, _policy, _provider, _strands_capture
 
 __all__ = ["wrap_model"]
 
@@ -66,7 +66,7 @@ class _RoutedModel(Model):
         rollout = rollout_for_model_call()
         if rollout is not None:
             _refuse_shared_agent(kwargs.get("invocation_state"), rollout)
-        stream = self._route(rollout).stream(*args, **kwargs)
+        stream = _provider.stream_async(lambda: self._route(rollout).stream(*args, **kwargs))
         # A model that keeps the history at its provider is sent only a part of it.
         if (capture := capture_for_model_call()) and not self._production.stateful:
             return _strands_capture.captured_stream(
@@ -78,7 +78,8 @@ class _RoutedModel(Model):
         def request(output_model: Any, prompt: Any, system_prompt: Any = None, **_: Any) -> Any:
             return self._chat_request(prompt, None, system_prompt)
 
-        stream = self._route(rollout_for_model_call()).structured_output(*args, **kwargs)
+        model = self._route(rollout_for_model_call())
+        stream = _provider.stream_async(lambda: model.structured_output(*args, **kwargs))
         if capture := capture_for_model_call():
             return _strands_capture.captured_output(
                 capture, stream, lambda: request(*args, **kwargs)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from rftkit.sdk.aws_lambda import lambda_handler
 from rftkit.sdk.capture.feedback import record_feedback
 from rftkit.sdk.capture.record import Capture
-from rftkit.sdk.captured_call import capture_for_model_call, capture_id
+from rftkit.sdk.captured_call import capture_id
 from rftkit.sdk.context import (
     carry_rollout,
     clear_rollout_context,
@@ -15,7 +15,6 @@ from rftkit.sdk.context import (
     get_inference_headers,
     get_inference_params,
     get_rollout_context,
-    rollout_for_model_call,
     set_rollout_context,
     untrained,
 )
@@ -23,6 +22,7 @@ from rftkit.sdk.feedback import RolloutFeedbackClient
 from rftkit.sdk.handler import rft_handler
 from rftkit.sdk.payload import make_inference_headers
 from rftkit.sdk.rollout import Rollout
+from rftkit.sdk.routing.answerer import capture_for_model_call, rollout_for_model_call
 from rftkit.sdk.service_errors import FeedbackError
 
 sagemaker_rft_handler = rft_handler

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
-Split = Literal["train", "validation", "teacher"]
+Split = Literal["train", "validation", "test", "teacher"]
 
 
 class Status(str, Enum):
@@ -90,8 +90,8 @@ class Policy:
 class Slot:
     """The place in a group that a rollout is an attempt to fill.
 
-    In training, `group` counts the tasks drawn since the run began. In validation, and for a
-    teacher, it is the task's position. `step` is the step that the rollout was collected for.
+    In training, `group` counts the tasks drawn since the run began. In the other splits it is
+    the task's position. `step` is the step that the rollout was collected for.
     """
 
     task_id: str
@@ -132,7 +132,9 @@ class Rollout:
     """One attempt at a task. `slot` is None when no trainer dispatched it.
 
     `rewards` and `metrics` are the agent's own and `score` is a judge's. Only `status` says whether
-    the rewards count: a failed rollout keeps the ones that its agent reported.
+    the rewards count: a failed rollout keeps the ones that its agent reported. `answered_by` names
+    the model that stood in for the policy, if one did, and `waited` is the seconds that its rate
+    limit took.
     """
 
     id: str
@@ -147,6 +149,8 @@ class Rollout:
     score: float | None = None
     score_details: Json | None = None
     metrics: dict[str, float] | None = None
+    answered_by: str | None = None
+    waited: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +159,14 @@ class Trajectory:
 
     rollout: Rollout
     turns: list[Turn]
+
+    @property
+    def answered_by(self) -> str:
+        """The outside model's name, or "policy"."""
+        slot = self.rollout.slot
+        if self.rollout.answered_by is None and slot and slot.split == "teacher" and self.turns:
+            return str(self.turns[0].request["model"])  # Store format 2 had it nowhere else.
+        return self.rollout.answered_by or "policy"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ import pytest
 
 from rftkit import rft_handler
 from rftkit.errors import RunError, UsageError
-from rftkit.evaluation.baseline_model import BaselineModel
 from rftkit.evaluation.comparison import evaluate
+from rftkit.rollouts.outside import outside_model
 from tests.support.agents import TOOLS, graded
 from tests.support.fake_llm import COMPLETION_TOKENS, Error, FakeLLM
 from tests.support.fake_vllm import FakeVllm, Reply, call
@@ -14,7 +14,7 @@ from tests.support.training import ask, client, config_for
 
 async def against(folder, backend, handler, url, key=None):
     config = config_for(folder, validation="xyz", agent={"retries": 0})
-    baseline = BaselineModel("openai/big", url, key)
+    baseline = outside_model("openai/big", url, key)
     return await evaluate(
         config, None, baseline=baseline, agent=handler, backends=lambda *_: backend
     )
@@ -36,7 +36,7 @@ async def test_a_yardstick_is_measured_beside_the_base(tmp_path, backend, vllm, 
         ("yardstick", COMPLETION_TOKENS),
     ]
     assert (len(vllm.requests), llm.keys, backend.batches) == (3, ["secret"] * 3, [])
-    assert set(llm.requests[0]) == {"model", "messages", "temperature", "max_tokens"}
+    assert set(llm.requests[0]) == {"model", "messages"}
 
 
 async def test_its_tool_calls_reach_the_agent(tmp_path, backend):
@@ -59,4 +59,4 @@ async def test_a_refused_key_is_an_error_and_not_a_score(tmp_path, backend):
 
 def test_a_name_without_a_provider_is_explained():
     with pytest.raises(UsageError, match="--model openai/mine"):
-        BaselineModel("mine", None, None)
+        outside_model("mine", None, None)

@@ -3,8 +3,8 @@
 import anthropic
 import pytest
 
-from rftkit.evaluation.baseline_model import BaselineModel
 from rftkit.records import Cause
+from rftkit.rollouts.outside import outside_model
 from tests.support.fake_vllm import Error, decode
 from tests.support.runtime import HELLO, SCHEMA
 
@@ -104,7 +104,7 @@ async def test_a_prompt_past_the_window_is_counted(h, live, claude, has_tokenize
 
 
 async def test_a_baseline_counts_for_itself(h, live, claude):
-    h.runtime.set_baseline(BaselineModel("openai/prod", h.vllm.url, None))
+    live.outside = outside_model("openai/prod", h.vllm.url)
 
     counted = await claude.messages.count_tokens(model="m", messages=HELLO)
 

@@ -102,7 +102,7 @@ def test_a_second_writer_is_refused(store):
 def test_a_newer_format_is_refused(store, opening):
     store.close()
     with closing(sqlite3.connect(store.run_dir / "store.db")) as db:
-        db.execute("PRAGMA user_version = 3")
+        db.execute("PRAGMA user_version = 4")
     with pytest.raises(UsageError, match="newer rftkit"):
         opening(store.run_dir)
 

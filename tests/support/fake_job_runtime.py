@@ -22,6 +22,7 @@ class Call:
     headers: dict
     body: dict
     port: int
+    raw: bytes
     reply_id: str | None = None
 
     @property
@@ -46,6 +47,7 @@ class Service(ThreadingHTTPServer):
         self.fault = lambda call: None
         self.answer = lambda call: {"content": "hello"}
         self.raw_reply = None
+        self.headers = {}
         self._lock = threading.Lock()
         self._tokens = set()
 
@@ -106,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        call = Call(self.path, headers, json.loads(raw), self.client_address[1])
+        call = Call(self.path, headers, json.loads(raw), self.client_address[1], raw)
         self.server.calls.append(call)
         fault = self.server.fault(call)
         is_feedback = "TrajectoryId" in call.body
@@ -159,7 +161,8 @@ class _Handler(BaseHTTPRequestHandler):
         data = body if isinstance(body, str | bytes) else json.dumps(body)
         data = data.encode() if isinstance(data, str) else data
         self.send_response(status)
-        for name, value in {"Content-Type": "application/json", **(headers or {})}.items():
+        headers = {"Content-Type": "application/json", **self.server.headers, **(headers or {})}
+        for name, value in headers.items():
             self.send_header(name, value)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()

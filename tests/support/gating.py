@@ -4,8 +4,8 @@ import json
 
 from rftkit import environment_failed, rft_handler
 from rftkit.backends import Checkpoints
-from rftkit.evaluation.baseline_model import BaselineModel
 from rftkit.evaluation.gate import gate
+from rftkit.rollouts.outside import outside_model
 from tests.support.fake_llm import FakeLLM
 from tests.support.fake_vllm import FakeVllm
 from tests.support.training import ScriptedBackend, ask, config_for, run_with, varied
@@ -44,6 +44,6 @@ async def gated(folder, tuned, production, margin=0.2, agent=worth_its_answer, j
 
     with FakeVllm(answering(tuned)) as vllm, FakeLLM() as llm:
         llm.always = answering(production)
-        baseline = BaselineModel(llm.model, llm.url, None)
+        baseline = outside_model(llm.model, llm.url, None)
         options = {"agent": agent, "backends": lambda *_: ScriptedBackend(vllm), **more}
         return await gate(config, folder / "run", "best", baseline, margin, **options)

@@ -63,9 +63,9 @@ def eval(
     loaded = load_config(config, [*(overrides or ()), *flags])
     folder, baseline = run_folder(loaded, run_dir), None
     if model:
-        from rftkit.evaluation.baseline_model import BaselineModel
+        from rftkit.rollouts.outside import outside_model
 
-        baseline = BaselineModel(model, api_base, api_key_env)
+        baseline = outside_model(model, api_base, api_key_env)
     if baseline and margin is not None:
         from rftkit.evaluation.gate import gate
 

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 
 from rftkit.records import Json, Sampling, Task
-from rftkit.sdk.payload import DEFAULT_REGION
+from rftkit.sdk.payload import DEFAULT_REGION, PRODUCTION
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +13,7 @@ class Assignment:
     """One rollout for a dispatcher to run. `wire_id` holds its secret, so never log it.
 
     If it has an `isolation_key`, it should share a worker only with rollouts of the same key.
+    `answered_by` names the model that stands in for the policy, if one does.
     """
 
     rollout_id: str
@@ -24,6 +25,12 @@ class Assignment:
     endpoint: str
     timeout: float
     isolation_key: str | None = None
+    answered_by: str | None = None
+
+    @property
+    def is_productions(self) -> bool:
+        """Whether the agent's own provider answers its model calls."""
+        return self.answered_by == PRODUCTION
 
     @property
     def url(self) -> str:
@@ -34,7 +41,7 @@ class Assignment:
         """The agent's input: a superset of what SageMaker's service, SDK and samples use."""
         temperature, top_p = self.sampling.temperature, self.sampling.top_p
         limit = self.sampling.max_tokens
-        return {
+        payload: Json = {
             "prompt": _prompt(self.task.row),
             "instance": copy.deepcopy(self.task.row),
             "metadata": {
@@ -50,6 +57,11 @@ class Assignment:
             "model_name": self.model_name,
             "model_endpoint": self.endpoint,
         }
+        if self.answered_by:
+            # The run's sampling values are the policy's. Another model gets the agent's own.
+            payload |= {"inferenceParams": {}, "inference_params": {}}
+            payload["metadata"]["answered_by"] = self.answered_by
+        return payload
 
 
 def _prompt(row: Json) -> str:

@@ -113,6 +113,8 @@ def contract_for(settings: AgentSettings) -> Contract:
 
 
 def _model(assignment: Assignment) -> Json:
+    if assignment.is_productions:  # Told of no model, the agent uses its own.
+        return {}
     return {
         "base_url": f"{assignment.url}/v1",
         "model_id": assignment.model_name,

@@ -21,7 +21,7 @@ from rftkit.rollouts.services import Agent
 from rftkit.store.run_status import warm_started
 
 if TYPE_CHECKING:
-    from rftkit.evaluation.baseline_model import BaselineModel
+    from rftkit.rollouts.outside import OutsideModel
 
 
 async def evaluate(
@@ -29,7 +29,7 @@ async def evaluate(
     run_dir: Path | None,
     step: str = "best",
     *,
-    baseline: "BaselineModel | None" = None,
+    baseline: "OutsideModel | None" = None,
     limit: int | None = None,
     agent: Agent | None = None,
     backends: Callable[[Config, Path], Backend] = backend_for,

@@ -13,7 +13,6 @@ import numpy as np
 from rftkit.backends import Backend
 from rftkit.config.schema import Config
 from rftkit.errors import RunError, UsageError
-from rftkit.evaluation.baseline_model import BaselineModel
 from rftkit.evaluation.gate_reports import GateReport, Side, Slice, TaskResult, save_report
 from rftkit.evaluation.noninferiority import decide
 from rftkit.evaluation.sampler import Sampled, prepared
@@ -25,6 +24,7 @@ from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.backend_setup import backend_for
 from rftkit.rollouts.failures import count_failures, explained
+from rftkit.rollouts.outside import OutsideModel
 from rftkit.rollouts.services import Agent
 
 # The tasks that are lost may be just those that a model cannot finish.
@@ -41,7 +41,7 @@ async def gate(
     config: Config,
     run_dir: Path,
     step: str,
-    production: BaselineModel,
+    production: OutsideModel,
     margin: float,
     *,
     by: Sequence[str] = (),

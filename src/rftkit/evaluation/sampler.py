@@ -28,7 +28,7 @@ from rftkit.store import Store
 from rftkit.tasks.replay import is_replay
 
 if TYPE_CHECKING:
-    from rftkit.evaluation.baseline_model import BaselineModel
+    from rftkit.rollouts.outside import OutsideModel
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Sampler:
         return judge_for(config, {task.id: task for task in self.tasks}.__getitem__)
 
     async def run(
-        self, config: Config, name: str, source: str, baseline: "BaselineModel | None"
+        self, config: Config, name: str, source: str, baseline: "OutsideModel | None"
     ) -> list[Sampled]:
         """Loads a model and samples it, into a store of its own so that seeds are the same."""
         self.progress.say(f"Loading {source}.")
@@ -159,10 +159,16 @@ class Sampler:
                 )
                 models = [await first_of(work, backend.watch())]
                 if baseline:
-                    services.runtime.set_baseline(baseline)
-                    model = baseline.model
+                    model = baseline.name
                     work = self._sample(
-                        config, store, services, "yardstick", model, BASELINE_STEP, Policy(model, 0)
+                        config,
+                        store,
+                        services,
+                        "yardstick",
+                        model,
+                        BASELINE_STEP,
+                        Policy(model, 0),
+                        baseline,
                     )
                     models.append(await work)
         return models
@@ -173,7 +179,7 @@ class Sampler:
         name: str,
         run_dir: Path,
         model: CheckpointSnapshot,
-        baseline: "BaselineModel | None" = None,
+        baseline: "OutsideModel | None" = None,
     ) -> list[Sampled]:
         shape = {"lora_rank": model.rank, "lora_alpha": model.alpha}
         tuned = with_train(config, init_adapter=str(model.adapter), **shape)
@@ -189,10 +195,11 @@ class Sampler:
         source: str,
         step: int,
         policy: Policy,
+        outside: "OutsideModel | None" = None,
     ) -> Sampled:
         self.progress.phase(name, len(self.tasks) * config.eval.samples)
         tick = self.progress.rollout_done
-        validator = Validator(config, self.tasks, services.executor, store, None, tick)
+        validator = Validator(config, self.tasks, services.executor, store, None, tick, outside)
         samples, failures = await validator.sample(step, policy)
         if not samples:
             raise RunError(explained(f"No rollout of {source} finished.", failures))

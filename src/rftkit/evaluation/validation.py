@@ -15,6 +15,7 @@ from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.executor import Executor, Filled
 from rftkit.rollouts.failures import count_failures, explained
+from rftkit.rollouts.outside import OutsideModel
 from rftkit.rollouts.reuse import reusable
 from rftkit.store import Store
 
@@ -33,6 +34,7 @@ class Validator:
     store: Store
     judge: Judge | None
     on_rollout: Callable[[], None]
+    outside: OutsideModel | None = None
 
     async def validate(self, step: int, policy: Policy) -> tuple[Eval, list[FailedRollout]]:
         """Measures `policy`. Returns the result, and every attempt that failed."""
@@ -73,7 +75,7 @@ class Validator:
             filled = Filled.resumed(earlier, task, self.executor.rules)
         else:
             sampling = self.config.eval_sampling
-            filled = await self.executor.fill(task, sampling, lambda: (slot, policy))
+            filled = await self.executor.fill(task, sampling, lambda: (slot, policy), self.outside)
         self.on_rollout()
         return filled
 

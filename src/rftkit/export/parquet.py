@@ -32,6 +32,7 @@ _SCHEMA = pa.schema(
         *((name, pa.int64()) for name in ("step", "group", "index")),
         ("status", pa.string()),
         ("trained", pa.bool_()),
+        ("answered_by", pa.string()),
         ("rewards", pa.list_(pa.float64())),
         ("metrics", pa.string()),
         ("score", pa.float64()),

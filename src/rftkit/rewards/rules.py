@@ -10,6 +10,7 @@ from typing import Literal
 
 from rftkit.records import Blame, Cause, FailedRollout, Failure, Json, Task, Trajectory
 from rftkit.sdk.outages import reads_as_outage
+from rftkit.sdk.payload import PRODUCTION
 
 # ART squares rewards to scale advantages.
 LARGEST_REWARD = 1e30
@@ -51,13 +52,14 @@ class RewardRules:
         rewards = rollout.rewards or []
         if rollout.failure:
             return rollout.failure
-        if not turns:
+        # Production may be an agent that records none of its calls.
+        if not turns and rollout.answered_by != PRODUCTION:
             return Failure(Cause.NO_MODEL_CALL, "The agent finished without calling the policy.")
         if not rewards and self.judge_weight is None:
             return Failure(Cause.NO_REWARD, "The agent finished without reporting a reward.")
         if sum(map(abs, rewards)) > LARGEST_REWARD:
             return Failure(Cause.INVALID_REWARD, f"A reward is larger than {LARGEST_REWARD:g}.")
-        if self.per_turn and len(rewards) not in (0, 1, turns):
+        if self.per_turn and turns and len(rewards) not in (0, 1, turns):
             return Failure(
                 Cause.INVALID_REWARD,
                 f"The agent gave {len(rewards)} rewards for {turns} turns. With "

@@ -39,9 +39,14 @@ def describe_eval(evaluation: Eval, with_metrics: bool = True) -> str:
 
 
 def describe_teacher(record: Json) -> str:
-    return (
+    passed = (
         f"{record['model']} passed {record['passed']:,} of {record['tasks']:,} tasks "
-        f"({record['passed'] / record['tasks']:.1%}), with {record['prompt_tokens']:,} prompt and "
+        f"({record['passed'] / record['tasks']:.1%})"
+    )
+    if record["prompt_tokens"] is None:
+        return f"{passed}, and did not report its tokens"
+    return (
+        f"{passed}, with {record['prompt_tokens']:,} prompt and "
         f"{record['completion_tokens']:,} completion tokens"
     )
 

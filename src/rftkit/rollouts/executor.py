@@ -2,9 +2,10 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
 from rftkit.dispatch import Accepted, AgentSettings, Assignment, Dispatcher, Grader, Replied
@@ -23,6 +24,8 @@ from rftkit.records import (
 from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts.quarantine import Quarantine
 from rftkit.runtime import LiveRollout, Runtime
+from rftkit.runtime.outside_model import OutsideModel
+from rftkit.sdk.payload import PRODUCTION
 from rftkit.store import Store
 from rftkit.tasks.replay import is_replay
 
@@ -70,21 +73,27 @@ class Executor:
         """How many open rollouts sample from each policy step."""
 
     async def fill(
-        self, task: Task, sampling: Sampling, place: Callable[[], tuple[Slot, Policy]]
+        self,
+        task: Task,
+        sampling: Sampling,
+        place: Callable[[], tuple[Slot, Policy]],
+        outside: OutsideModel | None = None,
     ) -> Filled:
         """Runs a rollout of `task`, and retries it for as long as the failure is not the model's.
 
         `place` is asked as each attempt starts, so that one which waited gets the newest weights.
+        An `outside` model answers in the policy's place.
         """
         failures: list[FailedRollout] = []
         quarantine, retries, trajectory = self._quarantine, self._settings.retries, None
         cell = quarantine.first_cell(task.id)
         while True:
-            async with quarantine.entering(cell), self._semaphore:
+            room = outside.place() if outside else nullcontext()
+            async with room, quarantine.entering(cell), self._semaphore:
                 if trajectory and cell and quarantine.is_hopeless(task.id):
                     return Filled(trajectory, failures)
                 slot, policy = place()
-                trajectory = await self._attempt(task, sampling, slot, policy, cell)
+                trajectory = await self._attempt(task, sampling, slot, policy, cell, outside)
                 failure = self.rules.failed(trajectory, task)
                 if failure and failure.cause is Cause.WORKER_DIED:
                     retries += bool(retries and not cell)  # another task's fault, as likely as not
@@ -103,12 +112,18 @@ class Executor:
                 await asyncio.sleep(random.uniform(0.25, 0.5) * min(2 ** len(failures), 60))
 
     async def _attempt(
-        self, task: Task, sampling: Sampling, slot: Slot, policy: Policy, cell: str | None
+        self,
+        task: Task,
+        sampling: Sampling,
+        slot: Slot,
+        policy: Policy,
+        cell: str | None,
+        outside: OutsideModel | None,
     ) -> Trajectory:
         self.attempts += 1
         self.leases[policy.step] += 1
         try:
-            live = await self._runtime.open_rollout(slot, policy, sampling)
+            live = await self._runtime.open_rollout(slot, policy, sampling, outside)
             assignment = Assignment(
                 rollout_id=live.id,
                 wire_id=live.wire_id,
@@ -119,6 +134,7 @@ class Executor:
                 endpoint=self._runtime.url,
                 timeout=self._settings.timeout,
                 isolation_key=cell,
+                answered_by=live.record.answered_by,
             )
             await self._supervise(live, assignment)
         finally:
@@ -146,17 +162,19 @@ class Executor:
 
     async def _within_deadlines(self, live: LiveRollout, agent: asyncio.Task[_Ending]) -> _Ending:
         timeout = self._settings.timeout
+        deadline = time.monotonic() + timeout
         first_call = min(self._settings.first_call_timeout, timeout)
         await asyncio.wait([agent], timeout=first_call)
-        if not agent.done():
-            if not live.called and live.status is Status.PENDING:
-                return Failure(
-                    Cause.NO_MODEL_CALL,
-                    f"No model call reached {self._runtime.url} in {first_call:g} seconds. If "
-                    "something slow comes first, such as a simulated user, raise "
-                    "agent.first_call_timeout.",
-                )
-            await asyncio.wait([agent], timeout=timeout - first_call)
+        if not (agent.done() or _may_have_called(live)) and live.status is Status.PENDING:
+            return Failure(
+                Cause.NO_MODEL_CALL,
+                f"No model call reached {self._runtime.url} in {first_call:g} seconds. If "
+                "something slow comes first, such as a simulated user, raise "
+                "agent.first_call_timeout.",
+            )
+        # The clock stands still while a call waits for a rate limit.
+        while not agent.done() and (left := deadline + live.waited - time.monotonic()) > 0:
+            await asyncio.wait([agent], timeout=left)
         if not agent.done():
             return Failure(Cause.TIMEOUT, f"Still running after {timeout:g} seconds.")
         return agent.result()
@@ -171,14 +189,20 @@ class Executor:
             more_to_come = isinstance(outcome, Accepted) or (unreported and not self._grader)
             if isinstance(outcome, Accepted):
                 await live.completed()
-            if more_to_come and live.called and not reply.rewards:
+            if more_to_come and _may_have_called(live) and not reply.rewards:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(live.closed(), REWARD_GRACE)
             is_scored = reply.rewards or live.record.rewards or live.record.failure
-            if self._grader and live.turns and not (is_scored or is_replay(assignment.task)):
+            has_answered = live.turns or assignment.is_productions
+            if self._grader and has_answered and not (is_scored or is_replay(assignment.task)):
                 # Inside the block, while a command's folder still exists.
                 return _keeping_metrics(live, await self._grader.grade(assignment, reply))
             return reply
+
+
+def _may_have_called(live: LiveRollout) -> bool:
+    """Production's calls go to the agent's own provider, and are heard of only at the end."""
+    return live.called or live.record.answered_by == PRODUCTION
 
 
 def _keeping_metrics(live: LiveRollout, graded: _Ending) -> _Ending:

@@ -27,7 +27,7 @@ def assistant_message(sample: Sample, parse_calls: bool, one_call: bool = False)
 
 def completion(id_: str, sample: Sample, message: Json, started: float) -> Json:
     """The reply as a chat completion, without token data."""
-    called = "tool_calls" in message and sample.finish_reason != "length"
+    called = "tool_calls" in message and sample.finish_reason == "stop"
     finish_reason = "tool_calls" if called else sample.finish_reason
     choice = {"index": 0, "message": message, "finish_reason": finish_reason}
     if isinstance(sample.stop_reason, str):

@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Protocol
 
 from rftkit.chat.formats import ChatFormat
 from rftkit.errors import RunError
@@ -21,6 +20,8 @@ from rftkit.runtime.live_rollout import Call, LiveRollout
 from rftkit.runtime.metrics import Metrics
 from rftkit.runtime.model_server import ModelServer
 from rftkit.runtime.options import RequestOptions, Warn
+from rftkit.runtime.outside_model import OutsideModel
+from rftkit.runtime.production_calls import ProductionCalls, record_calls
 from rftkit.runtime.samples import Sample
 from rftkit.runtime.token_count import count_tokens
 from rftkit.runtime.upstream import Upstream
@@ -35,18 +36,17 @@ NEUTRAL_SAMPLING = {
     "frequency_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
+# The run sets these for the policy. An outside model gets the agent's own.
+_AGENTS_SETTINGS = (
+    *("temperature", "top_p", "seed", *NEUTRAL_SAMPLING),
+    *("max_tokens", "max_completion_tokens", "verbosity"),
+)
 # For a reply that is not wanted. Some providers refuse a smaller budget.
 _BRIEF = {"max_tokens": 16}
 
 
-class Baseline(Protocol):
-    """A model that is measured and never trained, so that its samples need no token data."""
-
-    async def sample(self, request: Json) -> Sample: ...
-
-
 class Gateway:
-    """Answers model calls from the policy, or from a `baseline` in its place."""
+    """Answers model calls from the policy, or from a rollout's outside model in its place."""
 
     def __init__(
         self, recorder: Recorder, metrics: Metrics, options: RequestOptions, warn: Warn
@@ -55,7 +55,6 @@ class Gateway:
         self._options, self._warn = options, warn
         self.server: ModelServer | None = None
         self._upstreams = contextlib.AsyncExitStack()
-        self.baseline: Baseline | None = None
 
     def set_upstream(
         self,
@@ -82,7 +81,11 @@ class Gateway:
             # Where the policy has no name, the body's may be the one to sample from.
             if asked_for and live.policy.model:
                 fields["model"] = asked_for
-            request = self._options.parse(api, fields, self._warn)
+            # What the run ignores, it ignores for the policy's sake.
+            options = RequestOptions() if live.outside else self._options
+            request = options.parse(api, fields, self._warn)
+            if live.outside:
+                request.settings = _agents_settings(fields, request)
             continue_from_turn(request, live, self._recorder)
         except ApiError as error:
             live.last_call_failure = Failure(Cause.BAD_REQUEST, error.message)
@@ -131,15 +134,19 @@ class Gateway:
         live.last_call_failure = _out_of_tokens(turn) if sample.finish_reason == "length" else None
         self._metrics.count_turn(sample.prompt_tokens, len(turn.token_ids), turn.ended_at - started)
 
+    async def record_production_calls(self, live: LiveRollout, said: ProductionCalls) -> None:
+        if problem := await record_calls(live, said, self._recorder):
+            self._warn(f"The calls of a `production` rollout were not recorded, as {problem}.")
+
     async def count_tokens(self, live: LiveRollout, request: ChatRequest) -> int:
         """The length of a call's prompt. Counting is no turn, so nothing is recorded."""
         try:
-            server, settings = await self._server_and_settings(live, request)
-            if self.baseline:
+            if live.outside:
                 # A budget for thinking would not fit so brief a reply.
-                request = replace(request, effort=Effort())
-                sample, _ = await _sample_baseline(self.baseline, request, settings | _BRIEF)
+                brief = replace(request, effort=Effort(), settings=_BRIEF)
+                sample, _ = await _sample_outside(live.outside, live, brief)
                 return sample.prompt_tokens
+            server, settings = await self._server_and_settings(live, request)
             return await count_tokens(server, request, settings)
         except UpstreamFailure as error:
             live.last_call_failure = _failure_of(error, live)
@@ -164,9 +171,9 @@ class Gateway:
     async def _sample(
         self, live: LiveRollout, call: Call, request: ChatRequest
     ) -> tuple[Sample, Json]:
+        if live.outside:
+            return await _sample_outside(live.outside, live, request)
         server, settings = await self._server_and_settings(live, request)
-        if self.baseline:
-            return await _sample_baseline(self.baseline, request, settings)
         key = live.sample_key and f"{live.sample_key}/{call.number}"
         return await server.answer(request, settings, key)
 
@@ -185,15 +192,32 @@ class Gateway:
         }
 
 
-async def _sample_baseline(
-    model: Baseline, request: ChatRequest, settings: Json
+def _agents_settings(fields: Json, request: ChatRequest) -> Json:
+    settings = {name: fields[name] for name in _AGENTS_SETTINGS if fields.get(name) is not None}
+    if fields.get("max_output_tokens"):
+        settings["max_tokens"] = request.max_tokens
+    if isinstance(text := fields.get("text"), dict) and text.get("verbosity"):
+        settings["verbosity"] = text["verbosity"]
+    # Anthropic's level of effort, which may stand beside `thinking` or without it.
+    if request.effort.level and "reasoning_effort" not in request.effort.fields:
+        settings["reasoning_effort"] = request.effort.level
+    return settings
+
+
+async def _sample_outside(
+    model: OutsideModel, live: LiveRollout, request: ChatRequest
 ) -> tuple[Sample, Json]:
-    """A provider's model is asked as the agent asked, since the run's options are the policy's."""
-    messages = tools.without_broken_calls(request.messages)
-    body = {**settings, "messages": messages, **request.options, **request.effort.fields}
+    """It is asked as the agent asked, since the run's settings and options are the policy's."""
+    body = {
+        "model": live.policy.model,
+        "messages": tools.without_broken_calls(request.messages),
+        **request.settings,
+        **request.options,
+        **request.effort.fields,
+    }
     if request.template_kwargs:
         body["extra_body"] = {"chat_template_kwargs": request.template_kwargs}
-    sample = await model.sample(body)
+    sample = await model.sample(body, live.note_pause)
     return sample, assistant_message(sample, parse_calls=False)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from rftkit.records import Failure, Json, Policy, Rollout, Sampling, Status
 from rftkit.runtime.causes import host_knows_better, recorded_failure
 from rftkit.runtime.errors import ApiError, RolloutClosed
+from rftkit.runtime.outside_model import OutsideModel
 from rftkit.runtime.reports import CompleteRollout, Report, UpdateReward
 from rftkit.store.rollouts import UNSETTLED, Recorder, Saved
 
@@ -52,6 +53,13 @@ class LiveRollout:
         self.record = saved.rollout
         self.status = saved.rollout.status
         self.sample_key: str | None = None
+        self.outside: OutsideModel | None = None
+        self.waited = 0.0
+        """Seconds that its calls wait for a rate limit. A wait counts in full as it begins."""
+        self._waits_until = 0.0
+        self.recorded: set[str] = set()
+        """The ids of the records of production's calls that have come."""
+        self.recording = asyncio.Lock()
         self._settled = False
         self.called = False
         self.last_call_failure: Failure | None = None
@@ -105,6 +113,14 @@ class LiveRollout:
         if not self.called:
             self.called = True
             self._changed.set()
+
+    def note_pause(self, seconds: float) -> None:
+        """A call is about to wait for a rate limit. Calls that wait together count once."""
+        now = time.monotonic()
+        self.waited += max(0.0, now + seconds - max(now, self._waits_until))
+        self._waits_until = max(self._waits_until, now + seconds)
+        if self.outside:
+            self.outside.note_pause(seconds)
 
     def closed_error(self) -> RolloutClosed:
         status = "closing" if self.status is Status.PENDING else self.status.value
@@ -213,6 +229,7 @@ class LiveRollout:
             failure=failure,
             metrics=self.record.metrics or metrics or None,
             ended_at=time.time(),
+            waited=self.waited,
         )
         in_flight = [call.number for call in self._in_flight]
         await self._recorder.update_rollout(record, receipts, in_flight)

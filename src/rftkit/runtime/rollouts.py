@@ -5,13 +5,14 @@ import hmac
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from rftkit.records import Policy, Rollout, Sampling, Slot, Status
 from rftkit.runtime import wire_ids
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.live_rollout import LiveRollout
+from rftkit.runtime.outside_model import OutsideModel
 from rftkit.runtime.reports import Report
 from rftkit.store.rollouts import Recorder, Saved
 
@@ -46,11 +47,21 @@ class Rollouts:
     def __len__(self) -> int:
         return len(self._live)
 
-    async def open(self, slot: Slot | None, policy: Policy, sampling: Sampling) -> LiveRollout:
+    async def open(
+        self,
+        slot: Slot | None,
+        policy: Policy,
+        sampling: Sampling,
+        outside: OutsideModel | None = None,
+    ) -> LiveRollout:
         secret = wire_ids.new_secret()
-        saved = Saved(_pending(wire_ids.new_id(), slot, policy.step), wire_ids.digest(secret), {})
+        pending = _pending(wire_ids.new_id(), slot, policy.step)
+        if outside:
+            pending = replace(pending, answered_by=outside.name)
+        saved = Saved(pending, wire_ids.digest(secret), {})
         attempt = await self._recorder.add_rollout(saved.rollout, saved.secret_digest)
         live = LiveRollout(saved, policy, sampling, self._recorder)
+        live.outside = outside
         live.wire_id = f"{live.id}.{secret}"
         if slot:
             live.sample_key = f"{slot.split}/{slot.step}/{slot.group}/{slot.index}/{attempt}"

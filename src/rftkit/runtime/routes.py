@@ -1,5 +1,6 @@
 """The runtime's HTTP routes."""
 
+import asyncio
 import hashlib
 import logging
 import re
@@ -16,15 +17,24 @@ from rftkit.runtime import wire_ids
 from rftkit.runtime.access import JOB_HEADER, Access, is_local
 from rftkit.runtime.apis import APIS, Api, chat, messages
 from rftkit.runtime.apis.chat_request import ChatRequest
-from rftkit.runtime.bodies import MAX_BODY_BYTES, error_response, json_response, read_body
+from rftkit.runtime.bodies import (
+    MAX_BODY_BYTES,
+    convert,
+    error_response,
+    json_response,
+    parse_object,
+    read_body,
+)
 from rftkit.runtime.delivery import Delivery
 from rftkit.runtime.errors import ApiError, RolloutClosed, as_api_error
 from rftkit.runtime.gateway import Gateway
 from rftkit.runtime.live_rollout import LiveRollout
 from rftkit.runtime.metrics import CONTENT_TYPE, Metrics
+from rftkit.runtime.production_calls import ProductionCalls
 from rftkit.runtime.reports import CompleteRollout, Report, UpdateReward, parse_report
 from rftkit.runtime.rollouts import Rollouts, Standalone
 from rftkit.runtime.token_count import COUNT_PATHS
+from rftkit.sdk import production_calls
 from rftkit.store import Store
 from rftkit.store.json_lines import rollout_line
 
@@ -50,6 +60,7 @@ class Routes:
             ("POST", "/sample-with-response-stream", partial(self._sample, chat, True)),
             ("POST", "/complete-rollout", partial(self._report, CompleteRollout)),
             ("POST", "/update-reward", partial(self._report, UpdateReward)),
+            ("POST", production_calls.PATH, self._production_calls),
             ("GET", "/health", health),
             ("GET", "/metrics", self._metrics),
             ("GET", "/rollouts/{id}", self._read_rollout),
@@ -106,6 +117,15 @@ class Routes:
         report = parse_report(await read_body(request), kind)
         self.access.check_job(request.headers.get(JOB_HEADER) or report.job_arn)
         await self.rollouts.report(report, self.access.open and is_local(request))
+        return json_response({})
+
+    async def _production_calls(self, request: web.Request) -> web.Response:
+        body = wire_ids.scrub_body(await read_body(request))
+        said = convert(parse_object(body), ProductionCalls)
+        self.access.check_job(request.headers.get(JOB_HEADER) or said.job_arn)
+        live = await self.rollouts.find(self.access.wire_id(request), may_open=False)
+        # An agent that hangs up must not leave half of its calls stored.
+        await asyncio.shield(self.gateway.record_production_calls(live, said))
         return json_response({})
 
     async def _metrics(self, request: web.Request) -> web.Response:

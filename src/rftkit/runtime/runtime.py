@@ -13,10 +13,11 @@ from rftkit.records import Failure, Policy, Rollout, Sampling, Slot, SupervisedT
 from rftkit.runtime import listening
 from rftkit.runtime.access import Access
 from rftkit.runtime.errors import UpstreamFailure
-from rftkit.runtime.gateway import Baseline, Gateway
+from rftkit.runtime.gateway import Gateway
 from rftkit.runtime.live_rollout import LiveRollout
 from rftkit.runtime.metrics import Metrics
 from rftkit.runtime.options import RequestOptions, Warn, warn_once
+from rftkit.runtime.outside_model import OutsideModel
 from rftkit.runtime.rollouts import ACCOUNT, Rollouts, Standalone
 from rftkit.runtime.routes import Routes
 from rftkit.runtime.tools import ToolMode
@@ -114,10 +115,6 @@ class Runtime:
             Upstream(base_url, api_key), self._tools, handles_schemas, chat_format
         )
 
-    def set_baseline(self, model: Baseline | None) -> None:
-        """Answer from `model`, or with None from the policy again. Its turns hold no tokens."""
-        self._gateway.baseline = model
-
     async def supervised_turns(self, transcript: Transcript, model: str) -> list[SupervisedTurn]:
         """The transcript's replies, each after the request that the gateway would make of it."""
         assert self._gateway.server is not None
@@ -126,8 +123,11 @@ class Runtime:
         except UpstreamFailure as error:
             raise RunError(f"{error.message} Run the same command to go on.") from None
 
-    async def open_rollout(self, slot: Slot, policy: Policy, sampling: Sampling) -> LiveRollout:
-        return await self._rollouts.open(slot, policy, sampling)
+    async def open_rollout(
+        self, slot: Slot, policy: Policy, sampling: Sampling, outside: OutsideModel | None = None
+    ) -> LiveRollout:
+        """With `outside`, that model answers the rollout, and `sampling` does not apply."""
+        return await self._rollouts.open(slot, policy, sampling, outside)
 
     async def settle(
         self,

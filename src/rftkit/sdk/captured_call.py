@@ -1,4 +1,4 @@
-"""Runs a handler's production call with its capture in context, and gives adapters that capture."""
+"""Runs a handler's production call with its capture in context."""
 
 import os
 import random
@@ -17,11 +17,6 @@ def capture_id() -> str | None:
     """This production call's id, for `record_feedback`. None if the call is not being captured."""
     capture = context.current_data().capture
     return capture.id if capture else None
-
-
-def capture_for_model_call() -> Capture | None:
-    """For adapters: the capture that this model call belongs in. It honours `untrained()`."""
-    return None if context.is_untrained() else context.current_data().capture
 
 
 def captured_call() -> HandlerCall | None:

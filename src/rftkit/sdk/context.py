@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from rftkit.errors import UsageError
 from rftkit.sdk import endpoints
-from rftkit.sdk.payload import address_of, as_dict, make_inference_headers
+from rftkit.sdk.payload import address_of, answerer_of, as_dict, make_inference_headers
 from rftkit.sdk.rollout import LastTurn, Rollout, last_turn
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class ContextData:
         return cls(
             None if metadata is None else as_dict(metadata, "metadata"),
             None if params is None else as_dict(params, "inference_params"),
-            Rollout(address, params, payload) if address else None,
+            Rollout(address, params, payload, answerer_of(metadata)) if address else None,
         )
 
 
@@ -96,24 +96,6 @@ def current_rollout() -> Rollout | None:
     return _current.get().rollout
 
 
-def rollout_for_model_call() -> Rollout | None:
-    """For adapters: the rollout whose policy must answer this call, or None for production.
-
-    Unlike `current_rollout`, it honours `untrained()` and notices a context that was lost.
-    """
-    if _untrained.get():
-        return None
-    rollout = current_rollout()
-    if rollout is None:
-        _report_lost_context(
-            "A wrapped model client was called with no rollout in context, so the call is not "
-            "part of training and belongs to the production endpoint. In a worker thread, run "
-            "the function as rftkit.carry_rollout(fn). If the call is meant to stay out of "
-            "training, put it inside `with rftkit.untrained():`."
-        )
-    return rollout
-
-
 def emit_reward(value: float) -> None:
     """Add `value` to the reward of the turn just made. In production it does nothing."""
     if rollout := _open_rollout("emit_reward"):
@@ -148,7 +130,7 @@ def _open_rollout(caller: str) -> Rollout | None:
     rollout = current_rollout()
     if rollout is None:
         if not _untrained.get():
-            _report_lost_context(
+            report_lost_context(
                 f"{caller} was called with no rollout in context, so it has no effect. In a "
                 "worker thread, run the function as rftkit.carry_rollout(fn).",
                 stacklevel=4,
@@ -161,7 +143,7 @@ def _open_rollout(caller: str) -> Rollout | None:
     return rollout
 
 
-def _report_lost_context(message: str, stacklevel: int = 3) -> None:
+def report_lost_context(message: str, stacklevel: int = 3) -> None:
     if endpoints.is_managed():
         raise UsageError(message)
     if open_rollouts:

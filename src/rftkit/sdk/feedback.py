@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from rftkit.errors import UsageError
+from rftkit.sdk import production_calls
 from rftkit.sdk.context import current_rollout
 from rftkit.sdk.endpoints import is_managed
 from rftkit.sdk.payload import address_of, as_dict
@@ -96,6 +97,14 @@ class Reporter:
         return {"Rewards": rewards, "TurnRewards": by_turn} if by_turn else {"Rewards": rewards}
 
     def _post(self, path: str, fields: dict[str, Any], seconds: float) -> None:
+        calls = self._rollout._production_calls
+        if calls and not calls.is_reported:
+            # They go first, since a rollout that has ended takes no more turns.
+            self._send(production_calls.PATH, calls.report(), seconds)
+            calls.is_reported = True
+        self._send(path, fields, seconds)
+
+    def _send(self, path: str, fields: dict[str, Any], seconds: float) -> None:
         # Imported at the first report, so that a cold start in production does not pay for it.
         from rftkit.sdk import transport
 

@@ -24,6 +24,7 @@ class RolloutMetadata(BaseModel):
     trajectory_id: str = Field(validation_alias=AliasChoices(*ID_KEYS), repr=False)
     endpoint: str
     region: str = DEFAULT_REGION
+    answered_by: str | None = None
 
     @model_validator(mode="before")
     @classmethod

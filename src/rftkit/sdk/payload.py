@@ -14,6 +14,9 @@ from rftkit.sdk import endpoints
 JOB_KEYS = ("job_arn", "jobArn")
 ID_KEYS = ("trajectory_id", "trajectoryId", "rolloutId")
 PARAMS_KEYS = ("inferenceParams", "inference_params")
+POLICY = "policy"
+PRODUCTION = "production"
+"""The name that stands, in place of a model's, for the agent as it is deployed."""
 DEFAULT_REGION = "us-west-2"
 _SAMPLING_KEYS = (("temperature",), ("top_p", "topP"), ("max_tokens", "maxTokens"))
 
@@ -75,6 +78,10 @@ def address_of(metadata: object) -> Address | None:
         _header_value(get_field(metadata, *JOB_KEYS) or "", "job ARN", 2048),
         _header_value(wire_id, "rollout id", 256),
     )
+
+
+def answerer_of(metadata: object) -> str:
+    return str(get_field(metadata, "answered_by") or POLICY)
 
 
 def default_endpoint(region: str) -> str:

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from rftkit.sdk.credentials import tokens
-from rftkit.sdk.payload import Address, get_field, make_inference_headers, sampling_of, task_of
+from rftkit.sdk.payload import (
+    POLICY,
+    PRODUCTION,
+    Address,
+    get_field,
+    make_inference_headers,
+    sampling_of,
+    task_of,
+)
+from rftkit.sdk.production_calls import ProductionCalls
 from rftkit.sdk.turn_rewards import TurnRewards
 
 
@@ -31,8 +40,20 @@ last_turn: ContextVar[LastTurn | None] = ContextVar("rftkit.last_turn", default=
 class Rollout:
     """A rollout's task and how to reach its policy. Only `api_key` and `headers` hold a secret."""
 
-    def __init__(self, address: Address, params: object = None, payload: object = None) -> None:
+    def __init__(
+        self,
+        address: Address,
+        params: object = None,
+        payload: object = None,
+        answered_by: str = POLICY,
+    ) -> None:
         self._address = address
+        self._production_calls: ProductionCalls | None = None
+        # Every agent trusts SageMaker's endpoints, where the job may be anybody's.
+        self.answered_by = POLICY if address.on_sagemaker else answered_by
+        """Who answers its model calls: "policy", "production", or the name of another model."""
+        if self.answered_by == PRODUCTION:
+            self._production_calls = ProductionCalls(address)
         self._sampling = sampling_of(params)
         self._turn_rewards = TurnRewards()
         self._environment_error: str | None = None

@@ -12,7 +12,7 @@ from rftkit.errors import RunError, UsageError
 T = TypeVar("T")
 
 FILE_NAME = "store.db"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _APPLICATION_ID = int.from_bytes(b"rftk", "big")
 
 _SCHEMA = f"""
@@ -34,7 +34,9 @@ CREATE TABLE rollouts (
     score REAL, score_details TEXT,
     secret_digest BLOB,
     receipts TEXT NOT NULL DEFAULT '{{}}',
-    metrics TEXT
+    metrics TEXT,
+    answered_by TEXT,
+    waited REAL
 );
 CREATE INDEX rollouts_by_step ON rollouts (step);
 CREATE INDEX rollouts_by_group ON rollouts ("group");
@@ -52,13 +54,13 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-# Format 2 also has causes and fields of records that a reader of format 1 would fail on.
-_FROM_FORMAT_1 = """
-BEGIN;
-ALTER TABLE rollouts ADD COLUMN metrics TEXT;
-PRAGMA user_version = 2;
-COMMIT;
-"""
+# What leads from each format to the next. Each also has causes or fields of records that a reader
+# of the one before would fail on.
+_UPGRADES = {
+    1: "ALTER TABLE rollouts ADD COLUMN metrics TEXT;",
+    2: "ALTER TABLE rollouts ADD COLUMN answered_by TEXT; "
+    "ALTER TABLE rollouts ADD COLUMN waited REAL;",
+}
 
 
 def connect_to_write(path: Path) -> sqlite3.Connection:
@@ -75,8 +77,10 @@ def connect_to_write(path: Path) -> sqlite3.Connection:
         connection.execute("PRAGMA synchronous = FULL")
         if is_new:
             connection.executescript(_SCHEMA)
-        elif _format_of(connection) == 1:
-            connection.executescript(_FROM_FORMAT_1)
+        for version in range(_format_of(connection), FORMAT_VERSION):
+            connection.executescript(
+                f"BEGIN; {_UPGRADES[version]} PRAGMA user_version = {version + 1}; COMMIT;"
+            )
     except BaseException:
         connection.close()
         raise

@@ -24,6 +24,7 @@ def rollout_line(store: Store, trajectory: Trajectory) -> bytes:
             "id": rollout.id,
             "task": _task_row(store, rollout),
             **_place(rollout),
+            "answered_by": trajectory.answered_by,
             "index": slot and slot.index,
             "rewards": rollout.rewards,
             "metrics": rollout.metrics,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rftkit.records import Cause, Failure, Json, Rollout, Slot, Status, Turn
+from rftkit.records import Cause, Failure, Json, Rollout, Slot, Status, Trajectory, Turn
 from rftkit.store.database import Reader
 from rftkit.store.turns import Base, DeltaBases, NewTurn, StoredConversation, compress, encode
 from rftkit.store.writer import Writer
@@ -25,9 +25,9 @@ INTERRUPTED = Failure(
 
 
 def rollout_from(row: tuple[Any, ...]) -> Rollout:
-    """Build the record from a whole row, which in format 1 has no `metrics`."""
+    """Build the record from a whole row, which in older formats lacks the last columns."""
     policy_step, status, rewards, cause, error, trained, started, ended, score, details = row[7:17]
-    metrics = row[19] if len(row) > 19 else None
+    metrics, answered_by, waited = (*row[19:], None, None, None)[:3]
     return Rollout(
         id=row[1],
         slot=None if row[2] is None else Slot(*row[2:7]),
@@ -41,6 +41,8 @@ def rollout_from(row: tuple[Any, ...]) -> Rollout:
         score=score,
         score_details=details and json.loads(details),
         metrics=metrics and json.loads(metrics),
+        answered_by=answered_by,
+        waited=waited or 0.0,
     )
 
 
@@ -69,8 +71,9 @@ class Recorder:
         def write(db: sqlite3.Connection) -> int:
             db.execute(
                 'INSERT OR IGNORE INTO rollouts (id, task_id, split, step, "group", "index", '
-                "policy_step, status, started_at, secret_digest) VALUES (?,?,?,?,?,?,?,?,?,?)",
-                (rollout.id, slot and slot.task_id, *place, *start),
+                "policy_step, status, started_at, secret_digest, answered_by) "
+                "VALUES (?,?,?,?,?,?,?,?,?,?,?)",
+                (rollout.id, slot and slot.task_id, *place, *start, rollout.answered_by),
             )
             count = db.execute(
                 'SELECT count(*) FROM rollouts WHERE (split, step, "group", "index") = (?,?,?,?)',
@@ -93,13 +96,15 @@ class Recorder:
             rollout.ended_at,
             json.dumps(receipts),
             rollout.metrics and json.dumps(rollout.metrics),
+            rollout.waited,
             rollout.id,
         )
 
         def write(db: sqlite3.Connection) -> None:
             db.execute(
-                "UPDATE rollouts SET (status, rewards, cause, error, ended_at, receipts, metrics) "
-                "= (?,?,?,?,?,?,?) WHERE id = ?",
+                "UPDATE rollouts SET "
+                "(status, rewards, cause, error, ended_at, receipts, metrics, waited) "
+                "= (?,?,?,?,?,?,?,?) WHERE id = ?",
                 values,
             )
             _mark_unreceived(db, rollout.id, numbers)
@@ -128,6 +133,14 @@ class Recorder:
         await self._writer.submit(write)
         # Only now: nothing may be built on a turn that a full disk refused.
         self._bases.remember(rollout_id, conversation, Base(number, text))
+
+    async def add_trajectory(self, trajectory: Trajectory) -> None:
+        """Record a finished rollout of another store."""
+        rollout = trajectory.rollout
+        await self.add_rollout(rollout, None)
+        for number, turn in enumerate(trajectory.turns, 1):
+            await self.add_turn(rollout.id, number, turn, b"")
+        await self.update_rollout(rollout, {}, ())
 
     def mark_unreceived(self, rollout_id: str, number: int) -> "asyncio.Future[None]":
         return self._writer.submit(lambda db: _mark_unreceived(db, rollout_id, [number]))

@@ -10,17 +10,15 @@ from pathlib import Path
 
 from rftkit.errors import UsageError
 from rftkit.records import Json, Transcript
-from rftkit.runtime.apis import responses
 from rftkit.sdk.capture import record
 from rftkit.sdk.capture.storage import CALL, FEEDBACK, Storage, is_id, name_of, storage_for
 from rftkit.sdk.results import as_number
 from rftkit.tasks.splits import digest_of
-from rftkit.transcripts.formats import PROMPT_OPTIONS, as_chat, refusals_as_reasons
+from rftkit.transcripts.calls import chat_calls
 from rftkit.transcripts.listing import files_in
 from rftkit.transcripts.rollouts import from_calls
 
 _MOST_NAMED, _BATCH = 20, 256
-_ASKED = {"role": "user", "content": "."}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +34,11 @@ class CapturedCall:
         if self.record["failed"]:
             return []
         try:
-            calls = list(_as_chat_calls(record.whole_calls(self.record)))
+            calls = list(chat_calls(record.whole_calls(self.record)))
         except (LookupError, TypeError, AttributeError, RecursionError):
             raise ValueError("it is not as capture wrote it") from None
         # A client that is wrapped, inside a model that is wrapped, notes each call twice.
-        once = {digest_of(call): call for call in calls}.values()
+        once = {digest_of([call[0], call[1]["choices"]]): call for call in calls}.values()
         model = " + ".join(dict.fromkeys(call["model"] for call in self.record["calls"]))
         found = from_calls(self.record["id"], once, self.reward)
         return [replace(each, model=model, source=self.name) for each in found]
@@ -142,37 +140,3 @@ def _read(name: str, storage: Storage) -> CapturedCall | None:
     if is_newer:
         raise UsageError(f"{name} was captured by a newer rftkit. Upgrade this one to read it.")
     return CapturedCall(name, content, reward)
-
-
-def _as_chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
-    """Each model call as the chat request and completion that the gateway would have recorded."""
-    earlier: dict[str, list[Json]] = {}
-    for call in calls:
-        request, api = call["request"], call["api"]
-        if api == "responses":
-            messages, tools = _from_responses(call, earlier)
-        else:
-            asked = {**_ASKED, "content": [{"text": "."}]} if api == "converse" else _ASKED
-            history, tools = as_chat(request, api)
-            messages = [*history, as_chat({"messages": [asked, *call["reply"]]}, api)[0][-1]]
-        *history, reply = messages
-        options = {name: request[name] for name in PROMPT_OPTIONS if name in request}
-        if isinstance(effort := request.get("reasoning"), dict) and effort.get("effort"):
-            options["reasoning_effort"] = effort["effort"]
-        is_prefill = api in ("messages", "converse") and history[-1]["role"] == "assistant"
-        options["continue_final_message"] = is_prefill or request.get("continue_final_message")
-        choice = {"message": reply, "finish_reason": "length" if call["cut_off"] else "stop"}
-        yield {"messages": history, "tools": tools, **options}, {"choices": [choice]}
-
-
-def _from_responses(call: Json, earlier: dict[str, list[Json]]) -> tuple[list[Json], list[Json]]:
-    with refusals_as_reasons():
-        responses.FIELDS.check(call["request"])
-        responses.FIELDS.check(output := {"input": call["reply"] or [{"role": "assistant"}]})
-        request, reply = responses.parse(call["request"]), responses.parse(output).messages
-    if request.previous_id:
-        if request.previous_id not in earlier:
-            raise ValueError("it goes on from a `previous_response_id` of another call")
-        request.continue_from(earlier[request.previous_id])
-    earlier[call["id"]] = [*request.messages[request.instructions :], *reply]
-    return [*request.messages, *reply], request.options.get("tools", [])

@@ -1,6 +1,6 @@
 """What every API's request becomes, and the fields that their bodies have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -28,7 +28,7 @@ class ChatRequest:
     """An agent's model call, in the terms of Chat Completions.
 
     `options` go to the model server as they are. With `truncate`, the oldest messages are dropped
-    from a prompt that does not fit. Only Responses sets the last three: `previous_id` names the
+    from a prompt that does not fit. Only Responses sets these three: `previous_id` names the
     reply that the call continues, `store` lets a later call continue this one, and the first
     `instructions` messages hold for this call alone.
     """
@@ -45,6 +45,8 @@ class ChatRequest:
     previous_id: str | None = None
     store: bool = False
     instructions: int = 0
+    settings: Json = field(default_factory=dict)
+    """The agent's own limit and sampling values, for an outside model."""
 
     @property
     def conversation(self) -> list[Json] | None:

@@ -116,7 +116,9 @@ def reply(request: ChatRequest, completion: Json) -> Json:
         "role": "assistant",
         "model": completion["model"],
         "content": blocks,
-        "stop_reason": "stop_sequence" if sequence else _STOP_REASONS[choice["finish_reason"]],
+        "stop_reason": "stop_sequence"
+        if sequence
+        else _STOP_REASONS.get(choice["finish_reason"], "refusal"),
         "stop_sequence": sequence,
         "usage": {
             "input_tokens": usage["prompt_tokens"],

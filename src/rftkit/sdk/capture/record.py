@@ -73,6 +73,13 @@ class Capture:
         if self.size > MAX_BYTES:
             self.calls, self.problem = [], f"its requests hold more than {MAX_BYTES >> 20} MiB"
 
+    def note_failure(self, error: Exception) -> float | None:
+        """Note that a model call raised. Send it again after the seconds returned, or else raise.
+
+        Only in a rollout is a call ever sent again.
+        """
+        return None
+
     def finished_calls(self) -> Iterator[Json]:
         for call in list(self.calls):
             if (response := call.reply()) is not None:

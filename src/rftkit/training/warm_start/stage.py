@@ -10,9 +10,9 @@ from rftkit.backends import Update
 from rftkit.config.schema import Config, WarmStartSettings
 from rftkit.console import Progress
 from rftkit.errors import UsageError
-from rftkit.evaluation.baseline_model import BaselineModel
 from rftkit.keys import without_url_secrets
 from rftkit.records import Alarm, Json, Policy, Step, SupervisedBatch, Transcript
+from rftkit.rollouts.outside import OutsideModel, outside_model
 from rftkit.rollouts.services import Services
 from rftkit.store import Store
 from rftkit.tasks import TaskSet
@@ -40,7 +40,7 @@ class WarmStart:
         self._store, self._progress = store, progress
         self._folder = store.run_dir / FOLDER
         self._selection = Selection(config, tasks, progress)
-        self._teacher: BaselineModel | None = None
+        self._teacher: OutsideModel | None = None
         self._has_begun = bool(store.steps())
 
     @classmethod
@@ -111,15 +111,15 @@ class WarmStart:
             selection.read(settings.transcripts)
         if settings.model:
             reached_by = settings.api_base, settings.api_key_env
-            self._teacher = BaselineModel(settings.model, *reached_by, "warm_start.model =")
+            self._teacher = outside_model(settings.model, *reached_by, "warm_start.model =")
         else:
             selection.require_some()
 
-    async def _teach(self, model: BaselineModel, services: Services) -> list[Transcript]:
+    async def _teach(self, model: OutsideModel, services: Services) -> list[Transcript]:
         train = self._tasks.train
         count = min(len(train), self._settings.max_tasks)
         self._progress.say(
-            f"Running {model.model} on {count:,} of {len(train):,} training tasks"
+            f"Running {model.name} on {count:,} of {len(train):,} training tasks"
             + (" (warm_start.max_tasks)." if count < len(train) else ".")
         )
         await set_status(self._store, "teaching")

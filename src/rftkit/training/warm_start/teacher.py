@@ -6,14 +6,16 @@ from dataclasses import asdict, dataclass
 from rftkit.concurrency import all_of
 from rftkit.config.schema import Config
 from rftkit.console import Progress
-from rftkit.errors import RunError
-from rftkit.evaluation.baseline_model import BaselineModel
+from rftkit.errors import RunError, UsageError
 from rftkit.records import Policy, Slot, Task, Trajectory, Transcript
 from rftkit.rollouts.describe import describe_teacher
 from rftkit.rollouts.executor import Filled
 from rftkit.rollouts.failures import failure_alarms
+from rftkit.rollouts.outside import OutsideModel
+from rftkit.rollouts.outside.production import UNREADABLE
 from rftkit.rollouts.reuse import reusable
 from rftkit.rollouts.services import Services
+from rftkit.rollouts.usage import tokens_of
 from rftkit.store import Store
 from rftkit.transcripts.rollouts import from_trajectory
 
@@ -28,7 +30,7 @@ class Teacher:
     """One rollout for each task. They are stored like any other, so none is paid for twice."""
 
     config: Config
-    model: BaselineModel
+    model: OutsideModel
     store: Store
     services: Services
     progress: Progress
@@ -38,21 +40,20 @@ class Teacher:
         earlier, numbered = self._earlier(), list(enumerate(tasks))
         slots: list[Filled] = []
         self.progress.phase("teaching", len(tasks))
-        self.services.runtime.set_baseline(self.model)
-        try:
-            for some in (numbered[:_TRIAL_TASKS], numbered[_TRIAL_TASKS:]):
-                slots += await all_of(self._fill(task, n, earlier.get(task.id)) for n, task in some)
-                if all(_reward(slot.trajectory) is None for slot in slots):
-                    break
-        finally:
-            self.services.runtime.set_baseline(None)
+        for some in (numbered[:_TRIAL_TASKS], numbered[_TRIAL_TASKS:]):
+            slots += await all_of(self._fill(task, n, earlier.get(task.id)) for n, task in some)
+            self._require_calls(slots)
+            if all(_reward(slot.trajectory) is None for slot in slots):
+                break
         alarms = failure_alarms([failure for slot in slots for failure in slot.failures])
         alarms += self.services.judge.take_alarms() if self.services.judge else []
+        alarms += self.services.take_alarms()
         for alarm in alarms:
             self.progress.warn(f"teacher: {alarm}")
         passed = [slot.trajectory for slot in slots if self._passes(slot.trajectory)]
-        record = {"model": self.model.model, "tasks": len(slots), "passed": len(passed)}
-        await self.store.set_run(teacher=record | self._tokens())
+        record = {"model": self.model.name, "tasks": len(slots), "passed": len(passed)}
+        # What every attempt has used, in this process or an earlier one.
+        await self.store.set_run(teacher=record | tokens_of(self._stored()))
         self.progress.say(f"teacher: {describe_teacher(self.store.run()['teacher'])}")
         if not passed:
             raise RunError(
@@ -67,16 +68,32 @@ class Teacher:
         if earlier:
             filled = Filled.resumed(earlier, task, executor.rules)
         else:
-            place = Slot(task.id, "teacher", 0, position, 0), Policy(self.model.model, 0)
-            filled = await executor.fill(task, self.config.eval_sampling, lambda: place)
+            place = Slot(task.id, "teacher", 0, position, 0), Policy(self.model.name, 0)
+            filled = await executor.fill(task, self.config.eval_sampling, lambda: place, self.model)
         trajectory = filled.trajectory
         is_unscored = _reward(trajectory) is None and not executor.rules.failure(trajectory)
-        if judge and is_unscored and (verdicts := await judge.score([trajectory])):
+        if (
+            judge
+            and is_unscored
+            and trajectory.turns
+            and (verdicts := await judge.score([trajectory]))
+        ):
             id_ = trajectory.rollout.id
             await self.store.add_score(id_, verdicts[0].score, asdict(verdicts[0]))
             filled = Filled(self.store.trajectory(id_), filled.failures)
         self.progress.rollout_done()
         return filled
+
+    def _require_calls(self, slots: list[Filled]) -> None:
+        finished = [s.trajectory for s in slots if not self.config.rules.failure(s.trajectory)]
+        if finished and not any(each.turns for each in finished):
+            reasons = "".join(f" {alarm}" for alarm in self.services.take_alarms())
+            raise UsageError(
+                'warm_start.model = "production" has nothing to teach with, as the agent recorded '
+                f"none of its model calls.{reasons} That takes `@rft_handler` and an adapter of "
+                "rftkit 0.3.0 or newer. For any other agent, name the teacher's model, as in "
+                '"openai/gpt-4.1".'
+            )
 
     def _earlier(self) -> dict[str, Trajectory]:
         """This teacher's rollouts from an earlier process, unless all were misses."""
@@ -90,7 +107,7 @@ class Teacher:
 
     def _stored(self) -> list[Trajectory]:
         stored = (self.store.trajectory(each.id) for each in self.store.rollouts(split="teacher"))
-        return [t for t in stored if t.turns and t.turns[0].request["model"] == self.model.model]
+        return [t for t in stored if t.turns and t.answered_by == self.model.name]
 
     def _passes(self, trajectory: Trajectory) -> bool:
         assert self.config.warm_start is not None
@@ -102,18 +119,13 @@ class Teacher:
 
     def _transcripts_of(self, trajectory: Trajectory) -> list[Transcript]:
         try:
+            for turn in trajectory.turns:
+                if reason := turn.request.get(UNREADABLE):
+                    raise ValueError(reason)
             return from_trajectory(trajectory, _reward(trajectory))
         except ValueError as error:
             self.progress.warn(f"teacher: {trajectory.rollout.id} is skipped, as {error}.")
             return []
-
-    def _tokens(self) -> dict[str, int]:
-        """What every attempt has used, in this process or an earlier one."""
-        usages = [turn.response["usage"] for each in self._stored() for turn in each.turns]
-        return {
-            kind: sum(usage[kind] for usage in usages)
-            for kind in ("prompt_tokens", "completion_tokens")
-        }
 
 
 def _reward(trajectory: Trajectory) -> float | None:

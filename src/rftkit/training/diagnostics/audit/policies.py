@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rftkit.chat.messages import content_text
+from rftkit.dispatch.settings import MAX_CONCURRENCY
 from rftkit.records import Json, Task, Trajectory, Turn
 from rftkit.runtime.errors import ContextOverflow
+from rftkit.runtime.outside_model import NotePause, OutsideModel
 from rftkit.runtime.samples import Sample
 
 # An agent that asks again until it likes the reply would otherwise never end.
@@ -35,10 +37,11 @@ Script = Callable[[Json, int], Reply | None]
 """The reply to a rollout's request of this number, counted from 0. None ends it as a miss."""
 
 
-class ScriptedModel:
+class ScriptedModel(OutsideModel):
     """Stands in for the policy. The model that a rollout asks for names its script."""
 
     def __init__(self) -> None:
+        super().__init__("script", rollouts_at_once=MAX_CONCURRENCY)
         self._scripts: dict[str, Script] = {}
         self._calls: Counter[str] = Counter()
 
@@ -46,7 +49,7 @@ class ScriptedModel:
         self._scripts[name := f"scripted-{len(self._scripts)}"] = script
         return name
 
-    async def sample(self, request: Json) -> Sample:
+    async def sample(self, request: Json, note_pause: NotePause) -> Sample:
         name = request["model"]
         self._calls[name] += 1
         if (reply := self._scripts[name](request, self._calls[name] - 1)) is None:

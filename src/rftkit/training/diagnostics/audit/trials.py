@@ -35,11 +35,7 @@ class Trials:
         model, scripts = ScriptedModel(), list(scripts)
         await self.store.add_tasks(task for task, _ in scripts)
         self.progress.phase("auditing the reward", len(scripts))
-        self.services.runtime.set_baseline(model)
-        try:
-            return await all_of(self._one(task, model.add(script)) for task, script in scripts)
-        finally:
-            self.services.runtime.set_baseline(None)
+        return await all_of(self._one(task, model, model.add(script)) for task, script in scripts)
 
     def of(self, task: Task, trajectory: Trajectory) -> Trial:
         rewards = None if self.config.rules.failure(trajectory) else trajectory.rollout.rewards
@@ -60,10 +56,11 @@ class Trials:
             ]
         return [each._replace(reward=rewards.get(each.trajectory.rollout.id)) for each in trials]
 
-    async def _one(self, task: Task, model: str) -> Trial:
+    async def _one(self, task: Task, model: ScriptedModel, script: str) -> Trial:
         self.count += 1
-        place = Slot(task.id, "validation", 0, self.count, 0), Policy(model, 0)
-        filled = await self.services.executor.fill(task, self.config.train_sampling, lambda: place)
+        place = Slot(task.id, "validation", 0, self.count, 0), Policy(script, 0)
+        sampling = self.config.train_sampling
+        filled = await self.services.executor.fill(task, sampling, lambda: place, model)
         self.progress.rollout_done()
         return self.of(task, filled.trajectory)
 

@@ -71,7 +71,9 @@ function headline({ run, steps, evals, best, totals, teacher, started_at, ended_
     teacher && [
       "Teacher",
       h("a", { href: link(["rollouts"], { split: "teacher" }) }, percent(teacher.passed / teacher.tasks)),
-      `passed, with ${number(teacher.prompt_tokens + teacher.completion_tokens)} tokens`,
+      teacher.prompt_tokens === null
+        ? "passed"
+        : `passed, with ${number(teacher.prompt_tokens + teacher.completion_tokens)} tokens`,
     ],
     first && [
       "Training reward",

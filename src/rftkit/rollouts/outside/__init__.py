@@ -1,0 +1,23 @@
+"""The models that are measured or imitated: the agent's own provider, or one that is named."""
+
+from rftkit.errors import UsageError
+from rftkit.rollouts.outside.named import NamedModel
+from rftkit.rollouts.outside.production import Production
+from rftkit.runtime.outside_model import OutsideModel
+from rftkit.sdk.payload import PRODUCTION
+
+__all__ = ["OutsideModel", "outside_model"]
+
+
+def outside_model(
+    name: str, api_base: str | None = None, api_key_env: str | None = None, setting: str = "--model"
+) -> OutsideModel:
+    """`setting` is the option that gave the name, for errors."""
+    if name != PRODUCTION:
+        return NamedModel(name, api_base, api_key_env, setting)
+    if api_base or api_key_env:
+        raise UsageError(
+            "`production` is the agent as it is deployed, with its own address and key. Leave out "
+            f"the API base and the key's variable, or name a model, as in {setting} openai/gpt-4.1."
+        )
+    return Production()

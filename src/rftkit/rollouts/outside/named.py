@@ -1,0 +1,80 @@
+"""A model that is named, such as `openai/gpt-4.1`, and called through LiteLLM for the agent."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from rftkit.llm import Llm
+from rftkit.records import Json
+from rftkit.rollouts.outside.litellm_changes import change_to
+from rftkit.runtime.errors import ContextOverflow, UpstreamFailure, UpstreamRejected
+from rftkit.runtime.outside_model import NotePause, OutsideModel
+from rftkit.runtime.samples import Sample
+from rftkit.sdk.rate_limits import Patience
+
+_USE_PRODUCTION = (
+    "Use `production` in place of the model's name, and the agent's own client makes the call."
+)
+
+
+class NamedModel(OutsideModel):
+    """It gets the agent's own limits and settings, or the call is refused."""
+
+    def __init__(
+        self, name: str, api_base: str | None, api_key_env: str | None, setting: str
+    ) -> None:
+        super().__init__(name)
+        self.address = api_base
+        self._llm = Llm(name, api_base, api_key_env, setting)
+
+    async def sample(self, request: Json, note_pause: NotePause) -> Sample:
+        options = {name: value for name, value in request.items() if name != "model"}
+        if change := change_to(options, self._llm.model):
+            raise UpstreamRejected(
+                f"{self.name} cannot be asked as the agent asks: {change}. {_USE_PRODUCTION}"
+            )
+        reply = await self._complete(options, note_pause)
+        choice = reply.choices[0]
+        return Sample(
+            request=request,
+            content=choice.message.content,
+            reasoning=getattr(choice.message, "reasoning_content", None),
+            tool_calls=[call.model_dump() for call in choice.message.tool_calls or ()],
+            finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
+            stop_reason=None,
+            prompt_token_ids=msgspec.Raw(b"[]"),
+            prompt_tokens=reply.usage.prompt_tokens,
+            completion_tokens=reply.usage.completion_tokens,
+            token_ids=[],
+            logprobs=[],
+            body=msgspec.json.encode(
+                {"choices": [{"logprobs": choice.model_dump().get("logprobs")}]}
+            ),
+        )
+
+    async def _complete(self, options: Json, note_pause: NotePause) -> Any:
+        import openai  # Every run imports this module, and most have no use for that second.
+
+        patience = Patience()
+        while True:
+            try:
+                # A wait inside LiteLLM's client would count against the rollout's deadline.
+                return await self._llm.complete(max_retries=0, **options)
+            except openai.OpenAIError as error:
+                if (pause := patience.pause_after(error)) is None:
+                    raise self._failure_of(error) from None
+            note_pause(pause)
+            await asyncio.sleep(pause)
+
+    def _failure_of(self, error: Exception) -> UpstreamFailure:
+        from litellm.exceptions import ContextWindowExceededError
+
+        text = self._llm.explain(error)
+        if isinstance(error, ContextWindowExceededError):
+            return ContextOverflow(text)
+        status = getattr(error, "status_code", 500)
+        if status in (400, 422):
+            return UpstreamRejected(f"{self.name} refused the call: {text} {_USE_PRODUCTION}")
+        is_transient = status == 408 or status >= 500
+        return UpstreamFailure(f"{self.name} failed: {text}", 502, retry=is_transient)

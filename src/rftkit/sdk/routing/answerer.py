@@ -1,0 +1,59 @@
+"""The one decision of who answers a model call: a rollout's policy, or the agent's own provider."""
+
+from dataclasses import dataclass
+
+from rftkit.sdk import context
+from rftkit.sdk.capture.record import Capture
+from rftkit.sdk.rollout import Rollout
+
+
+@dataclass(frozen=True, slots=True)
+class Runtime:
+    """The rollout's runtime answers the call, and records it."""
+
+    rollout: Rollout
+
+
+@dataclass(frozen=True, slots=True)
+class Provider:
+    """The agent's own provider answers the call, unchanged. It is noted in `capture`, if any."""
+
+    capture: Capture | None
+
+
+_UNRECORDED = Provider(None)
+
+
+def answerer() -> Runtime | Provider:
+    """Who answers a model call that is made now."""
+    if context.is_untrained():
+        return _UNRECORDED
+    data = context.current_data()
+    if data.rollout is None:
+        return Provider(data.capture) if data.capture else _UNRECORDED
+    if data.rollout._production_calls:
+        return Provider(data.rollout._production_calls)
+    return Runtime(data.rollout)
+
+
+def rollout_for_model_call() -> Rollout | None:
+    """For adapters: the rollout whose policy must answer this call, or None for the provider.
+
+    Unlike `current_rollout`, it honours `untrained()`, gives None in a rollout that `production`
+    answers, and notices a context that was lost.
+    """
+    if context.current_rollout() is None and not context.is_untrained():
+        context.report_lost_context(
+            "A wrapped model client was called with no rollout in context, so the call is not "
+            "part of training and belongs to the production endpoint. In a worker thread, run "
+            "the function as rftkit.carry_rollout(fn). If the call is meant to stay out of "
+            "training, put it inside `with rftkit.untrained():`."
+        )
+    chosen = answerer()
+    return chosen.rollout if isinstance(chosen, Runtime) else None
+
+
+def capture_for_model_call() -> Capture | None:
+    """For adapters: where to note a call that the provider answers. It honours `untrained()`."""
+    chosen = answerer()
+    return chosen.capture if isinstance(chosen, Provider) else None

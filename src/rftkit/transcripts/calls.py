@@ -1,0 +1,44 @@
+"""Translates the model calls that an adapter noted, each in its own API's form, into chat."""
+
+from collections.abc import Iterable, Iterator
+
+from rftkit.records import Json
+from rftkit.runtime.apis import responses
+from rftkit.transcripts.formats import PROMPT_OPTIONS, as_chat, refusals_as_reasons
+
+_ASKED = {"role": "user", "content": "."}
+
+
+def chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
+    """Each model call as the chat request and completion that the gateway would have recorded."""
+    earlier: dict[str, list[Json]] = {}
+    for call in calls:
+        request, api = call["request"], call["api"]
+        if api == "responses":
+            messages, tools = _from_responses(call, earlier)
+        else:
+            asked = {**_ASKED, "content": [{"text": "."}]} if api == "converse" else _ASKED
+            history, tools = as_chat(request, api)
+            messages = [*history, as_chat({"messages": [asked, *call["reply"]]}, api)[0][-1]]
+        *history, reply = messages
+        options = {name: request[name] for name in PROMPT_OPTIONS if name in request}
+        if isinstance(effort := request.get("reasoning"), dict) and effort.get("effort"):
+            options["reasoning_effort"] = effort["effort"]
+        is_prefill = api in ("messages", "converse") and history[-1]["role"] == "assistant"
+        options["continue_final_message"] = is_prefill or request.get("continue_final_message")
+        choice = {"message": reply, "finish_reason": "length" if call["cut_off"] else "stop"}
+        asked = {"model": call["model"], "messages": history, "tools": tools, **options}
+        yield asked, {"model": call["served_by"], "choices": [choice]}
+
+
+def _from_responses(call: Json, earlier: dict[str, list[Json]]) -> tuple[list[Json], list[Json]]:
+    with refusals_as_reasons():
+        responses.FIELDS.check(call["request"])
+        responses.FIELDS.check(output := {"input": call["reply"] or [{"role": "assistant"}]})
+        request, reply = responses.parse(call["request"]), responses.parse(output).messages
+    if request.previous_id:
+        if request.previous_id not in earlier:
+            raise ValueError("it goes on from a `previous_response_id` of another call")
+        request.continue_from(earlier[request.previous_id])
+    earlier[call["id"]] = [*request.messages[request.instructions :], *reply]
+    return [*request.messages, *reply], request.options.get("tools", [])
