@@ -68,10 +68,7 @@ def _good(
     passing = RewardFilter("tasks", least, settings.require_reward)
     read = read_transcripts(str(settings.transcripts), warnings.append, root)
     passed = list(filter(passing.passes, read))
-    # With the openings as training tasks, a prompt that most conversations share is not held out.
-    openings = [Task("", {tasks.prompt_column: _asked(each, 1)}) for each in passed]
-    held_out = HeldOutPrompts(replace(tasks, train=openings))
-    good = [each for each in passed if not held_out.are_in(each)]
+    good = HeldOutPrompts(tasks, (_asked(each, 1) for each in passed)).without(passed)
     left_out = passing.left_out()
     if shared := len(passed) - len(good):
         left_out.append(f"{shared:,} with a validation or test task's prompt")
