@@ -7,11 +7,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsed
 from rich.progress import Progress as Bars
 
 # Agents' errors may quote the model or a task, which must not be able to drive the terminal.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# The last two ranges break lines and reorder text.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def one_line(value: object) -> str:
+    """A user's value as part of a line of ours, where it cannot begin a line of its own."""
+    return printable(str(value)).replace("\n", "\\n").replace("\t", "\\t")
 
 
 class Progress:

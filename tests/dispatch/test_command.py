@@ -41,15 +41,46 @@ async def test_each_process_reaches_its_own_rollout(tmp_path, api):
         assert [turn.request["messages"][0]["content"] for turn in ended.turns] == [str(n)]
 
 
-async def test_the_users_keys_are_replaced_and_the_rest_is_inherited(tmp_path, monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_API_BASE", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
+async def test_it_gets_only_harmless_variables_and_those_named(tmp_path, monkeypatch):
+    secrets = ("OPENAI_API_KEY", "ANTHROPIC_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN")
+    for name in (*secrets, "WANDB_API_KEY", "RFT_ADMIN_TOKEN", "HTTPS_PROXY", "ANYTHING"):
         monkeypatch.setenv(name, "the-users-own")
     monkeypatch.setenv("DATABASE_URL", "kept")
+    monkeypatch.setenv("LANG", "C")
     monkeypatch.setenv("no_proxy", "intranet")
-    printed = (await outcome_of(tmp_path, "env")).result["output"]
+    async with rigged(tmp_path, command=["env"], env=["DATABASE_URL", "OPENAI_API_KEY"]) as rig:
+        printed = (await rig.run()).outcome.result["output"]
 
-    assert "the-users-own" not in printed
-    assert {"DATABASE_URL=kept", "no_proxy=intranet,127.0.0.1"} <= set(printed.splitlines())
+    assert "the-users-own" not in printed and rig.live.wire_id not in printed
+    assert {"DATABASE_URL=kept", "LANG=C", "no_proxy=intranet,127.0.0.1"} <= set(printed.split())
+
+
+async def test_a_named_variable_must_be_set():
+    with pytest.raises(UsageError, match=r"agent\.env names DATABSE_URL, which the trainer's"):
+        await start(command=["env"], env=["PATH", "DATABSE_URL"])
+
+
+@pytest.mark.parametrize(
+    ("table", "columns"),
+    [
+        ({}, {"prompt", "folder", "answer", "shop"}),
+        ({"grader": "grade.py:grade"}, {"prompt"}),
+        ({"grader": "grade.py:grade", "columns": ["shop"]}, {"prompt", "shop"}),
+        ({"columns": []}, {"prompt"}),
+    ],
+)
+async def test_the_columns_that_it_gets(tmp_path, table, columns):
+    async with rigged(tmp_path, command=["cat"], **table) as rig:
+        payload = (await rig.run(answer="forty-two", shop="Leeds")).outcome.result
+
+    assert payload["prompt"] == "Hi" and set(payload["instance"]) == columns
+    assert ("forty-two" in json.dumps(payload)) == ("answer" in columns)
+
+
+async def test_standard_input_cannot_be_read_twice(tmp_path):
+    outcome = await outcome_of(tmp_path, "sh", "-c", "cat > /dev/null; cat /dev/stdin")
+
+    assert outcome.result == {"output": ""}
 
 
 async def test_each_rollout_has_an_empty_folder_that_is_then_removed(tmp_path):

@@ -41,6 +41,8 @@ class Rig:
             endpoint=runtime.url,
             timeout=self.settings.timeout,
             isolation_key=isolation_key,
+            call_key=live.call_key,
+            replies=lambda: [turn.reply for turn in self.harness.turns(live)],
         )
         outcome = None
         try:

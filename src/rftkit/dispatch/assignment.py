@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rftkit.records import Json, Sampling, Task
@@ -14,6 +15,7 @@ class Assignment:
 
     If it has an `isolation_key`, it should share a worker only with rollouts of the same key.
     `answered_by` names the model that stands in for the policy, if one does.
+    `call_key` opens the rollout for model calls alone, and `replies` gives the model's so far.
     """
 
     rollout_id: str
@@ -26,6 +28,8 @@ class Assignment:
     timeout: float
     isolation_key: str | None = None
     answered_by: str | None = None
+    call_key: str = ""
+    replies: Callable[[], list[Json]] = list
 
     @property
     def is_productions(self) -> bool:
@@ -64,8 +68,12 @@ class Assignment:
         return payload
 
 
+def prompt_column(row: Json) -> str:
+    return "prompt" if "prompt" in row else next(iter(row), "prompt")
+
+
 def _prompt(row: Json) -> str:
-    value = row["prompt"] if "prompt" in row else next(iter(row.values()), "")
+    value = row.get(prompt_column(row), "")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -1,36 +1,35 @@
 """Runs any program as the agent: one process for each rollout, in a working folder of its own."""
 
 import asyncio
-import json
 import os
 import shutil
 import tempfile
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import urlsplit
+from typing import IO
 
 from rftkit.dispatch.assignment import Assignment
 from rftkit.dispatch.base import Dispatcher
+from rftkit.dispatch.command_input import check_variables, environment, payload_line
+from rftkit.dispatch.command_result import read_result, text_written
 from rftkit.dispatch.crashes import failure_of_exit
 from rftkit.dispatch.host.threads import in_thread
-from rftkit.dispatch.outcomes import Accepted, Outcome, Replied, outcome_of
+from rftkit.dispatch.outcomes import Outcome
 from rftkit.errors import UsageError
 from rftkit.processes import ChildProcess
-from rftkit.records import Cause, Failure, Json
-from rftkit.sdk.endpoints import MANAGED_BY
+from rftkit.records import Cause, Failure
 
 MAX_OUTPUT_BYTES = 16 * 2**20
 _KEPT_ERROR_BYTES = 2**16
 _READ_BYTES = 2**20
-# Clients send these beside the key that replaces theirs.
-_OTHER_CREDENTIALS = ("ANTHROPIC_AUTH_TOKEN", "OPENAI_ADMIN_KEY")
 
 
 class CommandDispatcher(Dispatcher):
     """Gives `agent.command` the payload on standard input, and reads the result that it prints."""
 
     async def _start(self, endpoint: str) -> None:
+        check_variables(self._settings)
         program, *arguments = self._settings.command or [""]
         self._command = [
             _find_program(program, self._root),
@@ -44,14 +43,11 @@ class CommandDispatcher(Dispatcher):
         with ExitStack() as files:
             output = files.enter_context(_Pipe(MAX_OUTPUT_BYTES))
             errors = files.enter_context(_Pipe(_KEPT_ERROR_BYTES))
-            # A file and not a pipe, so that the program may read it late or never.
-            payload = files.enter_context(tempfile.TemporaryFile())
-            payload.write(f"{json.dumps(assignment.payload())}\n".encode())
-            payload.seek(0)
+            payload = await _standard_input(payload_line(self._settings, assignment), files)
             process = ChildProcess(
                 self._command,
                 cwd=folder,
-                env=_environment(assignment, folder),
+                env=environment(self._settings, assignment, folder),
                 stdin=payload,
                 stdout=output.write_end,
                 stderr=errors.write_end,
@@ -66,7 +62,15 @@ class CommandDispatcher(Dispatcher):
                 f"The command printed more than {MAX_OUTPUT_BYTES // 2**20} MiB. Print only its "
                 "result, and send logs to standard error.",
             )
-        return _outcome(exited.result(), _result_in(printed), complaints, folder)
+        written = text_written(assignment.replies())
+        outcome = read_result(printed, written, has_grader=bool(self._settings.grader))
+        if isinstance(outcome, Failure):  # It has said why, which its status cannot.
+            return outcome
+        if exited.result():
+            # Without the folder's name, the rollouts that fail alike have one message.
+            complaints = complaints.replace(str(folder), "<working folder>")
+            return failure_of_exit(exited.result(), complaints, written)
+        return replace(outcome, folder=folder, may_report_later=False)
 
 
 class _Pipe:
@@ -127,40 +131,18 @@ def _located(argument: str, root: Path) -> str:
     return argument
 
 
-def _environment(assignment: Assignment, folder: Path) -> dict[str, str]:
-    """The trainer's environment, with this rollout in place of the user's model providers."""
-    inherited = {k: v for k, v in os.environ.items() if k not in _OTHER_CREDENTIALS}
-    direct = inherited.get("no_proxy") or inherited.get("NO_PROXY")
-    if direct != "*":
-        direct = ",".join(filter(None, [direct, urlsplit(assignment.endpoint).hostname]))
-    return {
-        **inherited,
-        "OPENAI_BASE_URL": f"{assignment.url}/v1",
-        "OPENAI_API_BASE": f"{assignment.url}/v1",  # LangChain prefers this older name.
-        "OPENAI_API_KEY": assignment.wire_id,
-        "ANTHROPIC_BASE_URL": assignment.url,
-        "ANTHROPIC_API_KEY": assignment.wire_id,
-        **dict.fromkeys(("no_proxy", "NO_PROXY"), direct),
-        "PWD": str(folder),
-        MANAGED_BY: assignment.endpoint,
-    }
+async def _standard_input(payload: bytes, files: ExitStack) -> IO[bytes]:
+    """A pipe that is filled as the program reads. A file could be read again by the model."""
+    read_end, write_end = os.pipe()
+    reader = files.enter_context(os.fdopen(read_end, "rb", buffering=0))
+    writer = files.enter_context(os.fdopen(write_end, "wb", buffering=0))
+    pipe, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, writer)
+    pipe.write(payload)
+    pipe.close()  # once all is written
+    files.callback(_drop_unwritten, pipe)
+    return reader
 
 
-def _result_in(printed: str) -> Json:
-    """The last line if it is a JSON object, and otherwise all of the text."""
-    printed = printed.rstrip()
-    with suppress(ValueError, RecursionError):
-        if isinstance(last := json.loads(printed.rpartition("\n")[2]), dict):
-            return last
-    return {"output": printed}
-
-
-def _outcome(status: int, result: Json, complaints: str, folder: Path) -> Outcome:
-    outcome = outcome_of(result)
-    if isinstance(outcome, Failure):  # It has said why, which its status cannot.
-        return outcome
-    if status:
-        # Without the folder's name, the rollouts that fail alike have one message.
-        return failure_of_exit(status, complaints.replace(str(folder), "<working folder>"))
-    replied = Replied(None, result=result) if isinstance(outcome, Accepted) else outcome
-    return replace(replied, folder=folder, may_report_later=False)
+def _drop_unwritten(pipe: asyncio.WriteTransport) -> None:
+    if pipe.get_write_buffer_size():
+        pipe.abort()

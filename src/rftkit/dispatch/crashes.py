@@ -21,8 +21,11 @@ _NODE_OUTAGE = re.compile(
 )
 
 
-def failure_of_exit(status: int, stderr: str) -> Failure:
-    """The failure of a command that ended with `status`, which is negative for a signal."""
+def failure_of_exit(status: int, stderr: str, written: str) -> Failure:
+    """The failure of a command that ended with `status`, which is negative for a signal.
+
+    `written` is all that its model wrote.
+    """
     stderr = stderr.strip()
     raised = _exceptions(stderr)
     ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
@@ -35,9 +38,16 @@ def failure_of_exit(status: int, stderr: str) -> Failure:
         text = f"The command {ending}{headline}. Its standard error: {cut}{stderr[-_SHOWN_CHARS:]}"
     # Other lines are logs, which may quote the model, and so must not excuse it.
     evidence = raised or [stderr.rpartition("\n")[2]]
+    evidence = [line for line in evidence if not _is_models(line, written)]
     outage = any(reads_as_outage(line) or _NODE_OUTAGE.match(line) for line in evidence)
     is_environments = outage or -status in _FROM_OUTSIDE
     return Failure(Cause.ENVIRONMENT_ERROR if is_environments else Cause.AGENT_ERROR, text)
+
+
+def _is_models(line: str, written: str) -> bool:
+    """Whether the model wrote this line, or the message of the exception that it names."""
+    message = line.partition(": ")[2]
+    return line in written or (bool(message) and message in written.splitlines())
 
 
 def _exceptions(stderr: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""`agent.grader`: the user's function that gives a reward to a rollout whose agent gave none."""
+"""`agent.grader`: the user's function that scores a command, or an agent that gave no reward."""
 
 import asyncio
 import inspect

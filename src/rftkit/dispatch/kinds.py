@@ -68,6 +68,9 @@ KINDS = {
         extra="aws",
     ),
     "command": Kind(
-        "as a command", "command:CommandDispatcher", keys=(), selected_by_keys=("command",)
+        "as a command",
+        "command:CommandDispatcher",
+        keys=("env", "columns"),
+        selected_by_keys=("command",),
     ),
 }

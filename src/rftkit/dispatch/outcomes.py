@@ -23,6 +23,7 @@ class Replied:
     """The agent finished. `rewards` and `metrics` are its reply's, for when it reported none.
 
     `result` is the whole reply and `folder` is a command's working folder, both for a grader.
+    `if_unscored` is how the rollout fails if there is neither a grader nor a judge to score it.
     """
 
     rewards: list[float] | None
@@ -30,6 +31,7 @@ class Replied:
     result: Any = field(default=None, compare=False)
     folder: Path | None = field(default=None, compare=False)
     may_report_later: bool = field(default=True, compare=False)
+    if_unscored: Failure | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +77,9 @@ def outcome_of(result: Any) -> Outcome:
 def sanitised(failure: Failure, assignment: Assignment) -> Failure:
     """`failure`, fit to store and show: without secrets, short, and with any known advice."""
     # Client errors quote the URL, which holds the secret. Lone surrogates cannot be stored.
-    error = failure.error.replace(assignment.wire_id, assignment.rollout_id)
+    error = failure.error
+    for secret in filter(None, (assignment.wire_id, assignment.call_key)):
+        error = error.replace(secret, assignment.rollout_id)
     error = error.encode(errors="replace").decode()
     if len(error) > MAX_ERROR_CHARS:
         error = f"{error[: MAX_ERROR_CHARS // 2]} ... {error[-MAX_ERROR_CHARS // 2 :]}"

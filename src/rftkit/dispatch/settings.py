@@ -20,6 +20,8 @@ class AgentSettings(BaseModel):
 
     target: str | list[str] | None = None
     command: list[str] | None = None
+    env: list[str] = []
+    columns: list[str] | None = None
     grader: str | None = None
     timeout: float = Field(default=600, gt=0, le=86_400)
     retries: int = Field(default=2, ge=0, le=100)
@@ -81,6 +83,17 @@ class AgentSettings(BaseModel):
             )
         return command
 
+    @field_validator("env", mode="before")
+    @classmethod
+    def _check_env(cls, names: object) -> object:
+        # The message shows no value, which may be a secret.
+        if not isinstance(names, list | tuple) or not all(map(_names_a_variable, names)):
+            raise ValueError(
+                'list only the names of variables, as in ["DATABASE_URL"], and set their values '
+                "where you run rftkit"
+            )
+        return names
+
     @field_validator("grader")
     @classmethod
     def _check_grader(cls, grader: str | None) -> str | None:
@@ -119,6 +132,10 @@ class AgentSettings(BaseModel):
         if self.qualifier and self.kind is KINDS["lambda"] and self.targets[0].count(":") > 6:
             raise ValueError("agent.target already names a version. Remove agent.qualifier.")
         return self
+
+
+def _names_a_variable(name: object) -> bool:
+    return isinstance(name, str) and name.isidentifier()
 
 
 def _names_a_function(target: str) -> bool:

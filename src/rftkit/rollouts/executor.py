@@ -124,6 +124,7 @@ class Executor:
         self.leases[policy.step] += 1
         try:
             live = await self._runtime.open_rollout(slot, policy, sampling, outside)
+            live.takes_rewards = is_replay(task) or not (self._settings.command and self._grader)
             assignment = Assignment(
                 rollout_id=live.id,
                 wire_id=live.wire_id,
@@ -135,6 +136,8 @@ class Executor:
                 timeout=self._settings.timeout,
                 isolation_key=cell,
                 answered_by=live.record.answered_by,
+                call_key=live.call_key,
+                replies=lambda: [turn.reply for turn in self._store.trajectory(live.id).turns],
             )
             await self._supervise(live, assignment)
         finally:
@@ -197,6 +200,8 @@ class Executor:
             if self._grader and has_answered and not (is_scored or is_replay(assignment.task)):
                 # Inside the block, while a command's folder still exists.
                 return _keeping_metrics(live, await self._grader.grade(assignment, reply))
+            if reply.if_unscored and self.rules.judge_weight is None:
+                return reply.if_unscored
             return reply
 
 

@@ -47,6 +47,9 @@ class LiveRollout:
     ) -> None:
         self.id = saved.rollout.id
         self.wire_id = self.id
+        self.call_key = ""
+        """Like `wire_id`, but it cannot report, so a model that has a shell may see it."""
+        self.takes_rewards = True
         self.policy = policy
         self.sampling = sampling
         self.secret_digest = saved.secret_digest
@@ -142,9 +145,11 @@ class LiveRollout:
         self._in_flight.remove(call)
 
     async def report(self, report: Report) -> bool:
-        """Take the agent's report. The result is False for a harmless repeat."""
+        """Take the agent's report. The result is False for one that changes nothing."""
         async with self._lock:
             if self._is_repeat(report):
+                return False
+            if isinstance(report, UpdateReward) and not self.takes_rewards:
                 return False
             if self._settled or report.target not in _TRANSITIONS[self.status]:
                 raise RolloutClosed(

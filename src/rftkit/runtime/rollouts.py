@@ -63,6 +63,7 @@ class Rollouts:
         live = LiveRollout(saved, policy, sampling, self._recorder)
         live.outside = outside
         live.wire_id = f"{live.id}.{secret}"
+        live.call_key = f"{live.id}.{wire_ids.new_secret()}"
         if slot:
             live.sample_key = f"{slot.split}/{slot.step}/{slot.group}/{slot.index}/{attempt}"
         return self._keep(live)
@@ -79,6 +80,8 @@ class Rollouts:
         if live is None and plain:
             await self._recorder.add_rollout(_pending(rollout_id, None, 0), None)
             live = self._lookup(rollout_id)
+        if live and secret and hmac.compare_digest(live.call_key, wire_id):
+            return live
         digest = wire_ids.digest(secret) if secret else b""
         if live is None or not hmac.compare_digest(live.secret_digest or b"", digest):
             raise ApiError(f"Trajectory {rollout_id} not found for account {ACCOUNT}", 404)
@@ -90,6 +93,8 @@ class Rollouts:
 
     async def _report(self, report: Report, may_open: bool) -> None:
         live = await self.find(report.trajectory_id, may_open)
+        if report.trajectory_id == live.call_key:
+            raise ApiError("This key is only for model calls. Report with the payload's id.", 403)
         if await live.report(report) and self._standalone and report.target is not Status.READY:
             self.end(live)
 

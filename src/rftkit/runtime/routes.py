@@ -137,7 +137,10 @@ class Routes:
         rollout_id = request.match_info["id"]
         try:
             if wire_ids.is_plain(rollout_id):
-                line = rollout_line(self.store, self.store.trajectory(rollout_id))
+                # A command's model can reach this route, and the task holds the answer.
+                is_open = self.store.queries().is_open(rollout_id)
+                trajectory = self.store.trajectory(rollout_id)
+                line = rollout_line(self.store, trajectory, with_task=not is_open)
                 return web.Response(body=line, content_type="application/json")
         except KeyError:
             pass

@@ -17,12 +17,12 @@ def rollout_lines(store: Store) -> Iterator[bytes]:
         yield rollout_line(store, store.trajectory(rollout.id))
 
 
-def rollout_line(store: Store, trajectory: Trajectory) -> bytes:
+def rollout_line(store: Store, trajectory: Trajectory, with_task: bool = True) -> bytes:
     rollout, slot, failure = trajectory.rollout, trajectory.rollout.slot, trajectory.rollout.failure
     return _line(
         {
             "id": rollout.id,
-            "task": _task_row(store, rollout),
+            "task": _task_row(store, rollout) if with_task else None,
             **_place(rollout),
             "answered_by": trajectory.answered_by,
             "index": slot and slot.index,
