@@ -1,6 +1,8 @@
 """What a person watching the run sees, on standard error."""
 
 import re
+import threading
+import time
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
@@ -9,6 +11,8 @@ from rich.progress import Progress as Bars
 # Agents' errors may quote the model or a task, which must not be able to drive the terminal.
 # The last two ranges break lines and reorder text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+QUIET_SECONDS = 30.0
 
 
 def printable(text: str) -> str:
@@ -21,7 +25,10 @@ def one_line(value: object) -> str:
 
 
 class Progress:
-    """Progress bars, with messages and warnings printed above them."""
+    """Progress bars, with messages and warnings printed above them.
+
+    A log has no bars, so there a phase that has printed nothing for a while says that it goes on.
+    """
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -38,11 +45,18 @@ class Progress:
         )
         self._steps = self._bars.add_task("steps", visible=False)
         self._rollouts = self._bars.add_task("", visible=False)
+        self._ended = threading.Event()
+        self._spoke_at = time.monotonic()
 
     def __enter__(self) -> "Progress":
+        if not self._console.is_terminal:
+            threading.Thread(
+                target=self._break_silences, name="rftkit-progress", daemon=True
+            ).start()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._ended.set()
         if self._bars.live.is_started:
             self._bars.stop()
 
@@ -59,7 +73,21 @@ class Progress:
         self._bars.advance(self._rollouts)
 
     def say(self, text: str) -> None:
+        self._spoke_at = time.monotonic()
         self._console.print(printable(text), soft_wrap=True)
 
     def warn(self, text: str) -> None:
         self._console.print(f"warning: {printable(text)}", style="yellow", soft_wrap=True)
+
+    def _break_silences(self) -> None:
+        while not self._ended.wait(self._spoke_at + QUIET_SECONDS - time.monotonic()):
+            if time.monotonic() < self._spoke_at + QUIET_SECONDS:
+                continue
+            self._spoke_at, phase = time.monotonic(), self._bars.tasks[-1]
+            if phase.visible and phase.id != self._steps:
+                done = (
+                    f", with {phase.completed:,.0f} of {phase.total:,.0f} done"
+                    if phase.total
+                    else ""
+                )
+                self.say(f"{phase.description}: still going after {phase.elapsed or 0:.0f} s{done}")

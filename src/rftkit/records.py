@@ -293,7 +293,8 @@ class Step:
     `rules` are those that turned rewards into groups, which may change when a run is resumed.
     `failures` counts every failed attempt by cause, and `misses` and `environment_failures` are
     two parts of it. `warnings` are the `alarms` as they are printed. A `supervised` step is part
-    of the warm start, which comes before all others, and has no groups.
+    of the warm start, which comes before all others, and has no groups. `metric_rollouts` says how
+    many rollouts the mean of each of the agent's metrics covers.
     """
 
     step: int
@@ -309,6 +310,7 @@ class Step:
     misses: dict[str, int] = field(default_factory=dict)
     environment_failures: dict[str, int] = field(default_factory=dict)
     supervised: bool = False
+    metric_rollouts: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -321,7 +323,8 @@ class Eval:
 
     `ranking` sets it beside the run's others, under the run's latest rules: how many rollouts
     `finished`, the sum that they `earned`, how many `missed`, and the `floor` that a miss gets.
-    `warm_started` marks the weights that the warm start ended with.
+    `warm_started` marks the weights that the warm start ended with. `lost` counts the tasks that
+    have no score. `conditions` is a digest of the agent and the settings that it ran with.
     """
 
     step: int
@@ -336,3 +339,13 @@ class Eval:
     environment_failures: dict[str, int] = field(default_factory=dict)
     ranking: dict[str, float] = field(default_factory=dict)
     warm_started: bool = False
+    metric_rollouts: dict[str, int] = field(default_factory=dict)
+    lost: int = 0
+    conditions: str = ""
+
+    @classmethod
+    def stored(cls, record: Json) -> "Eval":
+        """Store format 2 has no `lost`, but its ranking counts the rollouts that were not."""
+        ranking = record.get("ranking")
+        counted = ranking["finished"] + ranking["missed"] if ranking else record["tasks"]
+        return cls(**{"lost": max(0, record["tasks"] - int(counted)), **record})

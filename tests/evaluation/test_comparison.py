@@ -86,7 +86,7 @@ async def test_the_table_matches_values_worked_out_by_hand(run_dir, vllm):
     assert tuned.pass_all_k[2] == pytest.approx(2 / 3)
     # Differences by task are 1, 0.5, 0.5 and 0: a standard error of 0.2041, and t is 3.182.
     assert (tuned.difference.mean, tuned.difference.low) == pytest.approx((0.5, -0.1496), abs=1e-3)
-    for text in ("+0.500 [-0.150, +1.150]", "1 agent_error", "pass^2", "cannot be told from"):
+    for text in ("+0.500 [-0.150, +1.150]", "1 agent_error", "pass^2", "no gain shown"):
         assert text in str(card)
 
 
@@ -95,14 +95,15 @@ async def test_any_checkpoint_is_read_and_the_run_is_unchanged(run_dir, vllm, na
     def contents():
         # SQLite makes two side files for any reader.
         paths = (path for path in run_dir.rglob("*") if not path.name.startswith("store.db-"))
-        return {path: path.is_file() and path.read_bytes() for path in paths}
+        own = (path for path in paths if "measured" not in path.parts)
+        return {path: path.is_file() and path.read_bytes() for path in own}
 
     backends = serving(vllm, **{f"step{n}": dict.fromkeys("wxyz", str(n)) for n in range(3)})
     config, before = config_for(run_dir.parent, validation="wxyz"), contents()
     card = await evaluate(config, run_dir, name, agent=graded(float), backends=backends)
     assert card.models[1].reward.mean == step
     assert card.models[1].source == f"{run_dir} after step {step}"
-    assert "is better than the base model" in str(card)
+    assert card.stages[0].difference.mean == step
     assert contents() == before
 
 

@@ -21,7 +21,12 @@ def eval(
         str | None, Option(help="best, latest or a number.", show_default="best")
     ] = None,
     model: Annotated[
-        str | None, Option(help="A LiteLLM model to measure too, as a baseline.")
+        str | None,
+        Option(
+            help="A baseline to measure too: production, which is the agent as it is deployed, or "
+            "a LiteLLM model.",
+            show_default="production with --gate, else none",
+        ),
     ] = None,
     api_base: Annotated[str | None, Option(help="The baseline's URL.")] = None,
     api_key_env: Annotated[
@@ -31,7 +36,11 @@ def eval(
         int | None, Option(help="Rollouts for each task.", show_default="eval.samples")
     ] = None,
     temperature: Annotated[
-        float | None, Option(help="For every model.", show_default="eval.temperature")
+        float | None,
+        Option(
+            help="For the small model. A baseline gets the agent's own.",
+            show_default="eval.temperature",
+        ),
     ] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many tasks.")] = None,
     margin: Annotated[
@@ -44,37 +53,47 @@ def eval(
         list[str] | None,
         Option(metavar="COLUMN", help="With --gate, a task column to slice by. Repeatable."),
     ] = None,
+    fresh: Annotated[
+        bool, Option("--fresh", help="Run every rollout again, and use none that is stored.")
+    ] = False,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
-    """Compare the base model with a checkpoint, or gate the switch from another model."""
+    """Compare the base model with a checkpoint, or gate the switch from production."""
     from rftkit.config.loading import load_config, run_folder
     from rftkit.console import printable
     from rftkit.evaluation.comparison import evaluate
+    from rftkit.rollouts.outside import outside_model
+    from rftkit.sdk.payload import PRODUCTION
 
     if (api_base or api_key_env) and not model:
         raise UsageError("--api-base and --api-key-env belong to a baseline. Name it with --model.")
-    if margin is not None and not model:
-        raise UsageError("--gate compares with the model in production. Name it with --model.")
     if by and margin is None:
         raise UsageError("--by slices a gate's report. Add --gate with a margin, such as 0.05.")
     given = {"samples": samples, "temperature": temperature}
     flags = [f"eval.{key}={value}" for key, value in given.items() if value is not None]
     loaded = load_config(config, [*(overrides or ()), *flags])
-    folder, baseline = run_folder(loaded, run_dir), None
-    if model:
-        from rftkit.rollouts.outside import outside_model
+    folder = run_folder(loaded, run_dir)
+    if margin is not None:
+        from rftkit.evaluation.gate.run import gate
 
-        baseline = outside_model(model, api_base, api_key_env)
-    if baseline and margin is not None:
-        from rftkit.evaluation.gate import gate
-
-        gating = gate(loaded, folder, step or "best", baseline, margin, by=by or (), limit=limit)
+        production = outside_model(model or PRODUCTION, api_base, api_key_env)
+        gating = gate(
+            loaded,
+            folder,
+            step or "best",
+            production,
+            margin,
+            by=by or (),
+            limit=limit,
+            fresh=fresh,
+        )
         report = run_until_stopped(gating)
         print(json.dumps(asdict(report), indent=2) if as_json else printable(str(report)))
         raise Exit(0 if report.verdict == "pass" else 1)
     # A baseline is of use before there is any run.
     run = folder if run_dir or step or not model or (folder / "best").exists() else None
-    work = evaluate(loaded, run, step or "best", baseline=baseline, limit=limit)
+    baseline = outside_model(model, api_base, api_key_env) if model else None
+    work = evaluate(loaded, run, step or "best", outside=baseline, limit=limit, fresh=fresh)
     card = run_until_stopped(work)
     print(json.dumps(card.to_json(), indent=2) if as_json else printable(str(card)))

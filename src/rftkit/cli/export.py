@@ -60,7 +60,7 @@ def export(
         from rftkit.export.model import export_model
 
         merged_as = (dtype or "float32") if chosen == "merged" else None
-        export_model(run_dir, "best" if step is None else step, merged_as, output, say)
+        export_model(run_dir, step, merged_as, output, say)
         print(output)
     else:
         from rftkit.export.rollouts import export_rollouts

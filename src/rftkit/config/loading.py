@@ -22,7 +22,12 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 _MAX_BYTES = 1 << 20
 _MODEL_KEYS = ("model", "api_base", "api_key_env")
-_OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
+# Setting one of these on the command line takes the place of the other in the file.
+_REPLACES = {
+    "train.steps": "epochs",
+    "train.epochs": "steps",
+    "tasks.validation": "validation_fraction",
+}
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -81,8 +86,8 @@ def _apply_override(data: Json, override: str) -> None:
         data[last] = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         data[last] = text  # the shell has taken the quotes off
-    if key in _OTHER_LENGTH:
-        data.pop(_OTHER_LENGTH[key], None)
+    if key in _REPLACES:
+        data.pop(_REPLACES[key], None)
 
 
 def _fill_in_for_description(data: Json) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,6 +18,12 @@ HARMLESS_VARIABLES = (
     *("LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE"),
     *("VIRTUAL_ENV", "PYTHONPATH", "NODE_PATH", "JAVA_HOME", "LD_LIBRARY_PATH"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
+)
+
+
+# How a command reaches its usual model. An administrator's key is never needed for that.
+_PROVIDER_VARIABLE = re.compile(
+    r"(OPENAI|ANTHROPIC|AZURE_OPENAI)_(?!ADMIN).*|(?i:(https?|all)_proxy)"
 )
 
 
@@ -55,7 +62,12 @@ def payload_line(settings: AgentSettings, assignment: Assignment) -> bytes:
 
 
 def _model_variables(assignment: Assignment) -> dict[str, str]:
-    """Points the usual clients at the rollout, with a key that cannot report a reward."""
+    """Points the usual clients at the rollout, with a key that cannot report a reward.
+
+    Where `production` answers, they keep the address and key that they always have.
+    """
+    if assignment.is_productions:
+        return {name: v for name, v in os.environ.items() if _PROVIDER_VARIABLE.fullmatch(name)}
     key = assignment.call_key
     url = f"{assignment.endpoint}/rollout/{key}"
     return {

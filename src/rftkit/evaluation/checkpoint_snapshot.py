@@ -13,7 +13,7 @@ from rftkit.backends.checkpoints import DamagedCheckpoint
 from rftkit.backends.integrity import ADAPTER_FILES, TEMPLATE_FILE
 from rftkit.config.prompts import recorded_options
 from rftkit.errors import UsageError
-from rftkit.evaluation.gate_reports import GateReport, saved_reports
+from rftkit.evaluation.stages import StageGain, stage_gains
 from rftkit.records import Eval, Json, Step
 from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
@@ -27,7 +27,8 @@ class CheckpointSnapshot:
 
     `adapter` is a private copy, since a run that is still training may delete its own.
     `steps` and `evals` are the run's, up to the last step that had these weights.
-    `warm_start` is the run's record of its warm start, and `gate` these weights' latest report.
+    `warm_start` is the run's record of its warm start.
+    `stages` are what those that led to these weights added.
     """
 
     adapter: Path
@@ -39,7 +40,8 @@ class CheckpointSnapshot:
     evals: list[Eval]
     requests: RequestOptions
     warm_start: Json
-    gate: GateReport | None
+    run_dir: Path
+    stages: list[StageGain]
 
     @property
     def step(self) -> int:
@@ -104,7 +106,8 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
     if (folder / TEMPLATE_FILE).is_file():
         shutil.copy(folder / TEMPLATE_FILE, copy)
     shape = json.loads((copy / ADAPTER_FILES[0]).read_bytes())
-    reports = reversed(saved_reports(run_dir).values())
+    with Store.read(run_dir) as store:
+        stages = stage_gains(store, policy_step)
     return CheckpointSnapshot(
         copy,
         # Unlike the config's, this name does not depend on where the config was.
@@ -116,7 +119,8 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
         [evaluation for evaluation in evals if evaluation.policy_step <= policy_step],
         requests,
         warm_start,
-        next((each for each in reports if each.policy_step == policy_step), None),
+        run_dir,
+        stages,
     )
 
 

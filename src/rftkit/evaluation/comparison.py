@@ -1,27 +1,36 @@
-"""Compares the base model with a checkpoint or a baseline model."""
+"""`rftkit eval`: the base model beside a run's stages, and beside an outside model."""
 
-from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rftkit.backends import Backend
 from rftkit.config.schema import Config
-from rftkit.errors import RunError
+from rftkit.errors import RunError, UsageError
+from rftkit.evaluation import stages
 from rftkit.evaluation.checkpoint_snapshot import checkpoint_snapshot
-from rftkit.evaluation.sampler import Sampled, prepared, with_train
-from rftkit.evaluation.scorecard import Score, Scorecard, by_reward, task_means
-from rftkit.evaluation.scoring import floor_of, needs_judge, outcomes_of
+from rftkit.evaluation.measuring import Backends, Measured, Measurer
+from rftkit.evaluation.scorecard import OUTSIDE, Score, Scorecard, by_reward
+from rftkit.evaluation.scoring import (
+    Outcome,
+    Place,
+    comparing,
+    floor_of,
+    needs_judge,
+    outcomes_of,
+    task_means,
+)
+from rftkit.evaluation.setup import EvalOptions, Setup, set_up
+from rftkit.evaluation.stages import Stage, StageGain
 from rftkit.evaluation.statistics import rate_of
+from rftkit.evaluation.unseen_tasks import TRAINED, unseen
 from rftkit.evaluation.validation import wins
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.backend_setup import backend_for
 from rftkit.rollouts.failures import count_failures, explained
+from rftkit.rollouts.outside import OutsideModel
 from rftkit.rollouts.services import Agent
+from rftkit.store import Store
 from rftkit.store.run_status import warm_started
-
-if TYPE_CHECKING:
-    from rftkit.rollouts.outside import OutsideModel
 
 
 async def evaluate(
@@ -29,45 +38,111 @@ async def evaluate(
     run_dir: Path | None,
     step: str = "best",
     *,
-    baseline: "OutsideModel | None" = None,
+    outside: OutsideModel | None = None,
     limit: int | None = None,
+    fresh: bool = False,
     agent: Agent | None = None,
-    backends: Callable[[Config, Path], Backend] = backend_for,
+    backends: Backends = backend_for,
 ) -> Scorecard:
-    """Measure the base model, a checkpoint of the run if one is named, and the baseline if any."""
-    async with prepared(config, run_dir, step, "validation", limit, agent, backends) as ready:
-        sampler, model = ready
-        plain = with_train(config, init_adapter=None)
-        models = await sampler.run(plain, "base", config.model, baseline)
-        if model and run_dir:
-            models[1:1] = await sampler.run_checkpoint(config, "tuned", run_dir, model)
-            warm = warm_started(model.steps)
-            if warm and warm.policy_step < model.policy_step:
-                with checkpoint_snapshot(run_dir, str(warm.step)) as first:
-                    models[1:1] = await sampler.run_checkpoint(
-                        config, "warm-started", run_dir, first
-                    )
-        scores = await _scores(models, config, sampler.judge(config))
-        return Scorecard(len(sampler.tasks), config.eval.samples, config.eval.temperature, scores)
+    """Measure the base model, a checkpoint of the run if one is named, and `outside` if given."""
+    options = EvalOptions(limit, fresh, agent, backends)
+    async with set_up(config, run_dir, step, options) as setup:
+        tasks = setup.tasks.validation[: setup.options.limit]
+        if not tasks:
+            raise UsageError(
+                "There are no validation tasks to measure on. Set tasks.validation to a file of "
+                "tasks that the model was not trained on."
+            )
+        sorted_out = unseen(tasks, setup.tasks, setup.history)
+        if run_dir and (trained := sorted_out.left_out[TRAINED]):
+            setup.progress.warn(
+                f"{trained:,} of these {len(tasks):,} tasks were trained on, so the tuned model "
+                "will look better than it is."
+            )
+        measurer = setup.measurer(tasks, "validation")
+        if outside:
+            measurer.check(outside)
+        base = await measurer.base()
+        made_choices = bool(sorted_out.validated) or not sorted_out.tasks
+        staged = await _stages(setup, measurer, made_choices)
+        models = [base, *(measured for _, measured in staged)]
+        if outside:
+            models.append(await measurer.outside(OUTSIDE, outside))
+        scorer = _Scorer(models, config, setup.judge(tasks))
+        scores = [await scorer.score(each) for each in models]
+        gains = [
+            await scorer.gain(stage, after, before)
+            for (stage, _), (before, after) in zip(staged, pairwise(models), strict=False)
+        ]
+        sampling = config.eval.samples, config.eval.temperature
+        return Scorecard(len(tasks), *sampling, scores, [gain for gain in gains if gain])
 
 
-async def _scores(models: list[Sampled], config: Config, judge: Judge | None) -> list[Score]:
-    base, rules, scores = models[0], config.rules, []
-    everything = [trajectory for each in models for trajectory in each.samples.values()]
-    if all(map(rules.failure, everything)):
-        raise RunError(explained("No rollout of any model finished.", base.failures))
-    judge = judge if needs_judge(everything, rules) else None
-    floor, threshold = floor_of(everything, rules), config.eval.success_threshold
-    for each in models:
-        found, counted, unscored = {}, len(each.samples), 0
-        if judge is None:
-            ours = outcomes_of(each.samples, floor, rules, threshold)
-            theirs = None if each is base else outcomes_of(base.samples, floor, rules, threshold)
-            found, counted = by_reward(ours, theirs, config.eval.samples), len(ours)
-        elif each is not base:
-            won, unscored = await wins(each.samples, base.samples, judge, rules)
+async def _stages(
+    setup: Setup, measurer: Measurer, made_choices: bool
+) -> list[tuple[Stage, Measured]]:
+    """The checkpoint, after the warm start that it went on from if there was one."""
+    model, run_dir = setup.model, setup.run_dir
+    if model is None or run_dir is None:
+        return []
+    before, staged = "the base model", []
+    warm = warm_started(model.steps)
+    if warm and warm.policy_step == model.policy_step:
+        stage = Stage(stages.WARM_START, before, warm.step)
+        return [(stage, await measurer.checkpoint("tuned", model))]
+    if warm:
+        with checkpoint_snapshot(run_dir, str(warm.step)) as first:
+            stage = Stage(stages.WARM_START, before, warm.step)
+            staged.append((stage, await measurer.checkpoint("warm-started", first)))
+        before = "the warm start"
+    with Store.read(run_dir) as store:
+        validated = {each.policy_step for each in stages.grpo_validations(store.evals())}
+    stage = Stage(stages.GRPO, before, model.step, len(validated) if made_choices else 1)
+    return [*staged, (stage, await measurer.checkpoint("tuned", model))]
+
+
+class _Scorer:
+    """Scores models by the agent's rewards, or else by a judge. The first is the base."""
+
+    def __init__(self, models: list[Measured], config: Config, judge: Judge | None) -> None:
+        self._base, self._config = models[0], config
+        self._rules = comparing(config.rules)
+        everything = [trajectory for each in models for trajectory in each.samples.values()]
+        if all(map(self._rules.failure, everything)):
+            raise RunError(explained("No rollout of any model finished.", self._base.failures))
+        self._judge = judge if needs_judge(everything, self._rules) else None
+        self._floor = floor_of(everything, self._rules)
+        self._wins: dict[tuple[str, str], tuple[dict[Place, float], int]] = {}
+
+    async def score(self, model: Measured) -> Score:
+        found, counted, unscored = {}, len(model.samples), 0
+        if self._judge is None:
+            ours = self._outcomes(model)
+            theirs = None if model is self._base else self._outcomes(self._base)
+            found, counted = by_reward(ours, theirs, self._config.eval.samples), len(ours)
+        elif model is not self._base:
+            won, unscored = await self._won(model, self._base, self._judge)
             found, counted = {"win_rate": rate_of(list(task_means(won).values()))}, len(won)
-        found |= count_failures(each.failures, unscored)
-        found["metrics"] = agent_metrics.own(agent_metrics.averaged(each.samples.values()))
-        scores.append(Score(each.name, each.source, counted, **found))
-    return scores
+        found |= count_failures(model.failures, unscored)
+        means = agent_metrics.averaged(model.samples.values())
+        found["metrics"] = agent_metrics.own(means.values)
+        found["metric_rollouts"] = means.rollouts
+        return Score(model.name, model.source, counted, **found)
+
+    async def gain(self, stage: Stage, after: Measured, before: Measured) -> StageGain | None:
+        if self._judge is None:
+            return stages.by_rewards(stage, self._outcomes(after), self._outcomes(before))
+        won, _ = await self._won(after, before, self._judge)
+        return stages.by_wins(stage, list(task_means(won).values()))
+
+    def _outcomes(self, model: Measured) -> dict[Place, Outcome]:
+        threshold = self._config.eval.success_threshold
+        return outcomes_of(model.samples, self._floor, self._rules, threshold)
+
+    async def _won(
+        self, ours: Measured, theirs: Measured, judge: Judge
+    ) -> tuple[dict[Place, float], int]:
+        pair = ours.name, theirs.name
+        if pair not in self._wins:
+            self._wins[pair] = await wins(ours.samples, theirs.samples, judge, self._rules)
+        return self._wins[pair]

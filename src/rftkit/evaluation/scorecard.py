@@ -1,6 +1,5 @@
 """What `rftkit eval` found, as data and as a table."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
@@ -8,12 +7,16 @@ from statistics import fmean
 from rich.console import Console
 from rich.table import Table
 
-from rftkit.evaluation.scoring import Outcome
+from rftkit.console import one_line
+from rftkit.evaluation.scoring import Outcome, Place, by_task, task_means
+from rftkit.evaluation.stages import StageGain
 from rftkit.evaluation.statistics import Estimate, mean_of, pass_all, pass_at, rate_of
-from rftkit.evaluation.validation import Place
 from rftkit.records import Json
-from rftkit.rollouts.agent_metrics import PREFIX
+from rftkit.rollouts.agent_metrics import PREFIX, described_mean
 from rftkit.rollouts.failures import describe_counts, other_failures
+
+OUTSIDE = "yardstick"
+"""The name of the outside model's column."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Score:
     misses: dict[str, int] = field(default_factory=dict)
     environment_failures: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    metric_rollouts: dict[str, int] = field(default_factory=dict)
 
 
 def by_reward(
@@ -40,7 +44,7 @@ def by_reward(
 ) -> Json:
     """The fields of a `Score` that follow from rewards. A task counts for the k that it has."""
     rewards = task_means({place: each.reward for place, each in outcomes.items()})
-    passes = _by_task({place: each.passed for place, each in outcomes.items()}).values()
+    passes = by_task({place: each.passed for place, each in outcomes.items()}).values()
     theirs = task_means({place: each.reward for place, each in (base or {}).items()})
     sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
 
@@ -60,17 +64,6 @@ def by_reward(
     }
 
 
-def task_means(values: Mapping[Place, float]) -> dict[int, float]:
-    return {task: fmean(each) for task, each in _by_task(values).items()}
-
-
-def _by_task(values: Mapping[Place, float]) -> dict[int, list[float]]:
-    grouped = defaultdict(list)
-    for (task, _), value in values.items():
-        grouped[task].append(value)
-    return grouped
-
-
 @dataclass(frozen=True)
 class Scorecard:
     """The scores of every model that was measured, which print as a table."""
@@ -79,6 +72,7 @@ class Scorecard:
     samples: int
     temperature: float
     models: list[Score]
+    stages: list[StageGain]
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -92,15 +86,17 @@ class Scorecard:
             "",
             *(f"{score.name}: {score.source}{_verdict(score)}" for score in self.models),
         ]
+        if self.stages:
+            lines += ["", *(gain.sentence for gain in self.stages)]
         return "\n".join(lines)
 
     def _rows(self) -> Iterable[list[str]]:
         models = self.models
         yield ["", *(score.name for score in models)]
-        yield ["reward", *(_shown(score.reward, ".3f") for score in models)]
-        yield ["difference", *(_shown(score.difference, "+.3f") for score in models)]
-        yield ["win rate", *(_shown(score.win_rate, ".1%") for score in models)]
-        yield ["pass@1", *(_shown(score.success, ".1%") for score in models)]
+        yield ["reward", *(shown(score.reward, ".3f") for score in models)]
+        yield ["difference", *(shown(score.difference, "+.3f") for score in models)]
+        yield ["win rate", *(shown(score.win_rate, ".1%") for score in models)]
+        yield ["pass@1", *(shown(score.success, ".1%") for score in models)]
         for sign, rates in (
             ("@", [score.pass_at_k for score in models]),
             ("^", [score.pass_all_k for score in models]),
@@ -108,8 +104,8 @@ class Scorecard:
             for k in sorted({k for each in rates for k in each} - {1}):
                 yield [f"pass{sign}{k}", *(f"{r[k]:.1%}" if k in r else "" for r in rates)]
         for name in sorted({name for score in models for name in score.metrics}):
-            means = (score.metrics.get(name) for score in models)
-            yield [PREFIX + name, *("" if mean is None else f"{mean:.4g}" for mean in means)]
+            means = (described_mean(name, each.metrics, each.metric_rollouts) for each in models)
+            yield [one_line(PREFIX + name), *means]
         yield ["rollouts", *(f"{s.rollouts} of {self.tasks * self.samples}" for s in models)]
         yield ["misses", *(describe_counts(score.misses) or "none" for score in models)]
         yield [
@@ -120,7 +116,7 @@ class Scorecard:
         yield ["failed", *map(describe_counts, rest)]
 
 
-def _shown(estimate: Estimate | None, style: str) -> str:
+def shown(estimate: Estimate | None, style: str) -> str:
     if estimate is None:
         return ""
     interval = "" if estimate.low is None else f" [{estimate.low:{style}}, {estimate.high:{style}}]"
@@ -138,6 +134,9 @@ def table_lines(rows: Iterable[list[str]]) -> list[str]:
 
 
 def _verdict(score: Score) -> str:
+    """For the outside model. A run's own are compared stage by stage."""
+    if score.name != OUTSIDE:
+        return ""
     estimate, level = (score.win_rate, 0.5) if score.win_rate else (score.difference, 0)
     if estimate is None:
         return ""

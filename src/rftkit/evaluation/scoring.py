@@ -1,13 +1,35 @@
 """Scores validation rollouts by the agent's reward alone, since a judge's scores are relative."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from rftkit.records import Blame, Trajectory
+from rftkit.records import Blame, Cause, Trajectory
 from rftkit.rewards.rules import RewardRules
 
 Key = TypeVar("Key")
+Place = tuple[int, int]
+"""A task's position, and the number of a sample of it."""
+Samples = dict[Place, Trajectory]
+
+
+@dataclass(frozen=True, slots=True)
+class _ComparingRules(RewardRules):
+    def blame(self, trajectory: Trajectory) -> Blame | None:
+        rollout = trajectory.rollout
+        cause = rollout.failure and rollout.failure.cause
+        # A named model's call may be refused for LiteLLM's sake, which says nothing of the model.
+        is_refused_by_policy = cause is Cause.BAD_REQUEST and rollout.answered_by is None
+        if cause is Cause.PROMPT_TOO_LONG or is_refused_by_policy:
+            return Blame.MISS
+        return RewardRules.blame(self, trajectory)
+
+
+def comparing(rules: RewardRules) -> RewardRules:
+    """The rules between different models, by which a task that one cannot take is its miss."""
+    return _ComparingRules(**asdict(rules))
 
 
 class Outcome(NamedTuple):
@@ -40,6 +62,17 @@ def needs_judge(trajectories: Iterable[Trajectory], rules: RewardRules) -> bool:
     """Whether some of these finished, and none of those has a reward of its agent's."""
     finished = [each for each in trajectories if not rules.failure(each)]
     return bool(finished) and not any(each.rollout.rewards for each in finished)
+
+
+def task_means(values: Mapping[Place, float]) -> dict[int, float]:
+    return {task: fmean(each) for task, each in by_task(values).items()}
+
+
+def by_task(values: Mapping[Place, float]) -> dict[int, list[float]]:
+    grouped = defaultdict(list)
+    for (task, _), value in values.items():
+        grouped[task].append(value)
+    return grouped
 
 
 def _earned(trajectory: Trajectory, rules: RewardRules) -> float | None:

@@ -8,20 +8,25 @@ from statistics import fmean
 from rftkit.concurrency import all_of
 from rftkit.config.schema import Config
 from rftkit.errors import RunError
-from rftkit.evaluation.scoring import Outcome, floor_of, needs_judge, outcomes_of
+from rftkit.evaluation.scoring import Outcome, Place, Samples, floor_of, needs_judge, outcomes_of
 from rftkit.records import Eval, FailedRollout, Policy, Slot, Task, Trajectory
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.executor import Executor, Filled
 from rftkit.rollouts.failures import count_failures, explained
-from rftkit.rollouts.outside import OutsideModel
 from rftkit.rollouts.reuse import reusable
 from rftkit.store import Store
+from rftkit.tasks.splits import digest_of
 
-Place = tuple[int, int]
-"""A task's position, and the number of a sample of it."""
-Samples = dict[Place, Trajectory]
+# These change how fast a backend answers, and not what.
+_NOT_SAMPLED_BY = {"threads", "memory_gb", "timeout"}
+
+
+def conditions_of(config: Config, agent_identity: str) -> str:
+    """A digest of all but the weights and the task that a validation rollout depends on."""
+    backend = config.backend.model_dump(exclude=_NOT_SAMPLED_BY)
+    return digest_of([agent_identity, asdict(config.eval_sampling), backend])
 
 
 @dataclass(frozen=True)
@@ -34,17 +39,19 @@ class Validator:
     store: Store
     judge: Judge | None
     on_rollout: Callable[[], None]
-    outside: OutsideModel | None = None
+    conditions: str
 
     async def validate(self, step: int, policy: Policy) -> tuple[Eval, list[FailedRollout]]:
         """Measures `policy`. Returns the result, and every attempt that failed."""
         samples, failed = await self.sample(step, policy)
         if not samples:
             raise RunError(explained("No validation rollout finished.", failed))
-        rules, metrics = self.config.rules, agent_metrics.averaged(samples.values())
+        rules, scored = self.config.rules, set(samples)
+        metrics, metric_rollouts = agent_metrics.averaged(samples.values())
         reward, success, unscored, ranking = None, None, 0, {}
         if self.judge and needs_judge(samples.values(), rules):
             won, unscored = await wins(samples, self._finished(0), self.judge, rules)
+            scored = set(won)
             if won:
                 reward = metrics["win_rate"] = fmean(won.values())
         else:
@@ -55,7 +62,16 @@ class Validator:
             ranking = self._ranking(samples)
         figures = step, policy.step, reward, success, len(self.tasks)
         counts = count_failures(failed, unscored)
-        result = Eval(*figures, metrics=metrics, rules=asdict(rules), ranking=ranking, **counts)
+        result = Eval(
+            *figures,
+            metrics=metrics,
+            rules=asdict(rules),
+            ranking=ranking,
+            metric_rollouts=metric_rollouts,
+            lost=len(self.tasks) - len({task for task, _ in scored}),
+            conditions=self.conditions,
+            **counts,
+        )
         return result, failed
 
     async def sample(self, step: int, policy: Policy) -> tuple[Samples, list[FailedRollout]]:
@@ -75,7 +91,7 @@ class Validator:
             filled = Filled.resumed(earlier, task, self.executor.rules)
         else:
             sampling = self.config.eval_sampling
-            filled = await self.executor.fill(task, sampling, lambda: (slot, policy), self.outside)
+            filled = await self.executor.fill(task, sampling, lambda: (slot, policy))
         self.on_rollout()
         return filled
 

@@ -5,20 +5,29 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from rftkit.console import printable
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.checkpoint_snapshot import checkpoint_snapshot
+from rftkit.export.readiness import latest_verdict, require_useful
 
 
 def export_model(
-    run_dir: Path, step: str, merged_as: str | None, output: Path, say: Callable[[str], None]
+    run_dir: Path, step: str | None, merged_as: str | None, output: Path, say: Callable[[str], None]
 ) -> None:
-    """Write the adapter, or the base model with it merged in if `merged_as` names a dtype."""
-    with checkpoint_snapshot(run_dir, step) as model, _new_folder(output) as folder:
+    """Write the adapter, or the base model with it merged in if `merged_as` names a dtype.
+
+    With no `step` it takes the best, unless that is of no use.
+    """
+    which = "best" if step is None else step
+    with checkpoint_snapshot(run_dir, which) as model, _new_folder(output) as folder:
+        if step is None:
+            require_useful(model)
         say(f"Exporting {model.base_model} as it was after step {model.step}.")
         # Importing transformers takes seconds, which a wrong step or folder should not wait for.
         from rftkit.export.contents import write_contents
 
         write_contents(model, merged_as, folder, say)
+        say(printable(latest_verdict(model)))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
+from rftkit.evaluation.gate.saved import latest_report
 from rftkit.rollouts.describe import describe_eval
 
 _SETTINGS = ("groups_per_step", "group_size", "learning_rate", "lora_rank", "lora_alpha", "seed")
@@ -55,6 +56,7 @@ def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
     ]
     if not any(each.policy_step == updates for each in model.evals):
         results.append(f"| {model.step} | not validated |")
+    gate = latest_report(model.run_dir, updates)
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---"]),
         f"# {_markdown_escaped(base)}, trained with rftkit",
@@ -69,7 +71,8 @@ def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
         "\n".join(["| After step | Result |", "|---|---|", *results]),
         "The last row is this model. If it was chosen as the best on these tasks, expect a little "
         "less on new ones.",
-        *(["## Against production", _markdown_escaped(model.gate.sentence)] if model.gate else []),
+        *(gain.sentence for gain in model.stages),
+        *(["## Against production", _markdown_escaped(gate.sentence)] if gate else []),
         "## Training",
         "\n".join(
             ["| Setting | Value |", "|---|---|", *(f"| {k} | {v} |" for k, v in settings.items())]

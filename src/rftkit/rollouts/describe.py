@@ -35,7 +35,10 @@ def describe_eval(evaluation: Eval, with_metrics: bool = True) -> str:
     else:
         result = "no score"
     metrics = _metrics(evaluation) if with_metrics else ""
-    return f"{result} on {evaluation.tasks} validation tasks{metrics}{_failures(evaluation)}"
+    count = str(evaluation.tasks)
+    if evaluation.lost:
+        count = f"{evaluation.tasks - evaluation.lost} of {count}"
+    return f"{result} on {count} validation tasks{metrics}{_failures(evaluation)}"
 
 
 def describe_teacher(record: Json) -> str:
@@ -56,7 +59,7 @@ def describe_reward(value: float | None) -> str:
 
 
 def _metrics(record: Step | Eval) -> str:
-    text = agent_metrics.described(record.metrics)
+    text = agent_metrics.described(record.metrics, record.metric_rollouts)
     return f"  [{text}]" if text else ""
 
 

@@ -1,6 +1,6 @@
 """Starts and stops what rollouts need: the backend, the runtime, the agent and the judge."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.executor import Executor
 from rftkit.runtime import Runtime
 from rftkit.runtime.options import RequestOptions
+from rftkit.runtime.tools import ToolMode
 from rftkit.store import Store
 from rftkit.tasks import BUILT_IN_AGENT
 from rftkit.tasks.replay import RECORDED
@@ -30,21 +31,27 @@ _QUICK_TUNNEL, _QUICK_TUNNEL_ROLLOUTS = ".trycloudflare.com", 150
 
 
 @dataclass(frozen=True)
-class Services:
-    """The running parts that rollouts need. `policy` is the backend's newest at its start."""
+class AgentServices:
+    """The running parts that every rollout needs, and all that an outside model's does."""
 
-    backend: Backend
     runtime: Runtime
     executor: Executor
     judge: Judge | None
-    policy: Policy
     warnings: list[str]
-    chat_format: str
 
     def take_alarms(self) -> list[Alarm]:
         """The runtime's warnings about the agent's requests since this was last called."""
         taken, self.warnings[:] = list(self.warnings), []
         return [Alarm("request", 1, text) for text in taken]
+
+
+@dataclass(frozen=True)
+class Services(AgentServices):
+    """With a backend. `policy` is its newest at its start."""
+
+    backend: Backend
+    policy: Policy
+    chat_format: str
 
 
 @asynccontextmanager
@@ -59,8 +66,37 @@ async def start_services(
 
     `requests` are the options that a run began with, and by default those of a new run.
     """
-    warnings: list[str] = []
     requests = requests or request_options(config.model_dump(), PROMPT_FORMAT, None)
+    tools: ToolMode = "native" if backend.capabilities.shows_tools else "auto"
+    started: list[Serving] = []
+
+    async def start_backend() -> None:
+        started.append(await backend.start(requests.chat_format))
+
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(backend.close)
+        # Together, so that a mistake in the agent does not wait for the model to load.
+        starting = start_agent(config, store, agent, requests, tools, beside=start_backend)
+        parts = await stack.enter_async_context(starting)
+        [serving] = started
+        parts.runtime.set_upstream(
+            serving.base_url, serving.api_key, serving.is_ours, serving.chat_format
+        )
+        chosen = serving.chat_format.name if serving.chat_format else requests.chat_format
+        yield Services(**vars(parts), backend=backend, policy=serving.policy, chat_format=chosen)
+
+
+@asynccontextmanager
+async def start_agent(
+    config: Config,
+    store: Store,
+    agent: Agent | None,
+    requests: RequestOptions | None = None,
+    tools: ToolMode = "auto",
+    beside: Callable[[], Coroutine[Any, Any, None]] | None = None,
+) -> AsyncIterator[AgentServices]:
+    """Starts all but a backend. `beside` runs while the agent starts."""
+    warnings: list[str] = []
     has_grader = config.agent.grader and (config.tasks.validation or not config.tasks.transcripts)
     grader = Grader(config.agent, config.root) if has_grader else None
     judge = judge_for(config, store.task)
@@ -71,27 +107,22 @@ async def start_services(
         public_url=config.runtime.public_url,
         tls_cert=config.path(config.runtime.tls_cert),
         tls_key=config.path(config.runtime.tls_key),
-        tools="native" if backend.capabilities.shows_tools else "auto",
+        tools=tools,
         requests=requests,
         warn=warnings.append,
     )
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(backend.close)
         await stack.enter_async_context(runtime)
         agent = agent or await _agent_with_tools(config, stack)
         dispatcher = _dispatcher_for(config, agent)
         stack.push_async_callback(dispatcher.close)
-        # Together, so that a mistake in the agent does not wait for the model to load.
-        starts: list[Any] = [backend.start(requests.chat_format), dispatcher.start(runtime.url)]
+        starts = [beside()] if beside else []
+        starts.append(dispatcher.start(runtime.url))
         starts += [scorer.start() for scorer in (grader, judge) if scorer]
-        serving: Serving = (await all_of(starts))[0]
-        runtime.set_upstream(
-            serving.base_url, serving.api_key, serving.is_ours, serving.chat_format
-        )
+        await all_of(starts)
         settings = _within_the_tunnel(config.agent, runtime.url, warnings.append)
         executor = Executor(runtime, store, dispatcher, settings, config.rules, grader)
-        chosen = serving.chat_format.name if serving.chat_format else requests.chat_format
-        yield Services(backend, runtime, executor, judge, serving.policy, warnings, chosen)
+        yield AgentServices(runtime, executor, judge, warnings)
 
 
 def judge_for(config: Config, task_of: Callable[[str], Task]) -> Judge | None:

@@ -10,7 +10,7 @@ from rftkit.records import Json, Turn
 from rftkit.runtime.samples import Sample
 
 # A provider's rate limit is far below what a local model server takes.
-_ROLLOUTS_AT_ONCE = 16
+ROLLOUTS_AT_ONCE = 16
 
 NotePause = Callable[[float], None]
 """Is told that a call is about to wait so many seconds for a rate limit."""
@@ -19,7 +19,7 @@ NotePause = Callable[[float], None]
 class OutsideModel(ABC):
     """Its turns hold no token ids. `name` is what its rollouts are stored as `answered_by`."""
 
-    def __init__(self, name: str, rollouts_at_once: int = _ROLLOUTS_AT_ONCE) -> None:
+    def __init__(self, name: str, rollouts_at_once: int = ROLLOUTS_AT_ONCE) -> None:
         self.name = name
         self.address: str | None = None
         """Where it is served, if the name does not say."""

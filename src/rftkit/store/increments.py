@@ -63,7 +63,9 @@ def write_increment(store: Path, target: Path, before: Copied, previous: str) ->
         (steps,) = db.execute("SELECT count(*) FROM store.steps").fetchone()
         records = db.execute("SELECT record FROM store.evals ORDER BY step").fetchall()
         db.execute("COMMIT")
-    return Increment(now, not previous, steps, [Eval(**json.loads(each)) for (each,) in records])
+    return Increment(
+        now, not previous, steps, [Eval.stored(json.loads(each)) for (each,) in records]
+    )
 
 
 def copied_from(store: Path) -> Copied:

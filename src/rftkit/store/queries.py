@@ -94,6 +94,14 @@ class Queries:
         query = "SELECT DISTINCT \"group\" FROM rollouts WHERE step = ? AND split = 'train'"
         return sorted(group for (group,) in self._reader.rows(query, step))
 
+    def task_ids(self, *splits: Split) -> list[str]:
+        """Those of the tasks that have a rollout in any of these splits."""
+        query = (
+            "SELECT id FROM tasks WHERE id IN (SELECT task_id FROM rollouts "
+            "WHERE split IN (SELECT value FROM json_each(?))) ORDER BY id"
+        )
+        return [id_ for (id_,) in self._reader.rows(query, json.dumps(splits))]
+
     def validation_seconds(self) -> dict[int, float]:
         """From the first rollout's start to the last one's end, by step."""
         return dict(

@@ -7,6 +7,7 @@ from rftkit.store.ownership import has_writer
 from rftkit.store.store import Store
 
 ENDED = ("completed", "failed", "stopped", "killed")
+_MOST_LOST = 0.1
 
 
 def run_status(store: Store) -> tuple[str, Json]:
@@ -23,6 +24,7 @@ def run_status(store: Store) -> tuple[str, Json]:
 def best_of(evals: list[Eval]) -> Eval | None:
     """The highest validation reward or win rate, and the later of two that are equal.
 
+    One that lost many of its tasks is passed over.
     All misses get the lowest floor, or with negative rewards a model that only missed would win.
     """
     floor = min((each.ranking["floor"] for each in evals if each.ranking), default=0.0)
@@ -33,7 +35,16 @@ def best_of(evals: list[Eval]) -> Eval | None:
             value = (of["earned"] + of["missed"] * floor) / (of["finished"] + of["missed"])
         return -float("inf") if value is None else value, evaluation.step
 
-    return max(evals, key=merit, default=None)
+    return max((each for each in evals if not lost_many(each, evals)), key=merit, default=None)
+
+
+def lost_many(evaluation: Eval, evals: Sequence[Eval]) -> bool:
+    """Whether so many tasks have no score that the rest say little.
+
+    A task that every validation loses, as one whose prompt is too long, tells against none.
+    """
+    always = min(each.lost for each in (evaluation, *evals))
+    return evaluation.lost - always > _MOST_LOST * evaluation.tasks
 
 
 def best_kept(evals: list[Eval], on_disk: Collection[int], latest: int) -> int:

@@ -121,7 +121,7 @@ class Store:
         return list(map(_step_from, self._records("steps")))
 
     def evals(self) -> list[Eval]:
-        return [Eval(**record) for record in self._records("evals")]
+        return list(map(Eval.stored, self._records("evals")))
 
     def task(self, task_id: str) -> Task:
         """Raises `KeyError` for a task that was never added."""

@@ -47,6 +47,7 @@ class TaskSettings(BaseModel):
     validation: _Text | None = None
     test: _Text | None = None
     validation_fraction: float | None = Field(default=None, ge=0, lt=1)
+    test_fraction: float | None = Field(default=None, ge=0, lt=1)
     prompt_column: _Text | None = None
     encoding: Annotated[_Text, pydantic.AfterValidator(_known_encoding)] | None = None
 
@@ -118,5 +119,16 @@ class TaskSettings(BaseModel):
         if self.validation and self.validation_fraction:
             raise ValueError(
                 "`validation` and `validation_fraction` both give the validation tasks: remove one"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _one_source_of_test_tasks(self) -> "TaskSettings":
+        if self.test_fraction and self.test:
+            raise ValueError("`test` and `test_fraction` both give the test tasks: remove one")
+        if self.test_fraction and self.transcripts:
+            raise ValueError(
+                "the gate runs the real agent, so its tasks cannot come from `transcripts`: set "
+                "`test` to a file in place of `test_fraction`"
             )
         return self

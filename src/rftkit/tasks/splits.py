@@ -11,13 +11,15 @@ from rftkit.errors import UsageError
 from rftkit.records import Json
 
 
-def hold_out(rows: list[Json], column: str, fraction: float, seed: int) -> set[int]:
+def hold_out(
+    rows: list[Json], column: str, fraction: float, seed: int, split: str = "validation"
+) -> set[int]:
     """The indexes of about `fraction` of the rows, with all copies of a task on the same side."""
     keys = _task_keys(rows, column)
     sizes = Counter(keys)
     if len(sizes) < 2:
         raise UsageError(
-            "`tasks.validation_fraction` needs at least two different tasks. Add tasks or "
+            f"`tasks.{split}_fraction` needs at least two different tasks. Add tasks or "
             "remove the setting."
         )
     wanted, held = max(1, round(len(rows) * fraction)), set()
@@ -36,11 +38,13 @@ def overlap_warnings(
     shared = [row for row, key in zip(validation, keys[len(train) :], strict=True) if key in seen]
     if not shared:
         return []
-    others = "training" if split == "validation" else "training or validation"
+    others, effect = "training", "Validation will look better than the model is."
+    if split == "test":
+        others, effect = "training or validation", "The gate does not count them."
     return [
         f"The splits overlap: {len(shared):,} of {len(validation):,} {split} tasks are also "
-        f"{others} tasks, such as {str(shared[0].get(column))[:80]!r}. {split.title()} will look "
-        "better than the model is. Remove them from one file."
+        f"{others} tasks, such as {str(shared[0].get(column))[:80]!r}. {effect} Remove them "
+        "from one file."
     ]
 
 

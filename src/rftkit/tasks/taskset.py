@@ -65,7 +65,9 @@ def _load(
     for other in sources[1:]:
         warnings += overlap_warnings(rows, other.rows, column)
     if settings.test:
-        seen = [row for source in sources for row in source.rows]
+        # To measure on the test tasks, `eval` is given their file as the validation's too.
+        others = sources[:1] if settings.test == settings.validation else sources
+        seen = [row for source in others for row in source.rows]
         sources.append(read(settings.test, split="test"))
         warnings += sources[-1].warnings + overlap_warnings(seen, sources[-1].rows, column, "test")
     if generated:
@@ -75,17 +77,27 @@ def _load(
         for row in (row for source in sources for row in source.rows):
             row.setdefault("system_prompt", system_prompt)
 
+    problems = [problem for source in sources for problem in source.problems]
+    test = with_ids([sources.pop()]) if settings.test else []
     tasks = with_ids(sources)
-    end = len(tasks) - len(sources[-1].rows) * bool(settings.test)
-    tasks, test = tasks[:end], tasks[end:]
     train, validation = tasks[: len(rows)], tasks[len(rows) :]
     if settings.validation_fraction and not generated:
-        held = hold_out(rows, column, settings.validation_fraction, seed)
-        train = [task for index, task in enumerate(tasks) if index not in held]
-        validation = [tasks[index] for index in sorted(held)]
+        train, validation = _split(train, column, settings.validation_fraction, seed, "validation")
+    if settings.test_fraction:
+        # It is a share of all the tasks, as the validation's is.
+        share = min(1, settings.test_fraction * len(tasks if generated else rows) / len(train))
+        train, test = _split(train, column, share, seed, "test")
     fingerprint = digest_of([column, len(train), [task.id for task in train + validation]])
-    problems = [problem for source in sources for problem in source.problems]
     return TaskSet(train, validation, warnings, problems, fingerprint, column, test)
+
+
+def _split(
+    tasks: list[Task], column: str, fraction: float, seed: int, split: str
+) -> tuple[list[Task], list[Task]]:
+    """The tasks that are left to train on, and those that are held out."""
+    held = hold_out([task.row for task in tasks], column, fraction, seed, split)
+    kept = [task for index, task in enumerate(tasks) if index not in held]
+    return kept, [tasks[index] for index in sorted(held)]
 
 
 def with_ids(sources: list[Rows]) -> list[Task]:

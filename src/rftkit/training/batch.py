@@ -5,6 +5,7 @@ from statistics import fmean
 
 from rftkit.records import Comparison, FailedRollout, Group, Trajectory, Turn
 from rftkit.rollouts import agent_metrics
+from rftkit.rollouts.agent_metrics import Means
 from rftkit.rollouts.failures import Counts, count_failures
 
 
@@ -54,5 +55,5 @@ class Batch:
         unscored = sum(len(group.trajectories) for group in self.groups if group.unscored)
         return count_failures(self.failures, unscored)
 
-    def agent_metrics(self) -> dict[str, float]:
+    def metric_means(self) -> Means:
         return agent_metrics.averaged(each for group in self.groups for each in group.scored)

@@ -9,20 +9,21 @@ from rftkit.backends import Checkpoints, Update
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError
-from rftkit.evaluation.validation import Validator, earned_nothing
+from rftkit.evaluation.validation import Validator, conditions_of, earned_nothing
 from rftkit.records import Alarm, Blame, Step
 from rftkit.rollouts.describe import describe_step, validation_line
 from rftkit.rollouts.failures import failure_alarms
 from rftkit.rollouts.reuse import discard_misses
 from rftkit.rollouts.services import Services
 from rftkit.store import Store
-from rftkit.store.run_status import best_kept, warm_started
+from rftkit.store.run_status import best_kept, lost_many, warm_started
 from rftkit.tasks import TaskSet
 from rftkit.training.batch import Batch
 from rftkit.training.collector import Collector
 from rftkit.training.diagnostics.alarms import new_alarms
 from rftkit.training.diagnostics.health import Health
 from rftkit.training.mirror.sync import Mirror
+from rftkit.training.reporting.repeats import unrepeated
 from rftkit.training.reporting.trackers import Trackers
 from rftkit.training.rounds import Rounds
 from rftkit.training.schedule import Schedule
@@ -45,6 +46,7 @@ class Loop:
         progress: Progress,
         mirror: Mirror | None,
         warm_start: WarmStart | None,
+        agent_identity: str,
     ) -> None:
         self._warm_start = warm_start
         self._config, self._store, self._progress, self._mirror = config, store, progress, mirror
@@ -59,7 +61,8 @@ class Loop:
         self._outage_groups = min(_OUTAGE_GROUPS, len(tasks.train))
         executor, judge, tick = services.executor, services.judge, progress.rollout_done
         self._collector = Collector(config, self._schedule, executor, store, judge, consumed, tick)
-        self._validator = Validator(config, tasks.validation, executor, store, judge, tick)
+        same = conditions_of(config, agent_identity)
+        self._validator = Validator(config, tasks.validation, executor, store, judge, tick, same)
 
     async def run(self) -> None:
         async with self._metrics.sending():
@@ -99,8 +102,9 @@ class Loop:
     def _is_good_enough(self, step: int) -> bool:
         """Whether the validation after `step` reached `train.stop_at`. If so, it says so."""
         wanted = self._config.train.stop_at
-        latest = next((each for each in self._store.evals() if each.step == step), None)
-        if wanted is None or latest is None:
+        evals = self._store.evals()
+        latest = next((each for each in evals if each.step == step), None)
+        if wanted is None or latest is None or lost_many(latest, evals):
             return False
         success = latest.metrics.get("win_rate", latest.pass_at_1)
         if success is None or success < wanted:
@@ -180,8 +184,8 @@ class Loop:
         self._groups_done += len(batch.groups)
         self._metrics.add(step)
         self._progress.say(f"step {step.step}/{step.step + later_steps}  {describe_step(step)}")
-        for warning in step.warnings:
-            self._progress.warn(warning)
+        for alarm in unrepeated(step, self._steps[:-1]):
+            self._progress.warn(str(alarm))
 
     def _step_of(
         self, number: int, batch: Batch, update: Update, started: float, collected: float
@@ -193,6 +197,7 @@ class Loop:
             "train_seconds": ended - collected,
             "late_calls": self._late_calls - late,
         }
+        means = batch.metric_means()
         health = Health(batch, update, self._grpo_steps, self._config)
         return Step(
             step=number,
@@ -201,9 +206,10 @@ class Loop:
             seconds=ended - started,
             trained_tokens=update.trained_tokens,
             groups={group.number: group.outcome for group in batch.groups},
-            metrics=metrics | batch.agent_metrics() | health.metrics | update.metrics,
+            metrics=metrics | means.values | health.metrics | update.metrics,
             alarms=self._rollout_alarms(batch) + new_alarms(health),
             rules=asdict(self._config.rules),
+            metric_rollouts=means.rollouts,
             **batch.failure_counts(),
         )
 
@@ -218,8 +224,10 @@ class Loop:
     async def _review_validations(self) -> None:
         """Brings earlier validations up to date: the rules or the agent may have changed."""
         await self._validator.rank_again()
-        for each in self._store.evals():
-            if each.policy_step == self._policy.step and earned_nothing(each):
+        evals = self._store.evals()
+        for each in evals:
+            is_void = earned_nothing(each) or lost_many(each, evals)
+            if each.policy_step == self._policy.step and is_void:
                 await self._validate(each.step)
 
     def _lacks_validation(self, step: int) -> bool:
@@ -237,6 +245,11 @@ class Loop:
             self._progress.warn(
                 "Every validation rollout missed. If the fault is the agent's or the validation "
                 "tasks', stop now and mend it."
+            )
+        if lost_many(evaluation, self._store.evals()):
+            self._progress.warn(
+                f"This validation lost {evaluation.lost:,} of its {evaluation.tasks:,} tasks, so "
+                "its checkpoint cannot become `best`."
             )
         # Later misses are the model's ordinary failures, but the first may be a mistake.
         if step and not earned_nothing(evaluation):

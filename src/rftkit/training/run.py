@@ -15,6 +15,7 @@ from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import without_url_secrets
+from rftkit.rollouts.agent_identity import agent_identity
 from rftkit.rollouts.backend_setup import (
     backend_for,
     require_overlap,
@@ -80,6 +81,7 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
         warm_start = await WarmStart.due(config, tasks, store, progress)
         _announce(config, tasks, store, backend, progress)
         prompts, requests = run_prompts(store, config)
+        agents_identity = agent_identity(config, agent)
         async with (
             mirrored(url, store, progress.warn) if url else nullcontext() as mirror,
             _status_kept(store),
@@ -91,7 +93,9 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
                 prompt_format=prompts,
                 chat_format=services.chat_format,
             )
-            loop = Loop(config, tasks, store, services, progress, mirror, warm_start)
+            loop = Loop(
+                config, tasks, store, services, progress, mirror, warm_start, agents_identity
+            )
             # Agents would go on retrying reports that cannot be stored, and hide why.
             await first_of(loop.run(), backend.watch(), store.watch())
         return Summary.of(store)

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict
 
-from rftkit.evaluation import gate_reports
-from rftkit.evaluation.gate_reports import BASELINE_STEP, POLICY_STEP, GateReport, saved_reports
+from rftkit.evaluation.gate.report import GateReport
+from rftkit.evaluation.gate.saved import FOLDER, is_productions, saved_reports
 from rftkit.records import Json
 from rftkit.store import Store
 from rftkit.ui.conversation import card, conversation
@@ -31,14 +31,17 @@ def gate_page(run: Run, name: str | None = None, page: Count = 0) -> Json:
 
 def gate_task_page(run: Run, name: str, number: Count) -> Json:
     """The tuned model's worst sample of a task, beside the production model's best."""
-    order = [each.number for each in _named(saved_reports(run.store.run_dir), name, run).tasks]
+    report = _named(saved_reports(run.store.run_dir), name, run)
+    order = [each.number for each in report.tasks]
     if number not in order:
         raise NotFound(f"The report {name} has no task {number}.")
-    with Store.read(run.store.run_dir / gate_reports.FOLDER / name) as store:
+    with Store.read(run.store.run_dir / FOLDER / name) as store:
         own, sides = Run(name, store), []
         own.config = run.config
-        for step, pick in ((POLICY_STEP, min), (BASELINE_STEP, max)):
-            attempts = store.rollouts(step=step, group=number)
+        for side, pick in ((False, min), (True, max)):
+            attempts = (
+                r for r in store.rollouts(group=number) if is_productions(r, report) == side
+            )
             last = {each.slot.index: each for each in attempts if each.slot}
             rollout = pick(last.values(), key=lambda each: sum(each.rewards or ()))
             trajectory = store.trajectory(rollout.id)

@@ -146,6 +146,19 @@ def _timeouts(health: Health) -> Iterator[Alarm]:
     )
 
 
+def _misses(health: Health) -> Iterator[Alarm]:
+    """The first step's misses have a warning of their own, so only a later rate is news."""
+    if health.earlier:
+        yield from _rate_alarm(
+            health,
+            "miss_rate",
+            "More rollouts are missing",
+            f"ended in a miss, such as {health.shares['miss_rate'].examples()}. A miss gives no "
+            "metrics, so the agent's means leave these out. Check that a miss earns less than a "
+            "wrong answer (agent.error_reward), or lower train.learning_rate.",
+        )
+
+
 def _unused_tools(health: Health) -> Iterator[Alarm]:
     turns, calls = health.batch.turns, health.shares["malformed_rate"].total
     offered = sum(map(_offers_tools, turns))
@@ -214,6 +227,7 @@ _CHECKS = (
     _malformed_calls,
     _tool_errors,
     _timeouts,
+    _misses,
     _unused_tools,
     logprob_mismatch,
     _entropy_collapse,

@@ -10,7 +10,7 @@ from itertools import pairwise
 from rftkit.backends import Update
 from rftkit.chat import formats
 from rftkit.config.schema import Config
-from rftkit.records import Cause, Step, Turn
+from rftkit.records import Blame, Cause, Step, Turn
 from rftkit.training.batch import Batch
 
 WORSE_BY = 0.15
@@ -18,6 +18,8 @@ WORSE_BY = 0.15
 MOSTLY = 0.75
 FEWEST_FAULTS = 3
 _HIGH_RATE = 0.5
+# In production a miss is a request that fails, so a smaller rise of them matters.
+_LEAST_CLIMB = {"miss_rate": 0.08}
 _EXAMPLES, _EXAMPLE_CHARS = 2, 160
 # How Strands, MCP, LangGraph and the Agents SDK begin the result of a tool that raised.
 _TOOL_ERROR = re.compile(
@@ -64,12 +66,14 @@ class Health:
         errors = [result[:_EXAMPLE_CHARS] for result in results if _TOOL_ERROR.match(result)]
         failed = self.batch.failures
         late = [each.id for each in failed if each.cause is Cause.TIMEOUT]
+        missed = [each.error[:_EXAMPLE_CHARS] for each in failed if each.blame is Blame.MISS]
         attempts = {t.rollout.id for t in self.batch.trajectories} | {each.id for each in failed}
         return {
             "truncated_rate": Share(cut, len(turns)),
             "malformed_rate": Share(broken, calls),
             "tool_error_rate": Share(errors, len(results)),
             "timeout_rate": Share(late, len(attempts)),
+            "miss_rate": Share(missed, len(self.batch.rewards)),
         }
 
     @property
@@ -85,19 +89,19 @@ class Health:
         rate = share.rate
         before = [step.metrics[metric] for step in self.earlier if metric in step.metrics]
         words = f"{len(share.faulty)} of {share.total} ({rate:.0%}"
-        if before and _has_climbed(before, rate, share.total):
+        if before and _has_climbed(before, rate, share.total, _LEAST_CLIMB.get(metric, WORSE_BY)):
             return f"{words}, up from {min(before):.0%})"
         high = rate > max(MOSTLY, max(before) - WORSE_BY) if before else rate >= _HIGH_RATE
         return f"{words})" if high else None
 
 
-def _has_climbed(before: list[float], rate: float, total: int) -> bool:
+def _has_climbed(before: list[float], rate: float, total: int, least: float) -> bool:
     """Whether a rate is three standard errors above its lowest, or rose three steps in a row."""
     middle = (min(before) + rate) / 2
     noise = 3 * math.sqrt(2 * middle * (1 - middle) / total)
     recent = [*before[-3:], rate]
     steady = len(recent) == 4 and all(a < b for a, b in pairwise(recent))
-    return rate - min(before) > max(noise, WORSE_BY) or (steady and rate - recent[0] >= 0.25)
+    return rate - min(before) > max(noise, least) or (steady and rate - recent[0] >= 0.25)
 
 
 def _new_results(turn: Turn) -> Iterator[str]:

@@ -16,7 +16,7 @@ from rftkit.config.prompts import PROMPT_FORMAT, request_options
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RftError
-from rftkit.records import Alarm, Blame, Comparison, Json, Member, Slot
+from rftkit.records import Alarm, Blame, Comparison, Json, Member, Slot, Task
 from rftkit.rollouts.backend_setup import (
     backend_for,
     require_overlap,
@@ -37,6 +37,7 @@ from rftkit.training.diagnostics.calls import CallLog, several_models
 from rftkit.training.diagnostics.health import Health
 from rftkit.training.diagnostics.preflight_report import PreflightReport
 from rftkit.training.diagnostics.step_time import step_seconds
+from rftkit.training.diagnostics.warm_start_time import warm_start_seconds
 from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.schedule import Schedule
 from rftkit.training.warm_start import WarmStart
@@ -85,30 +86,36 @@ async def check(
                     report = replace(report, audit=await first_of(auditing, backend.watch()))
                 if not warm_start:
                     return report
-                trying = _with_warm_start(report, warm_start, store, services)
+                trying = _with_warm_start(report, warm_start, config, tasks, store, services)
                 return await first_of(trying, backend.watch())
 
 
 async def _with_warm_start(
-    report: PreflightReport, warm_start: WarmStart, store: Store, services: Services
+    report: PreflightReport,
+    warm_start: WarmStart,
+    config: Config,
+    tasks: TaskSet,
+    store: Store,
+    services: Services,
 ) -> PreflightReport:
-    """Fits the transcripts to the model, and tries the teacher on a few tasks. Nothing trains."""
+    """Fits the transcripts to the model, tries the teacher on a few tasks, and times both."""
     try:
         await services.backend.turn_problems([])
         await warm_start.gather(services)
+        seconds = await warm_start_seconds(config, len(_trained(config, tasks)), store, services)
     except RftError as error:
         return replace(report, problems=[*report.problems, str(error)])
     record = store.run()
     said = [f"{record['warm_start']['transcripts']:,} transcripts to train on"]
     said += [describe_teacher(record["teacher"])] if "teacher" in record else []
-    return replace(report, warm_start="; ".join(said))
+    return replace(report, warm_start="; ".join(said), warm_start_seconds=seconds)
 
 
 def _scaled_down(config: Config, groups: int) -> Config:
     """One step with no retries, which would only hide a fault and take longer."""
     train: Json = {"groups_per_step": groups, "steps": 1, "epochs": None, "max_staleness": 0}
     train["adaptive_groups"] = False  # Whole groups say more about a few tasks.
-    written = {"count": max(2, groups), "validation_fraction": 0}
+    written = {"count": max(2, groups), "validation_fraction": 0, "test_fraction": None}
     taught = {"max_tasks": min(groups, config.warm_start.max_tasks)} if config.warm_start else {}
     return config.model_copy(
         update={
@@ -176,7 +183,8 @@ async def _examine(
         groups_with_signal=sum(bool(group.comparisons) for group in batch.groups),
         rollouts=len(batch.trajectories),
         reward_mean=batch.reward_mean,
-        metrics=health.metrics | batch.agent_metrics() | update.metrics,
+        metrics=health.metrics | batch.metric_means().values | update.metrics,
+        metric_rollouts=batch.metric_means().rollouts,
         steps=_steps(config, tasks),
         step_seconds=seconds,
         calls=calls,
@@ -266,6 +274,9 @@ def _about_tasks(config: Config, tasks: TaskSet) -> list[str]:
 
 
 def _steps(config: Config, tasks: TaskSet) -> int:
-    """The run's length. Few of a description's tasks were written, so their count stands in."""
-    train = tasks.train[:1] * config.tasks.count if config.tasks.description else tasks.train
-    return Schedule(train, config.train).steps_left(0, 0)
+    return Schedule(_trained(config, tasks), config.train).steps_left(0, 0)
+
+
+def _trained(config: Config, tasks: TaskSet) -> list[Task]:
+    """The run's tasks. Few of a description's were written, so their count stands in."""
+    return tasks.train[:1] * config.tasks.count if config.tasks.description else tasks.train

@@ -21,6 +21,7 @@ class PreflightReport:
     rollouts: int
     reward_mean: float | None
     metrics: dict[str, float]
+    metric_rollouts: dict[str, int]
     steps: int
     step_seconds: float | None
     failures: dict[str, int]
@@ -29,6 +30,7 @@ class PreflightReport:
     calls: list[CallKind]
     tools: list[ToolUse]
     warm_start: str = ""
+    warm_start_seconds: float | None = None
     audit: Audit | None = None
 
     def __str__(self) -> str:
@@ -42,7 +44,7 @@ class PreflightReport:
             ("Tools:    ", _INDENT.join(describe_tools(self.tools))),
             ("Misses:   ", describe_counts(self.misses)),
             ("Outages:  ", describe_counts(self.environment_failures)),
-            ("Metrics:  ", agent_metrics.described(self.metrics)),
+            ("Metrics:  ", agent_metrics.described(self.metrics, self.metric_rollouts)),
             ("Warm start:", self.warm_start),
             ("Reward:   ", self.audit and str(self.audit)),
         ):
@@ -54,11 +56,8 @@ class PreflightReport:
         ):
             if name in self.metrics:
                 lines.append(form.format(self.metrics[name]))
-        if self.step_seconds is not None:
-            lines.append(
-                f"Time:      about {_duration(self.step_seconds)} a step, and "
-                f"{_duration(self.step_seconds * self.steps)} for {self.steps} steps"
-            )
+        if times := self._times():
+            lines.append(f"Time:      {times}")
         lines += ["", *(f"problem: {problem}" for problem in self.problems)]
         lines += [f"warning: {warning}" for warning in self.warnings]
         flaws = self.audit.flaws if self.audit else []
@@ -67,6 +66,17 @@ class PreflightReport:
         )
         lines += map(str, flaws)
         return "\n".join([*lines, "Not ready to train." if self.problems else ready])
+
+    def _times(self) -> str:
+        parts = []
+        if self.warm_start_seconds is not None:
+            parts.append(f"about {_duration(self.warm_start_seconds)} for the warm start")
+        if self.step_seconds is not None:
+            parts.append(
+                f"about {_duration(self.step_seconds)} a step, and "
+                f"{_duration(self.step_seconds * self.steps)} for {self.steps} steps"
+            )
+        return ", then ".join(parts)
 
 
 def _duration(seconds: float) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from rftkit.evaluation.stages import StageGain, stage_gains
 from rftkit.records import Eval, Json, Step
 from rftkit.rollouts.describe import (
     describe_eval,
@@ -13,6 +14,7 @@ from rftkit.rollouts.describe import (
 )
 from rftkit.store import Store
 from rftkit.store.run_status import best_of, run_status
+from rftkit.training.reporting.repeats import unrepeated
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,14 @@ class Summary:
     evals: list[Eval]
     adapter: Path | None
     record: Json
+    stages: list[StageGain]
 
     @classmethod
     def of(cls, store: Store) -> "Summary":
         (status, record), best = run_status(store), store.run_dir / "best"
         adapter = best if best.is_dir() else None
-        return cls(store.run_dir, status, store.steps(), store.evals(), adapter, record)
+        steps, evals = store.steps(), store.evals()
+        return cls(store.run_dir, status, steps, evals, adapter, record, stage_gains(store))
 
     def to_json(self) -> Json:
         return {
@@ -39,14 +43,15 @@ class Summary:
             "adapter": self.adapter and str(self.adapter),
             "steps": [asdict(step) for step in self.steps],
             "evals": [asdict(evaluation) for evaluation in self.evals],
+            "stages": [asdict(gain) for gain in self.stages],
         }
 
     def history(self) -> list[str]:
         """The lines that training printed, in their order."""
         lines = [(each.step, validation_line(each)) for each in self.evals]
-        for step in reversed(self.steps):
+        for at, step in reversed(list(enumerate(self.steps))):
             said = [f"step {step.step}  {describe_step(step)}"]
-            said += [f"warning: {warning}" for warning in step.warnings]
+            said += [f"warning: {alarm}" for alarm in unrepeated(step, self.steps[:at])]
             lines.insert(0, (step.step, "\n".join(said)))
         return [line for _, line in sorted(lines, key=lambda entry: entry[0])]
 
@@ -65,6 +70,7 @@ class Summary:
                 lines.append(f"After:   {describe_eval(self.evals[-1])}")
             if best is not self.evals[-1]:
                 lines.append(f"Best:    {describe_eval(best)}, at step {best.step}")
+            lines += [gain.sentence for gain in self.stages]
         elif rewarded := [step for step in self.steps if not step.supervised]:
             first, last = (describe_reward(rewarded[at].reward_mean) for at in (0, -1))
             lines.append(f"Training reward: {first} at first, {last} at last (no validation tasks)")

@@ -12,7 +12,7 @@ from rftkit.console import Progress
 from rftkit.errors import UsageError
 from rftkit.keys import without_url_secrets
 from rftkit.records import Alarm, Json, Policy, Step, SupervisedBatch, Transcript
-from rftkit.rollouts.outside import OutsideModel, outside_model
+from rftkit.rollouts.outside import OutsideModel, outside_model, require_deployed_agent
 from rftkit.rollouts.services import Services
 from rftkit.store import Store
 from rftkit.tasks import TaskSet
@@ -112,6 +112,7 @@ class WarmStart:
         if settings.model:
             reached_by = settings.api_base, settings.api_key_env
             self._teacher = outside_model(settings.model, *reached_by, "warm_start.model =")
+            require_deployed_agent(self._teacher, self._config)
         else:
             selection.require_some()
 

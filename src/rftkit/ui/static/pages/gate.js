@@ -32,18 +32,20 @@ function change({ tuned, production }) {
 
 const compared = (each) => [number(each.tuned), number(each.production), change(each)];
 
+const bounds = ({ difference }) => (difference ? `${number(difference.low)} to ${number(difference.high)}` : "");
+
 export const gate = {
   tab: "Gate",
   load: ({ name, page }) => ask("gate", { name, page }),
   draw(data, query) {
     const { name, names, slices, tasks } = data;
     if (!names.length) {
-      const command = h("code", "rftkit eval rft.toml --model PRODUCTION --gate 0.05");
+      const command = h("code", "rftkit eval rft.toml --gate 0.05");
       return [heading("Gate"), empty("No gate has been run. To run one: ", command)];
     }
     const options = names.map((each) => [each, each]);
     const choose = (chosen) => go(changed({ name: chosen, page: null }));
-    const slice = (each) => [`${each.column} = ${each.value}`, number(each.tasks), ...compared(each)];
+    const slice = (each) => [`${each.column} = ${each.value}`, number(each.tasks), ...compared(each), bounds(each)];
     const task = (each) => [
       h("a.stop.clamp.breaks", { href: link(["gate", each.number], { name }) }, each.prompt),
       ...compared(each),
@@ -53,9 +55,11 @@ export const gate = {
       h("p.breaks", `After step ${data.step}. ${data.sentence}`),
       data.warnings.map((warning) => h("p.muted.breaks", `Warning: ${warning}`)),
       names.length > 1 && h("div.filters", select("Report", name, options, choose)),
-      table(["Figure", ...SIDES], figures(data)),
-      slices.length > 0 && table(["Slice", "number|Tasks", ...SIDES, "number|Change"], slices.map(slice)),
-      table(["Task, worst first", ...SIDES, "number|Change"], tasks.map(task)),
+      data.advice.length > 0 && h("ul.breaks", data.advice.map((each) => h("li", each))),
+      data.tuned && table(["Figure", ...SIDES], figures(data)),
+      slices.length > 0 &&
+        table(["Slice", "number|Tasks", ...SIDES, "number|Change", "number|95% interval"], slices.map(slice)),
+      tasks.length > 0 && table(["Task, worst first", ...SIDES, "number|Change"], tasks.map(task)),
       pager(Number(query.page) || 0, data.pages),
     ];
   },

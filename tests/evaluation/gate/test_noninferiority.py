@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from rftkit.evaluation.noninferiority import decide
+from rftkit.evaluation.gate.noninferiority import decide
 
 SIMULATIONS, MARGIN = 1000, 0.05
 

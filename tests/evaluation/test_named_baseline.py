@@ -16,7 +16,7 @@ async def against(folder, backend, handler, url, key=None):
     config = config_for(folder, validation="xyz", agent={"retries": 0})
     baseline = outside_model("openai/big", url, key)
     return await evaluate(
-        config, None, baseline=baseline, agent=handler, backends=lambda *_: backend
+        config, None, outside=baseline, agent=handler, backends=lambda *_: backend
     )
 
 
@@ -35,6 +35,7 @@ async def test_a_yardstick_is_measured_beside_the_base(tmp_path, backend, vllm, 
         ("base", len("Hello.") + 1),
         ("yardstick", COMPLETION_TOKENS),
     ]
+    assert "openai/big is better than the base model" in str(card)
     assert (len(vllm.requests), llm.keys, backend.batches) == (3, ["secret"] * 3, [])
     assert set(llm.requests[0]) == {"model", "messages"}
 

@@ -15,12 +15,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rftkit.evaluation.statistics import Estimate
+from rftkit.evaluation.statistics import TAIL, Estimate
 
 Verdict = Literal["pass", "fail", "undecided"]
 
 MOST_TASKS = 100_000
-_RISK = 0.05
+RISK = 0.05
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,15 @@ class Decision:
     more_tasks: int | None
 
 
-def decide(differences: Sequence[float], widest: float, margin: float) -> Decision:
-    """`widest` is the largest difference that one task could have, either way."""
+def decide(
+    differences: Sequence[float], widest: float, margin: float, risk: float = RISK
+) -> Decision:
+    """`widest` is the most that one task could differ by, and `risk` that of a wrong pass."""
     values, count = np.array(differences, dtype=float), len(differences)
 
     def bounds(tasks: int) -> tuple[float, float]:
-        return _lower_bound(values, -widest, tasks), -_lower_bound(-values, -widest, tasks)
+        low = _lower_bound(values, -widest, tasks, risk)
+        return low, -_lower_bound(-values, -widest, tasks, RISK)
 
     def verdict_of(tasks: int) -> Verdict:
         low, high = bounds(tasks)
@@ -54,7 +57,15 @@ def decide(differences: Sequence[float], widest: float, margin: float) -> Decisi
     return Decision(verdict, difference, more if more < len(totals) else None)
 
 
-def _lower_bound(values: NDArray[np.float64], least: float, tasks: int) -> float:
+def interval(differences: Sequence[float], widest: float) -> Estimate:
+    """The mean difference, with a two-sided 95% interval of the same kind."""
+    values, count = np.array(differences, dtype=float), len(differences)
+    low = _lower_bound(values, -widest, count, TAIL)
+    high = -_lower_bound(-values, -widest, count, TAIL)
+    return Estimate(float(values.mean()), low, high, count)
+
+
+def _lower_bound(values: NDArray[np.float64], least: float, tasks: int, risk: float) -> float:
     """The bound that `tasks` differences would give, if they were spread as `values` are."""
     from scipy.special import betaincinv  # only now, because it is slow to import
 
@@ -63,4 +74,4 @@ def _lower_bound(values: NDArray[np.float64], least: float, tasks: int) -> float
     shares = (values - least) / span  # so the one more, at the extreme, is a 0
     mean, square = (float(np.mean(shares**power)) * tasks / (tasks + 1) for power in (1, 2))
     size = mean * (1 - mean) * (tasks + 2) / (square - mean**2) - 1
-    return least + span * float(betaincinv(mean * size, (1 - mean) * size, _RISK))
+    return least + span * float(betaincinv(mean * size, (1 - mean) * size, risk))

@@ -1,0 +1,1 @@
+"""The gate: may the tuned model replace the one in production?"""

@@ -1,0 +1,202 @@
+"""Runs a gate: both models on the tasks that count, and then its report."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from rftkit.config.schema import Config
+from rftkit.errors import RftError, RunError, UsageError
+from rftkit.evaluation.gate import gaps, slices
+from rftkit.evaluation.gate.evidence import Evidence, evidence_for
+from rftkit.evaluation.gate.noninferiority import Verdict
+from rftkit.evaluation.gate.pairing import Paired, paired
+from rftkit.evaluation.gate.report import FORMAT, GateReport, Side, TaskResult, prompt_of
+from rftkit.evaluation.gate.saved import save_report
+from rftkit.evaluation.measuring import Backends, Measured
+from rftkit.evaluation.setup import EvalOptions, Setup, set_up
+from rftkit.records import Cause
+from rftkit.rollouts import agent_metrics
+from rftkit.rollouts.backend_setup import backend_for
+from rftkit.rollouts.failures import count_failures, explained
+from rftkit.rollouts.outside import OutsideModel
+from rftkit.rollouts.services import Agent
+from rftkit.rollouts.usage import tokens_of
+from rftkit.sdk.payload import PRODUCTION
+
+# The tasks that are lost may be just those that a model cannot finish.
+_MOST_LOST = 0.05
+_RETRY = "Mend the cause in the warnings, and run the same command, which runs only those."
+
+
+async def gate(
+    config: Config,
+    run_dir: Path,
+    step: str,
+    production: OutsideModel,
+    margin: float,
+    *,
+    by: Sequence[str] = (),
+    limit: int | None = None,
+    fresh: bool = False,
+    agent: Agent | None = None,
+    backends: Backends = backend_for,
+) -> GateReport:
+    """Run both models on the test tasks, or else the validation tasks, and save the report."""
+    if not (math.isfinite(margin) and margin >= 0):
+        raise UsageError("--gate is the reward that you can afford to lose, such as 0.05.")
+    options = EvalOptions(limit, fresh, agent, backends)
+    async with set_up(config, run_dir, step, options) as setup:
+        assert setup.model is not None
+        evidence = evidence_for(setup)
+        report, models = _without_verdict(setup, evidence, production, margin), []
+        if evidence.tasks:
+            slices.check_columns(by, evidence.tasks)
+            measurer = setup.measurer(evidence.tasks, evidence.split, timed=True)
+            measurer.check(production)
+            tuned = await measurer.checkpoint("tuned", setup.model)
+            theirs = await measurer.outside("production", production)
+            models = [tuned, theirs]
+            report = await _with_verdict(report, setup, evidence, tuned, theirs, by)
+        report = replace(report, made_at=time.time())
+        try:
+            folder = await save_report(
+                report, evidence.tasks, [m.attempts for m in models], run_dir
+            )
+            setup.progress.say(f"Saved the report in {folder}.")
+        except (OSError, RftError) as error:
+            setup.progress.warn(f"The report could not be saved in {run_dir}: {error}")
+        return report
+
+
+def _without_verdict(
+    setup: Setup, evidence: Evidence, production: OutsideModel, margin: float
+) -> GateReport:
+    assert setup.model is not None
+    warnings = list(setup.warnings)
+    if not setup.model.policy_step:
+        warnings.append("The checkpoint that was measured has had no training.")
+    return GateReport(
+        format=FORMAT,
+        verdict="undecided",
+        margin=margin,
+        against=production.name,
+        split=evidence.split,
+        step=setup.model.step,
+        policy_step=setup.model.policy_step,
+        made_at=time.time(),
+        left_out=dict(evidence.left_out),
+        candidates=evidence.candidates,
+        obstacles=[evidence.obstacle] if evidence.obstacle else [],
+        warnings=warnings,
+    )
+
+
+async def _with_verdict(
+    report: GateReport,
+    setup: Setup,
+    evidence: Evidence,
+    tuned: Measured,
+    production: Measured,
+    by: Sequence[str],
+) -> GateReport:
+    tasks = evidence.tasks
+    pairs = await paired(tuned, production, setup.config, setup.judge(tasks))
+    results = [TaskResult(n, prompt_of(tasks[n]), *means) for n, means in pairs.means.items()]
+    if not results:
+        failures = [*tuned.failures, *production.failures]
+        raise RunError(explained("No task was finished by both models.", failures))
+    decision, lost = pairs.decide(report.margin, evidence.risk), len(tasks) - len(results)
+    too_many_lost = lost > _MOST_LOST * len(tasks)
+    obstacles = list(_cut_off(production, setup.config))
+    if too_many_lost:
+        obstacles.append(f"{lost:,} more were lost to failures, which is too many. {_RETRY}")
+    elif not obstacles:
+        obstacles += _open_to_losses(pairs, tuned, production, decision.verdict, report, evidence)
+    verdict = "undecided" if obstacles else decision.verdict
+    columns = by or (slices.columns_of_kinds(tasks) if verdict == "fail" else ())
+    successes = pairs.successes or (None, None)
+    report = replace(
+        report,
+        verdict=verdict,
+        difference=decision.difference,
+        more_tasks=None if obstacles else decision.more_tasks,
+        lost=lost,
+        too_many_lost=too_many_lost,
+        judged=pairs.judged,
+        tuned=_side(tuned, fmean(each.tuned for each in results), successes[0]),
+        production=_side(production, fmean(each.production for each in results), successes[1]),
+        slices=[each for column in columns for each in slices.slices_by(column, tasks, pairs)],
+        tasks=sorted(results, key=lambda each: each.tuned - each.production),
+        obstacles=obstacles,
+    )
+    if verdict != "fail":
+        return report
+    report = replace(report, fit=None if pairs.judged else await gaps.fit_of(setup, tuned))
+    return replace(report, advice=gaps.advice_for(report, setup.config.warm_start is not None))
+
+
+def _cut_off(production: Measured, config: Config) -> Iterator[str]:
+    """Says how the run's settings, and not the agent's, stopped the production model short."""
+    attempts = production.attempts.values()
+    failures = [each.rollout.failure for each in attempts if each.rollout.failure]
+    if late := sum(failure.cause is Cause.TIMEOUT for failure in failures):
+        yield (
+            f"{late:,} of production's rollouts were cut off by a time-out. Raise agent.timeout, "
+            f"now {config.agent.timeout:g} seconds, and run the same command."
+        )
+    limits = {"max_tokens", "max_completion_tokens"}
+    turns = (turn for each in attempts if each.answered_by != PRODUCTION for turn in each.turns)
+    if cut := sum(t.finish_reason == "length" and limits.isdisjoint(t.request) for t in turns):
+        yield (
+            f"{cut:,} of its replies were cut off by a limit that the agent did not set. Set one "
+            "in the agent, or leave out --model to measure production as it runs."
+        )
+
+
+def _open_to_losses(
+    pairs: Paired,
+    tuned: Measured,
+    production: Measured,
+    verdict: Verdict,
+    report: GateReport,
+    evidence: Evidence,
+) -> Iterator[str]:
+    """A verdict must hold however the rollouts that only one model lost would have gone.
+
+    What looks like an outage may be the model's doing, as when it calls a tool that then hangs.
+    """
+    if verdict == "undecided":
+        return
+    places = tuned.samples.keys() | production.samples.keys()
+    completed = pairs.completed(places, favouring_tuned=verdict == "fail")
+    if completed.decide(report.margin, evidence.risk).verdict != verdict:
+        lost = len(places - (pairs.tuned.keys() & pairs.production.keys()))
+        yield f"Failures cost {lost:,} of the rollouts, which could change the verdict. {_RETRY}"
+
+
+def _side(model: Measured, reward: float, success: float | None) -> Side:
+    trajectories = list(model.samples.values())
+    counts, means = count_failures(model.failures), agent_metrics.averaged(trajectories)
+    tokens = {
+        kind: None if total is None else total / len(trajectories)
+        for kind, total in tokens_of(trajectories).items()
+    }
+    return Side(
+        source=model.source,
+        reward=reward,
+        success=success,
+        prompt_tokens=tokens["prompt_tokens"],
+        completion_tokens=tokens["completion_tokens"],
+        median_seconds=float(np.median(model.seconds)) if model.seconds else None,
+        p95_seconds=float(np.percentile(model.seconds, 95)) if model.seconds else None,
+        metrics=agent_metrics.own(means.values),
+        misses=counts["misses"],
+        environment_failures=counts["environment_failures"],
+        timed_rollouts=len(model.seconds),
+        metric_rollouts=means.rollouts,
+    )

@@ -1,0 +1,71 @@
+"""A run's gate reports on disk, each in a folder with a store of both models' rollouts."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from rftkit.concurrency import all_of
+from rftkit.errors import UsageError
+from rftkit.evaluation.gate.report import FORMAT, GateReport
+from rftkit.evaluation.scoring import Place, Samples
+from rftkit.files import replacing
+from rftkit.records import Rollout, Slot, Task, Trajectory
+from rftkit.store import Store
+
+FOLDER = "gates"
+_REPORT_FILE = "report.json"
+
+
+class _Versioned(msgspec.Struct):
+    format: int = 1
+
+
+async def save_report(
+    report: GateReport, tasks: Sequence[Task], models: Iterable[Samples], run_dir: Path
+) -> Path:
+    def placed(place: Place, trajectory: Trajectory) -> Trajectory:
+        """A stored rollout may have been run for another gate, at another position."""
+        slot = Slot(tasks[place[0]].id, report.split, report.step, *place)
+        return Trajectory(replace(trajectory.rollout, slot=slot), trajectory.turns)
+
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(report.made_at))
+    folder = run_dir / FOLDER / f"{stamp}-{int(report.made_at % 1 * 1000):03d}"
+    with Store.open(folder) as store:
+        await store.add_tasks(tasks)
+        recorder = store.recorder()
+        for samples in models:
+            await all_of(recorder.add_trajectory(placed(*each)) for each in samples.items())
+    # Last, since a folder without it holds no report.
+    with replacing(folder / _REPORT_FILE) as file:
+        file.write(msgspec.json.encode(report))
+    return folder
+
+
+def saved_reports(run_dir: Path) -> dict[str, GateReport]:
+    """A run's reports by their folders' names, oldest first. One that is damaged is left out."""
+    reports = {}
+    for path in sorted(run_dir.glob(f"{FOLDER}/*/{_REPORT_FILE}")):
+        try:
+            text = path.read_bytes()
+            if msgspec.json.decode(text, type=_Versioned).format > FORMAT:
+                raise UsageError(f"{path} was written by a newer rftkit. Upgrade this one.")
+            reports[path.parent.name] = msgspec.json.decode(text, type=GateReport)
+        except (OSError, msgspec.MsgspecError):
+            continue
+    return reports
+
+
+def latest_report(run_dir: Path, policy_step: int) -> GateReport | None:
+    """The latest on these weights."""
+    reports = reversed(saved_reports(run_dir).values())
+    return next((each for each in reports if each.policy_step == policy_step), None)
+
+
+def is_productions(rollout: Rollout, report: GateReport) -> bool:
+    """Which side a rollout of the report's store is of. Format 1 told them apart by step."""
+    if report.format == 1:
+        return rollout.slot is not None and rollout.slot.step == 1
+    return rollout.answered_by is not None

@@ -1,0 +1,154 @@
+"""What each stage of training added: the warm start to the base, and GRPO to what came before."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rftkit.evaluation.scoring import Outcome, Place, floor_of, outcomes_of, task_means
+from rftkit.evaluation.statistics import Estimate, mean_of, rate_of
+from rftkit.records import Eval
+from rftkit.rewards.rules import RewardRules
+from rftkit.store import Store
+from rftkit.store.run_status import best_of
+
+WARM_START, GRPO = "warm start", "GRPO"
+
+Measure = Literal["success", "reward", "win rate"]
+Finding = Literal["gain", "loss", "none shown"]
+
+# Five tasks that all go one way could still be chance, whatever Student's interval says.
+_FEWEST_CHANGED = 6
+_FINDINGS = {
+    "gain": "a gain beyond noise",
+    "loss": "a loss beyond noise",
+    "none shown": "no gain shown",
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The weights that a stage left after `step`, beside those of the stage `before` it.
+
+    `candidates` counts the validated checkpoints of this stage, of which these may be the luckiest.
+    """
+
+    name: str
+    before: str
+    step: int
+    candidates: int = 1
+
+
+@dataclass(frozen=True)
+class StageGain:
+    """A stage's `difference` from the one before, task by task. A win rate's is from one half."""
+
+    stage: str
+    before: str
+    step: int
+    candidates: int
+    measure: Measure
+    difference: Estimate
+    finding: Finding
+    sentence: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        found = self.difference
+        scale, style = (1, "+.3f") if self.measure == "reward" else (100, "+.1f")
+        unit = "in mean reward" if self.measure == "reward" else f"points of {self.measure}"
+        evidence = f"{found.tasks:,} tasks" if found.tasks > 1 else "1 task"
+        if found.low is not None and found.high is not None:
+            interval = f"{scale * found.low:{style}} to {scale * found.high:{style}}"
+            evidence = f"95% interval {interval} on {evidence}"
+        if self.candidates > 1:
+            evidence += f", allowing for a choice among {self.candidates} checkpoints"
+        subject = "The warm start" if self.stage == WARM_START else f"GRPO, after step {self.step},"
+        sentence = (
+            f"{subject} added {scale * found.mean:{style}} {unit} to {self.before} ({evidence}): "
+            f"{_FINDINGS[self.finding]}."
+        )
+        object.__setattr__(self, "sentence", sentence)
+
+
+def by_rewards(
+    stage: Stage, after: Mapping[Place, Outcome], before: Mapping[Place, Outcome]
+) -> StageGain | None:
+    """None if no task was finished by both."""
+    ours, theirs = (
+        task_means({place: outcome.reward for place, outcome in side.items()})
+        for side in (after, before)
+    )
+    differences = [ours[task] - theirs[task] for task in ours if task in theirs]
+    if (difference := mean_of(differences, stage.candidates)) is None:
+        return None
+    rewards = {outcome.reward for side in (after, before) for outcome in side.values()}
+    measure: Measure = "success" if rewards <= {0, 1} else "reward"
+    return _gain(stage, measure, difference, changed=sum(map(bool, differences)))
+
+
+def by_wins(stage: Stage, shares: list[float]) -> StageGain | None:
+    """From each task's share of wins before a judge."""
+    if (rate := rate_of(shares, stage.candidates)) is None:
+        return None
+    assert rate.low is not None and rate.high is not None
+    difference = Estimate(rate.mean - 0.5, rate.low - 0.5, rate.high - 0.5, rate.tasks)
+    return _gain(stage, "win rate", difference, changed=rate.tasks)
+
+
+def _gain(stage: Stage, measure: Measure, difference: Estimate, changed: int) -> StageGain:
+    finding: Finding = "none shown"
+    if changed >= _FEWEST_CHANGED and (difference.low or 0) > 0:
+        finding = "gain"
+    elif changed >= _FEWEST_CHANGED and (difference.high or 0) < 0:
+        finding = "loss"
+    return StageGain(
+        stage.name, stage.before, stage.step, stage.candidates, measure, difference, finding
+    )
+
+
+def grpo_validations(evals: list[Eval]) -> list[Eval]:
+    """Those of weights that GRPO made."""
+    before = max((each.policy_step for each in evals if each.warm_started), default=0)
+    return [each for each in evals if each.policy_step > before]
+
+
+def stage_gains(store: Store, policy_step: int | None = None) -> list[StageGain]:
+    """From a run's validations, for the stages that led to these weights, or to GRPO's best."""
+    evals = store.evals()
+    if not evals or evals[0].step:
+        return []
+    began_from_adapter = store.run().get("identity", {}).get("train.init_adapter")
+    before, before_name = (
+        evals[0],
+        "the starting adapter" if began_from_adapter else "the base model",
+    )
+    gains = []
+    warm = next((each for each in evals if each.warm_started), None)
+    if warm and (policy_step is None or policy_step >= warm.policy_step):
+        gains.append(_validated(store, Stage(WARM_START, before_name, warm.step), warm, before))
+        before, before_name = warm, "the warm start"
+    later = grpo_validations(evals)
+    if tuned := best_of([each for each in later if policy_step in (None, each.policy_step)]):
+        candidates = len({each.policy_step for each in later})
+        stage = Stage(GRPO, before_name, tuned.step, candidates)
+        gains.append(_validated(store, stage, tuned, before))
+    return [gain for gain in gains if gain]
+
+
+def _validated(store: Store, stage: Stage, after: Eval, before: Eval) -> StageGain | None:
+    if (win_rate := after.metrics.get("win_rate")) is not None:
+        # The judge has compared each validation with the first, and with no other.
+        return None if before.step else by_wins(stage, [win_rate] * (after.tasks - after.lost))
+    rules, queries = RewardRules.recorded(after.rules), store.queries()
+    sides = []
+    for evaluation in (after, before):
+        attempts = map(queries.outline, store.rollouts(split="validation", step=evaluation.step))
+        sides.append(
+            {
+                (slot.group, slot.index): each
+                for each in attempts
+                if (slot := each.rollout.slot) and rules.counts(each)
+            }
+        )
+    floor = floor_of([each for side in sides for each in side.values()], rules)
+    ours, theirs = (outcomes_of(side, floor, rules, threshold=1) for side in sides)
+    return by_rewards(stage, ours, theirs)
