@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import unquote
 
-from rftkit import capture_for_model_call
-from rftkit_adapters import _streams
+from rftkit_adapters import _sending, _streams
 from rftkit_adapters._request_reader import Json
 
 # Anthropic's clients for Bedrock and Vertex move the model's name into the path.
@@ -16,7 +15,7 @@ _ROUTE = re.compile(
     r"|/models?/(?!count-tokens)(?P<model>.+?)(/invoke|:rawPredict"
     r"|(?P<stream>/invoke-with-response-stream|:streamRawPredict))$"
 )
-_EVENTS = "rftkit_events"
+_STREAM = "rftkit_stream"
 
 
 class CapturesReplies:
@@ -24,26 +23,24 @@ class CapturesReplies:
 
     def _process_response(self, *, options: Any, response: Any, **kwargs: Any) -> Any:
         """Every reply that succeeded comes here, before its stream is read."""
-        capture = capture_for_model_call()
-        route = capture and options.method.lower() == "post" and _route(options.url)
-        if capture and route and isinstance(options.json_data, dict):
+        sending = _sending.current()
+        route = sending and options.method.lower() == "post" and _route(options.url)
+        if sending and route and isinstance(options.json_data, dict):
             body = options.json_data | dict(options.extra_json or {})
             if route["model"]:
                 body["model"] = unquote(route["model"])
             api = _api(route)
             if route["stream"] or body.get("stream") is True:
-                events: list[Json] = []
-                response.extensions[_EVENTS] = events
-                capture.add(api, body, lambda: _streams.JOINERS[api](list(events)))
+                response.extensions[_STREAM] = sending.note_stream(api, body, _streams.JOINERS[api])
             else:
-                capture.add(api, body, lambda: _json_of(response))
+                _note_body(sending, api, body, response)
         return super()._process_response(  # type: ignore[misc]
             options=options, response=response, **kwargs
         )
 
     def _process_response_data(self, *, data: object, cast_to: Any, response: Any) -> Any:
-        if (events := response.extensions.get(_EVENTS)) is not None and isinstance(data, dict):
-            events.append(data)
+        if (stream := response.extensions.get(_STREAM)) and isinstance(data, dict):
+            stream.keep(data)
         return super()._process_response_data(  # type: ignore[misc]
             data=data, cast_to=cast_to, response=response
         )
@@ -51,21 +48,36 @@ class CapturesReplies:
 
 def note_httpx(request: Any, response: Any) -> None:
     """Captures an exchange of a bare httpx client, if it is a model call that succeeded."""
-    capture = capture_for_model_call()
-    route = capture and request.method == "POST" and _route(request.url.path)
-    if not (capture and route and response.is_success):
-        return
-    api, chunks = _api(route), [response.content] if response.is_closed else []
-    if not response.is_closed:
-        _tee_httpx(response, chunks.append)
+    sending = _sending.current()
+    route = sending and _route(request.url.path)
+    if sending and route and response.is_success:
+        _note_body(sending, _api(route), lambda: json.loads(request.content), response)
 
-    def reply() -> Json | None:
-        text = b"".join(list(chunks)).decode(errors="replace")
+
+def _note_body(
+    sending: _sending.Sending, api: _sending.Api, request: _sending.Request, response: Any
+) -> None:
+    """Notes a response of httpx's, whose body may be left for the agent to read."""
+
+    def join(chunks: list[bytes]) -> Json | None:
+        text = b"".join(chunks).decode(errors="replace")
         if text.lstrip().startswith("{"):
-            return json.loads(text) if response.is_closed else None
+            return whole_json(chunks)
         return _streams.JOINERS[api](_streams.sse_data(text.rpartition("\n")[0]))
 
-    capture.add(api, lambda: json.loads(request.content), reply)
+    stream = sending.note_stream(api, request, join)
+    if response.is_closed:
+        stream.keep(response.content)
+        stream.end()
+    else:
+        _tee_httpx(response, stream.keep)
+
+
+def whole_json(chunks: list[bytes]) -> Json | None:
+    try:
+        return json.loads(b"".join(chunks))  # type: ignore[no-any-return]
+    except ValueError:  # The agent has not read it all.
+        return None
 
 
 def _tee_httpx(response: Any, keep: Callable[[bytes], None]) -> None:
@@ -87,26 +99,21 @@ def _tee_httpx(response: Any, keep: Callable[[bytes], None]) -> None:
     response.iter_bytes, response.aiter_bytes = teed, teed_async
 
 
-def results_of(owner: Any, method: str) -> list[Any]:
-    """A list that gains whatever this method of this one object returns."""
-    original, results = getattr(owner, method), []
+def tee(owner: Any, method: str, keep: Callable[[Any], None]) -> None:
+    """Hands `keep` whatever this method of this one object returns."""
+    original = getattr(owner, method)
 
     def teed(*args: Any, **kwargs: Any) -> Any:
-        results.append(result := original(*args, **kwargs))
+        if result := original(*args, **kwargs):
+            keep(result)
         return result
 
     setattr(owner, method, teed)
-    return results
 
 
 def _route(url: str) -> re.Match[str] | None:
     return _ROUTE.search(url.partition("?")[0])
 
 
-def _api(route: re.Match[str]) -> Literal["chat", "responses", "messages"]:
+def _api(route: re.Match[str]) -> _sending.Api:
     return "chat" if route["chat"] else "responses" if route["responses"] else "messages"
-
-
-def _json_of(response: Any) -> Json | None:
-    # `with_streaming_response` leaves the body for the agent to read.
-    return json.loads(response.content) if hasattr(response, "_content") else None

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from openai.lib._parsing import type_to_response_format_param
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 logger = logging.getLogger("rftkit")
@@ -61,6 +62,13 @@ def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` with `extra_body` merged in, as on the wire, since it too may hold credentials."""
     rest = {name: value for name, value in settings.items() if name != "extra_body"}
     return rest | dict(settings.get("extra_body") or {})
+
+
+def with_schema(request: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`request` with a `response_format` that is a class spelled as OpenAI's client sends it."""
+    if not isinstance(wanted := request.get("response_format"), type):
+        return request
+    return {**request, "response_format": type_to_response_format_param(wanted)}
 
 
 def chat_tool_choice(choice: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import httpx
 import openai
 from openai._models import FinalRequestOptions
 
-from rftkit import Rollout, rollout_for_model_call
+from rftkit import Rollout, capture_for_model_call, current_rollout, rollout_for_model_call
 from rftkit.errors import UsageError
 from rftkit_adapters import _capture, _clients, _policy, _provider, _routes
 
@@ -34,9 +34,7 @@ class _Client(httpx.Client):
     def send(self, request: httpx.Request, **kwargs: Any) -> httpx.Response:
         rollout = _rollout_for(request)
         if rollout is None:
-            response = _to_provider(request, functools.partial(super().send, request, **kwargs))
-            _capture.note_httpx(request, response)
-            return response
+            return _to_provider(request, functools.partial(super().send, request, **kwargs))
         try:
             reply = _policy.send(rollout, object, _options(request)).http_response
         except openai.APIError as error:
@@ -49,9 +47,7 @@ class _AsyncClient(httpx.AsyncClient):
         rollout = _rollout_for(request)
         if rollout is None:
             as_usual = functools.partial(super().send, request, **kwargs)
-            response = await _to_provider_async(request, as_usual)
-            _capture.note_httpx(request, response)
-            return response
+            return await _to_provider_async(request, as_usual)
         try:
             reply = (await _policy.send_async(rollout, object, _options(request))).http_response
         except openai.APIError as error:
@@ -61,13 +57,15 @@ class _AsyncClient(httpx.AsyncClient):
 
 def _to_provider(request: httpx.Request, send: Callable[[], httpx.Response]) -> httpx.Response:
     def raising() -> httpx.Response:
-        if (response := send()).is_error:
+        response = send()
+        if response.is_error and current_rollout():
             response.read()
             raise _Refused(response)
+        _capture.note_httpx(request, response)
         return response
 
     try:
-        return _provider.call(raising) if _is_rollouts(request) else send()
+        return _provider.call(raising) if _is_captured(request) else send()
     except _Refused as refused:
         return refused.response
 
@@ -76,20 +74,22 @@ async def _to_provider_async(
     request: httpx.Request, send: Callable[[], Awaitable[httpx.Response]]
 ) -> httpx.Response:
     async def raising() -> httpx.Response:
-        if (response := await send()).is_error:
+        response = await send()
+        if response.is_error and current_rollout():
             await response.aread()
             raise _Refused(response)
+        _capture.note_httpx(request, response)
         return response
 
     try:
-        return await (_provider.call_async(raising) if _is_rollouts(request) else send())
+        return await (_provider.call_async(raising) if _is_captured(request) else send())
     except _Refused as refused:
         return refused.response
 
 
-def _is_rollouts(request: httpx.Request) -> bool:
+def _is_captured(request: httpx.Request) -> bool:
     is_model_call = _routes.is_model_call(request.method, request.url.path)
-    return is_model_call and _provider.rollouts_capture() is not None
+    return is_model_call and capture_for_model_call() is not None
 
 
 class _Refused(Exception):

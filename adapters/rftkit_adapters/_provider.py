@@ -1,6 +1,7 @@
 """Sends a call to the agent's own provider. In a rollout, it is sent again after a rate limit.
 
-Each function takes the call as a function with no arguments. Outside a rollout it only calls that.
+Each function takes the call as a function with no arguments. If the call is captured, that function
+runs inside a `Sending`, where its adapter notes it.
 """
 
 import asyncio
@@ -8,56 +9,43 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
-from rftkit import Capture, capture_for_model_call, current_rollout
+from rftkit import Capture, capture_for_model_call
+from rftkit_adapters import _litellm_listener
+from rftkit_adapters._sending import Sending
 
 T = TypeVar("T")
 
 _ENDED: Any = object()
 
 
-def rollouts_capture() -> Capture | None:
-    """Where this call is noted, if it belongs to a rollout that `production` answers."""
-    return capture_for_model_call() if current_rollout() else None
-
-
 def call(send: Callable[[], T]) -> T:
-    if (capture := rollouts_capture()) is None:
-        return send()
-    while True:
-        try:
-            return send()
-        except Exception as error:
-            if (pause := capture.note_failure(error)) is None:
-                raise
-        time.sleep(pause)
+    capture = capture_for_model_call()
+    return _captured(capture, send) if capture else send()
 
 
 async def call_async(send: Callable[[], Awaitable[T]]) -> T:
-    if (capture := rollouts_capture()) is None:
-        return await send()
-    while True:
-        try:
-            return await send()
-        except Exception as error:
-            if (pause := capture.note_failure(error)) is None:
-                raise
-        await asyncio.sleep(pause)
+    capture = capture_for_model_call()
+    return await (_captured_async(capture, send) if capture else send())
 
 
 def stream(open_stream: Callable[[], Iterator[T]]) -> Iterator[T]:
-    """For a framework whose stream sends its request only when the first event is read."""
+    """For a framework whose stream sends its request only when the first event is read.
+
+    The call belongs to the handler that opened it, even if its server does the reading.
+    """
 
     def begin() -> tuple[Iterator[T], T]:
         events = open_stream()
         return events, next(events, _ENDED)
 
-    def patiently() -> Iterator[T]:
-        events, first = call(begin)
+    def patiently(capture: Capture) -> Iterator[T]:
+        events, first = _captured(capture, begin)
         if first is not _ENDED:
             yield first
             yield from events
 
-    return patiently() if rollouts_capture() else open_stream()
+    capture = capture_for_model_call()
+    return patiently(capture) if capture else open_stream()
 
 
 def stream_async(open_stream: Callable[[], AsyncIterable[T]]) -> AsyncIterator[T]:
@@ -65,8 +53,8 @@ def stream_async(open_stream: Callable[[], AsyncIterable[T]]) -> AsyncIterator[T
         events = aiter(open_stream())
         return events, await anext(events, _ENDED)
 
-    async def patiently() -> AsyncIterator[T]:
-        events, first = await call_async(begin)
+    async def patiently(capture: Capture) -> AsyncIterator[T]:
+        events, first = await _captured_async(capture, begin)
         try:
             if first is not _ENDED:
                 yield first
@@ -76,4 +64,29 @@ def stream_async(open_stream: Callable[[], AsyncIterable[T]]) -> AsyncIterator[T
             if hasattr(events, "aclose"):
                 await events.aclose()
 
-    return patiently() if rollouts_capture() else aiter(open_stream())
+    capture = capture_for_model_call()
+    return patiently(capture) if capture else aiter(open_stream())
+
+
+def _captured(capture: Capture, send: Callable[[], T]) -> T:
+    _litellm_listener.listen()
+    while True:
+        try:
+            with Sending(capture):
+                return send()
+        except Exception as error:
+            if (pause := capture.note_failure(error)) is None:
+                raise
+        time.sleep(pause)
+
+
+async def _captured_async(capture: Capture, send: Callable[[], Awaitable[T]]) -> T:
+    _litellm_listener.listen()
+    while True:
+        try:
+            with Sending(capture):
+                return await send()
+        except Exception as error:
+            if (pause := capture.note_failure(error)) is None:
+                raise
+        await asyncio.sleep(pause)

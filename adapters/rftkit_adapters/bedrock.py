@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from rftkit import Capture, Rollout, capture_for_model_call, rollout_for_model_call
+from rftkit import Rollout, rollout_for_model_call
 from rftkit.errors import UsageError
 from rftkit_adapters._extras import needs_extra
 
@@ -26,6 +26,7 @@ with needs_extra("bedrock"):
         _messages_call,
         _messages_reply,
         _provider,
+        _sending,
         _streams,
     )
     from rftkit_adapters._request_reader import Json, Refusal
@@ -85,8 +86,8 @@ class _Routed:
         rollout = _is_for_a_text_model(operation.name, request) and rollout_for_model_call()
         if not rollout:
             http, parsed = super()._make_request(operation, request, context)  # type: ignore[misc]
-            if (capture := capture_for_model_call()) and http.status_code == 200:
-                _note(capture, operation.name, request, http, parsed)
+            if (sending := _sending.current()) and http.status_code == 200:
+                _note(sending, operation.name, request, http, parsed)
             return http, parsed
         try:
             return _answer(rollout, operation, request, self.meta.config)
@@ -109,7 +110,9 @@ def _model_id(request: Json) -> str:
     return unquote(found[1]) if found else ""
 
 
-def _note(capture: Capture, operation: str, request: Json, http: Any, parsed: Json) -> None:
+def _note(
+    sending: _sending.Sending, operation: str, request: Json, http: Any, parsed: Json
+) -> None:
     """Captures a production call. Of `invoke_model`'s bodies, only Anthropic's can be read."""
     sent = request["body"]
     sent = sent.encode() if isinstance(sent, str) else sent
@@ -119,27 +122,20 @@ def _note(capture: Capture, operation: str, request: Json, http: Any, parsed: Js
         return {**json.loads(sent), "model": _model_id(request)}
 
     if operation == "Converse":
-        capture.add("converse", body, lambda: json.loads(http.content))
+        sending.note("converse", body, lambda: json.loads(http.content))
     elif operation == "ConverseStream":
-        events = _capture.results_of(parsed["stream"], "_parse_event")
-        capture.add("converse", body, lambda: _streams.converse(filter(None, list(events))))
+        stream = sending.note_stream("converse", body, _streams.converse)
+        _capture.tee(parsed["stream"], "_parse_event", stream.keep)
     elif is_messages and operation == "InvokeModel":
-        chunks = _capture.results_of(http.raw, "read")
-        capture.add("messages", body, lambda: _whole(b"".join(list(chunks))))
+        stream = sending.note_stream("messages", body, _capture.whole_json)
+        _capture.tee(http.raw, "read", stream.keep)
     elif is_messages:
-        events = _capture.results_of(parsed["body"], "_parse_event")
-        capture.add("messages", body, lambda: _streams.messages(_unpacked(list(events))))
-
-
-def _whole(body: bytes) -> Json | None:
-    try:
-        return json.loads(body)  # type: ignore[no-any-return]
-    except ValueError:  # The agent has not read it all.
-        return None
+        stream = sending.note_stream("messages", body, lambda e: _streams.messages(_unpacked(e)))
+        _capture.tee(parsed["body"], "_parse_event", stream.keep)
 
 
 def _unpacked(events: list[Json]) -> Iterator[Json]:
-    return (json.loads(event["chunk"]["bytes"]) for event in events if event and "chunk" in event)
+    return (json.loads(event["chunk"]["bytes"]) for event in events if "chunk" in event)
 
 
 def _answer(rollout: Rollout, operation: Any, request: Json, config: Any) -> _aws_replies.Reply:

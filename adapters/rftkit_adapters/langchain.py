@@ -80,13 +80,13 @@ def _name_of(model: BaseChatModel) -> object:
     return next((name for name in names if isinstance(name, str)), None)
 
 
-def _request_fields(model: BaseChatModel) -> dict[str, Any]:
+def _request_fields(model: BaseChatModel, warn: bool = True) -> dict[str, Any]:
     sent = {name: getattr(model, name, None) for name in _REQUEST_SETTINGS}
     if isinstance(sent["reasoning"], bool):  # Ollama's switch
         sent["thinking"] = {"type": "enabled" if sent.pop("reasoning") else "disabled"}
     for holder in ("additional_model_request_fields", "model_kwargs"):
         sent |= getattr(model, holder, None) or {}
-    return _fields.request_fields(sent)
+    return _fields.request_fields(sent, warn)
 
 
 class _ProviderCall(RunnableBinding[Any, Any]):
@@ -127,10 +127,12 @@ class _RoutedModel(BaseChatModel):
         return _ProviderCall(bound=production, config_factories=[lambda _: config])
 
     def _capture_config(self) -> RunnableConfig:
+        def settings() -> dict[str, Any]:
+            fields = _fields.flattened(_request_fields(self.production, warn=False))
+            return fields | {"model": _name_of(self.production)}
+
         capture = capture_for_model_call()
-        return (
-            {"callbacks": [CaptureHandler(capture, _name_of(self.production))]} if capture else {}
-        )
+        return {"callbacks": [CaptureHandler(capture, settings)]} if capture else {}
 
     def _callbacks(self, given: Any) -> Any:
         """For `generate`, which takes no config."""

@@ -2,17 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
-from rftkit import Rollout, capture_for_model_call, rollout_for_model_call
+from rftkit import Rollout, rollout_for_model_call
 from rftkit.errors import UsageError
 from rftkit_adapters._extras import needs_extra
 
 with needs_extra("litellm"):
     import litellm
 
-    from rftkit_adapters import _clients, _fields, _policy, _provider, _streams
+    from rftkit_adapters import _clients, _fields, _policy, _provider, _sending, _streams
 
 __all__ = ["wrap_completion"]
 
@@ -42,15 +42,18 @@ def wrap_completion(completion: F) -> F:
         if rollout := rollout_for_model_call():
             request = _request(rollout, completion, given)
             return await litellm.acompletion(**request, client=_policy.async_relay())
-        result = await _provider.call_async(lambda: completion(*args, **kwargs))
-        return _captured(completion, given, result)
+
+        async def as_usual() -> Any:
+            return _captured(completion, given, await completion(*args, **kwargs))
+
+        return await _provider.call_async(as_usual)
 
     def routed(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
         if rollout := rollout_for_model_call():
             request = _request(rollout, completion, given)
             return litellm.completion(**request, client=_policy.relay())
-        return _captured(completion, given, _provider.call(lambda: completion(*args, **kwargs)))
+        return _provider.call(lambda: _captured(completion, given, completion(*args, **kwargs)))
 
     wrapper = routed_async if inspect.iscoroutinefunction(completion) else routed
     return cast(F, functools.wraps(completion)(wrapper))
@@ -58,40 +61,42 @@ def wrap_completion(completion: F) -> F:
 
 def _captured(completion: object, given: dict[str, Any], result: Any) -> Any:
     """`result` itself, noted for capture if that is on."""
-    if not (capture := capture_for_model_call()):
+    if not (sending := _sending.current()):
         return result
-    request = getattr(completion, "keywords", {}) | given
+
+    def request() -> Mapping[str, Any]:
+        return _fields.with_schema(_with_defaults(completion, given))
+
     if isinstance(result, litellm.CustomStreamWrapper):
-        chunks = _chunks_of(result)
-        capture.add("chat", request, lambda: _streams.chat([c.model_dump() for c in list(chunks)]))
+        _tee(result, sending.note_stream("chat", request, _joined).keep)
     elif isinstance(result, litellm.ModelResponse):
         whole = result.model_dump(warnings=False)
-        capture.add("chat", request, lambda: whole)
+        sending.note("chat", request, lambda: whole)
     return result
 
 
-def _chunks_of(stream: Any) -> list[Any]:
-    """A list that gains each chunk that is read. The stream stays an instance of its class."""
-    chunks, base = [], type(stream)
+def _joined(chunks: list[Any]) -> dict[str, Any] | None:
+    return _streams.chat([chunk.model_dump() for chunk in chunks])
+
+
+def _tee(stream: Any, keep: Callable[[Any], None]) -> None:
+    """Hands `keep` each chunk that is read. The stream stays an instance of its class."""
+    base = type(stream)
 
     def next_chunk(self: Any) -> Any:
-        chunks.append(chunk := base.__next__(self))
+        keep(chunk := base.__next__(self))
         return chunk
 
     async def next_chunk_async(self: Any) -> Any:
-        chunks.append(chunk := await base.__anext__(self))
+        keep(chunk := await base.__anext__(self))
         return chunk
 
     methods = {"__next__": next_chunk, "__anext__": next_chunk_async}
     stream.__class__ = type(base.__name__, (base,), methods)
-    return chunks
 
 
 def _request(rollout: Rollout, completion: object, given: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(completion, functools.partial):
-        given, completion = completion.keywords | given, completion.func
-    model = given.get("model")
-    given = _router_defaults(completion, model) | _fields.flattened(given)
+    given = _with_defaults(completion, given)
     fields = _fields.request_fields({k: v for k, v in given.items() if k not in _ARGUMENTS})
     extra_body = fields.pop("extra_body", {})
     return {
@@ -99,12 +104,18 @@ def _request(rollout: Rollout, completion: object, given: dict[str, Any]) -> dic
         "extra_body": fields | extra_body,
         # A fixed name, since LiteLLM picks the API by it. The relay sends the rollout's.
         "model": "openai/default",
-        "extra_headers": _policy.asking_for(model),
+        "extra_headers": _policy.asking_for(given.get("model")),
         "api_key": _clients.NO_KEY,
         "api_base": rollout.base_url,
         # A cached reply is no sample, and a sample must not be served in production later.
         "cache": {"no-cache": True, "no-store": True},
     }
+
+
+def _with_defaults(completion: object, given: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(completion, functools.partial):
+        given, completion = completion.keywords | given, completion.func
+    return _router_defaults(completion, given.get("model")) | _fields.flattened(given)
 
 
 def _router_defaults(completion: object, model: object) -> dict[str, Any]:

@@ -66,25 +66,35 @@ class _RoutedModel(Model):
         rollout = rollout_for_model_call()
         if rollout is not None:
             _refuse_shared_agent(kwargs.get("invocation_state"), rollout)
-        stream = _provider.stream_async(lambda: self._route(rollout).stream(*args, **kwargs))
+        model = self._route(rollout)
+
+        def open_stream(model: Model) -> Any:
+            return model.stream(*args, **kwargs)
+
+        def request() -> dict[str, Any]:
+            return self._chat_request(*args, **kwargs)
+
+        capture = capture_for_model_call()
         # A model that keeps the history at its provider is sent only a part of it.
-        if (capture := capture_for_model_call()) and not self._production.stateful:
-            return _strands_capture.captured_stream(
-                capture, stream, lambda: self._chat_request(*args, **kwargs)
-            )
-        return stream
+        if not capture or self._production.stateful:
+            return _provider.stream_async(lambda: open_stream(model))
+        return _strands_capture.captured_stream(capture, model, open_stream, request)
 
     def structured_output(self, *args: Any, **kwargs: Any) -> Any:
-        def request(output_model: Any, prompt: Any, system_prompt: Any = None, **_: Any) -> Any:
-            return self._chat_request(prompt, None, system_prompt)
-
         model = self._route(rollout_for_model_call())
-        stream = _provider.stream_async(lambda: model.structured_output(*args, **kwargs))
-        if capture := capture_for_model_call():
-            return _strands_capture.captured_output(
-                capture, stream, lambda: request(*args, **kwargs)
-            )
-        return stream
+
+        def open_stream(model: Model) -> Any:
+            return model.structured_output(*args, **kwargs)
+
+        def request(output_model: Any, prompt: Any, system_prompt: Any = None, **_: Any) -> Any:
+            chat = self._chat_request(prompt, None, system_prompt)
+            return _fields.with_schema(chat | {"response_format": output_model})
+
+        if not (capture := capture_for_model_call()):
+            return open_stream(model)
+        return _strands_capture.captured_output(
+            capture, model, open_stream, lambda: request(*args, **kwargs)
+        )
 
     def _chat_request(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         config = self._production.get_config()

@@ -15,7 +15,7 @@ from rftkit_adapters.openai import wrap_client
 from tests.adapters.callers import BUILDERS, HEADERS, KEY, user
 from tests.adapters.rollouts import run
 from tests.adapters.tool_loops import LOOPS, SCHEMA, SPECS, SYSTEM
-from tests.support.capturing import captured, flush, saved
+from tests.support.capturing import captured, flush, recorded, saved
 from tests.support.fake_job_runtime import in_turn, tool_call
 from tests.support.fake_vllm import Reply, call
 from tests.support.runtime import running
@@ -245,6 +245,30 @@ def test_a_wrapped_client_in_a_wrapped_model_is_saved_once(production, captured)
     model = wrap_model(OpenAIModel(client=inner, model_id="prod"))
     rft_handler(lambda _: Agent(model, callback_handler=None)("Hi"))({})
     assert len(saved(captured)) == 1
+    assert len(recorded(captured)) == 1
+
+
+def test_a_deliberate_repeat_is_saved_twice(client, captured):
+    def ask():
+        client.chat.completions.create(model="prod", messages=user("Hi"))
+
+    rft_handler(lambda _: [ask(), ask()])({})
+    assert len(saved(captured)) == len(recorded(captured)) == 2
+
+
+def test_a_call_that_a_callback_makes_hides_no_other(client, production, captured):
+    from langchain_core.callbacks import BaseCallbackHandler
+    from langchain_openai import ChatOpenAI
+
+    from rftkit_adapters.langchain import wrap_model
+
+    class Guard(BaseCallbackHandler):
+        def on_llm_end(self, *args, **kwargs):
+            client.chat.completions.create(model="guard", messages=user("Is it safe?"))
+
+    model = wrap_model(ChatOpenAI(model="prod", base_url=production.url, api_key=KEY))
+    rft_handler(lambda _: model.invoke("Hi", {"callbacks": [Guard()]}))({})
+    assert [each["model"] for each in recorded(captured)] == ["prod", "guard"]
 
 
 class Team(BaseModel):

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import itertools
+import time
 from contextlib import suppress
 
 import openai
@@ -13,6 +14,7 @@ from rftkit.dispatch import Assignment
 from rftkit.records import Cause, Policy, Sampling, Slot, Status, Task
 from rftkit.rollouts.outside import outside_model
 from rftkit.rollouts.outside.production import UNREADABLE
+from rftkit.rollouts.usage import tokens_of
 from rftkit_adapters.openai import wrap_client
 from tests.adapters.callers import BUILDERS, KEY, user
 from tests.support.capturing import captured
@@ -78,6 +80,24 @@ async def test_the_provider_gets_the_same_bytes_while_policy_rollouts_run_beside
         assert [turn.reply["content"] for turn in each.turns] == ["Hello."] * 2
     # A test task that was saved among production's calls would be trained on next time.
     assert not captured.exists()
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+async def test_each_turn_has_the_providers_usage_and_its_latency(name, harness, production):
+    def slowly(call):
+        time.sleep(0.1)
+        return {"content": "hello"}
+
+    production.answer = slowly
+    began = time.time()
+
+    done = await rollout(harness, asking_twice(name, production.url), outside_model("production"))
+
+    assert tokens_of([done]) == {"prompt_tokens": 6, "completion_tokens": 2}
+    first, second = done.turns
+    assert began < first.started_at < first.ended_at - 0.1
+    assert first.ended_at < second.started_at < second.ended_at - 0.1 < time.time()
+    assert [turn.finish_reason for turn in done.turns] == ["stop"] * 2
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -1,9 +1,11 @@
 """Capture, switched on for one test."""
 
+import json
+
 import pytest
 
 from rftkit import capture_for_model_call, capture_id, rft_handler
-from rftkit.sdk.capture import writer
+from rftkit.sdk.capture import record, writer
 
 
 @pytest.fixture
@@ -25,11 +27,20 @@ def saved(source, warn=pytest.fail):
     return list(read_transcripts(str(source), warn))
 
 
+def recorded(folder):
+    """The model calls in a folder's files, as they were noted."""
+    flush()
+    records = [json.loads(path.read_text()) for path in folder.rglob("*.json")]
+    records.sort(key=lambda each: each["started_at"])
+    return [call for each in records for call in record.whole_calls(each)]
+
+
 def note(prompt, reply="Hi.", model="prod", **fields):
     """Notes a model call as an adapter would."""
     if capture := capture_for_model_call():
         request = {"model": model, "messages": [{"role": "user", "content": prompt}], **fields}
-        capture.add("chat", request, lambda: {"choices": [{"message": {"content": reply}}]})
+        choice = {"message": {"content": reply}, "finish_reason": "stop"}
+        capture.add("chat", request, lambda: {"choices": [choice]})
 
 
 @rft_handler

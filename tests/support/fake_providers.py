@@ -20,6 +20,7 @@ def reply(call, answer):
     from rftkit_adapters import _converse, _messages_reply
 
     completion = {"id": "msg_1", "model": "prod", "choices": [{"message": answer}]}
+    completion["usage"] = {"prompt_tokens": 3, "completion_tokens": 1}
     message = _messages_reply.to_message(completion)
     if call.path.endswith("/converse"):
         return _converse.reply({}, message, 1), None

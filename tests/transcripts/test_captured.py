@@ -116,6 +116,6 @@ def test_what_cannot_be_read_is_named_and_a_newer_format_refused(captured):
     assert [each.id for each in saved(captured, warnings.append)] == [good]
     assert {cut, pictured} == {each.partition(".json: skipped")[0][-33:] for each in warnings}
 
-    file.write_text('{"rftkit_capture": 2}')
+    file.write_text('{"rftkit_capture": 3}')
     with pytest.raises(UsageError, match="newer rftkit"):
         saved(captured, warnings.append)

@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from rftkit.sdk.capture.record import Capture, Json
+from rftkit.sdk.capture.record import Capture, Json, ModelCall
 from rftkit.sdk.payload import Address
 from rftkit.sdk.rate_limits import Patience
 from rftkit.sdk.service_errors import FeedbackError
@@ -31,9 +31,9 @@ class ProductionCalls(Capture):
         self._patience = Patience()
         self._failure: str | None = None
 
-    def add(self, *args: Any, **kwargs: Any) -> None:
+    def add(self, *args: Any, **kwargs: Any) -> ModelCall:
         self._failure = None
-        super().add(*args, **kwargs)
+        return super().add(*args, **kwargs)
 
     def note_failure(self, error: Exception) -> float | None:
         pause = self._patience.pause_after(error)
@@ -57,7 +57,8 @@ class ProductionCalls(Capture):
         if self.problem:
             return fields | {"Problem": self.problem}
         try:
-            record = self.record(list(self.finished_calls()))
+            calls, _ = self.calls_so_far()
+            record = self.record(calls)
             size = len(json.dumps(record))
         except Exception as error:
             return fields | {"Problem": f"a reply cannot be read ({type(error).__name__})"}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rftkit.records import Json
 from rftkit.runtime.apis import responses
+from rftkit.sdk.capture.endings import finish_reason_of
 from rftkit.transcripts.formats import PROMPT_OPTIONS, as_chat, refusals_as_reasons
 
 _ASKED = {"role": "user", "content": "."}
@@ -26,9 +27,15 @@ def chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
             options["reasoning_effort"] = effort["effort"]
         is_prefill = api in ("messages", "converse") and history[-1]["role"] == "assistant"
         options["continue_final_message"] = is_prefill or request.get("continue_final_message")
-        choice = {"message": reply, "finish_reason": "length" if call["cut_off"] else "stop"}
+        choice = {"message": reply, "finish_reason": _finish_reason(call, reply)}
         asked = {"model": call["model"], "messages": history, "tools": tools, **options}
         yield asked, {"model": call["served_by"], "choices": [choice]}
+
+
+def _finish_reason(call: Json, reply: Json) -> str | None:
+    if "ending" not in call:  # Format 1 says only whether it knew the ending to be a bad one.
+        return "length" if call["cut_off"] else "stop"
+    return finish_reason_of(call["ending"], bool(reply.get("tool_calls")))
 
 
 def _from_responses(call: Json, earlier: dict[str, list[Json]]) -> tuple[list[Json], list[Json]]:

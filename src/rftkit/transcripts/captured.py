@@ -37,10 +37,11 @@ class CapturedCall:
             calls = list(chat_calls(record.whole_calls(self.record)))
         except (LookupError, TypeError, AttributeError, RecursionError):
             raise ValueError("it is not as capture wrote it") from None
-        # A client that is wrapped, inside a model that is wrapped, notes each call twice.
-        once = {digest_of([call[0], call[1]["choices"]]): call for call in calls}.values()
+        if self.record["rftkit_capture"] == 1:
+            # It has each call twice, if a wrapped client was inside a wrapped model.
+            calls = [*{digest_of([call[0], call[1]["choices"]]): call for call in calls}.values()]
         model = " + ".join(dict.fromkeys(call["model"] for call in self.record["calls"]))
-        found = from_calls(self.record["id"], once, self.reward)
+        found = from_calls(self.record["id"], calls, self.reward)
         return [replace(each, model=model, source=self.name) for each in found]
 
 

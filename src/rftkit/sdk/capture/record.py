@@ -6,12 +6,13 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rftkit.sdk.capture.storage import new_id
+from rftkit.sdk.capture.usage import usage_of
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 32 << 20
 
 Json = dict[str, Any]
@@ -29,17 +30,23 @@ _TOOL_FIELDS = (
     *("input_schema", "input_examples", "output_schema"),
 )
 _MESSAGE_FIELDS = ("content", "tool_calls", "refusal", "reasoning", "reasoning_content")
-_CUT_OFF = (
-    *("length", "max_tokens", "model_context_window_exceeded", "incomplete", "failed"),
-    *("content_filter", "content_filtered", "guardrail_intervened"),
-)
 
 
-@dataclass(frozen=True, slots=True)
-class _ModelCall:
+@dataclass(slots=True, eq=False)
+class ModelCall:
+    """One model call. Its adapter moves `ended_at` on as the reply comes in.
+
+    While it `is_streaming`, a reply with no ending may yet get one. `inside` holds the calls that
+    other adapters noted while it was being sent.
+    """
+
     api: Api
     request: str
     reply: Callable[[], Json | None]
+    started_at: float
+    ended_at: float
+    is_streaming: bool = False
+    inside: list["ModelCall"] = field(default_factory=list)
 
 
 class Capture:
@@ -48,30 +55,35 @@ class Capture:
     def __init__(self) -> None:
         self.id, self.started_at = new_id(), time.time()
         self.size, self.failed, self.problem = 0, False, ""
-        self.calls: list[_ModelCall] = []
+        self.calls: list[ModelCall] = []
 
     def add(
         self,
         api: Api,
         request: Mapping[str, Any] | Callable[[], Mapping[str, Any]],
         reply: Callable[[], Json | None],
-    ) -> None:
+        started_at: float | None = None,
+    ) -> ModelCall:
         """Note a model call. It never raises, not even if `request` is a function that does.
 
         The request is copied now. `reply` is called later, in another thread, for the API's whole
-        response, and gives None while a stream is unfinished.
+        response, and gives None while a stream is unfinished. `started_at` is the `time.time()`
+        at which the request was sent.
         """
+        now = time.time()
+        call = ModelCall(api, "", reply, started_at or now, now)
         if self.problem:
-            return
+            return call
         try:
-            text = snapshot(_prompt_fields(request() if callable(request) else request))
+            call.request = snapshot(_prompt_fields(request() if callable(request) else request))
         except Exception as error:
             self.problem = f"a request cannot be read ({type(error).__name__})"
-            return
-        self.size += len(text)
-        self.calls.append(_ModelCall(api, text, reply))
+            return call
+        self.size += len(call.request)
+        self.calls.append(call)
         if self.size > MAX_BYTES:
             self.calls, self.problem = [], f"its requests hold more than {MAX_BYTES >> 20} MiB"
+        return call
 
     def note_failure(self, error: Exception) -> float | None:
         """Note that a model call raised. Send it again after the seconds returned, or else raise.
@@ -80,18 +92,14 @@ class Capture:
         """
         return None
 
-    def finished_calls(self) -> Iterator[Json]:
-        for call in list(self.calls):
-            if (response := call.reply()) is not None:
-                request = json.loads(call.request)
-                yield {
-                    "api": call.api,
-                    "model": str(request.pop("model", "")),
-                    "served_by": str(response.get("model") or ""),
-                    "id": str(response.get("id") or ""),
-                    "request": request,
-                    **_reply_fields(call.api, response),
-                }
+    def calls_so_far(self) -> tuple[list[Json], bool]:
+        """The calls that have a reply, each once, and whether more of any reply may still come."""
+        noted = list(self.calls)
+        saved = {call: _saved(call, reply) for call in noted if (reply := call.reply()) is not None}
+        is_open = len(saved) < len(noted) or any(
+            call.is_streaming and saved[call]["ending"] is None for call in saved
+        )
+        return [saved[call] for call in saved if not _is_copy(call, saved)], is_open
 
     def record(self, calls: list[Json]) -> Json:
         """The content of its file. What a request repeats of the one before is written once."""
@@ -133,20 +141,46 @@ def _prompt_fields(request: Mapping[str, Any]) -> Json:
     return fields
 
 
-def _reply_fields(api: Api, response: Json) -> Json:
+def _saved(call: ModelCall, response: Json) -> Json:
+    request = json.loads(call.request)
+    reply, ending = _reply_and_ending(call.api, response)
+    routed_to = (response.get("trace") or {}).get("promptRouter", {}).get("invokedModelId")
+    return {
+        "api": call.api,
+        "model": str(request.pop("model", "")),
+        "served_by": str(routed_to or response.get("model") or ""),
+        "id": str(response.get("id") or ""),
+        "request": request,
+        "reply": reply,
+        "ending": str(ending) if ending else None,
+        "usage": usage_of(response.get("usage")),
+        "started_at": call.started_at,
+        "seconds": max(0.0, call.ended_at - call.started_at),
+    }
+
+
+def _is_copy(call: ModelCall, saved: dict[ModelCall, Json]) -> bool:
+    """Whether a wrapped client inside this wrapped model noted it too, as it really was sent.
+
+    A reply with another id is another call, such as one that a framework's callback made.
+    """
+    ours = saved[call]["id"]
+    theirs = [saved[inner]["id"] for inner in call.inside if inner in saved]
+    return any(not (ours and each) or ours == each for each in theirs)
+
+
+def _reply_and_ending(api: Api, response: Json) -> tuple[list[Json], object]:
     """The reply as the messages that a next request would hold. Logprobs would spell it again."""
     if api == "chat":
         choice = response["choices"][0]
         kept = {name: v for name in _MESSAGE_FIELDS if (v := choice["message"].get(name))}
-        reply, ending = [{"role": "assistant", **kept}], choice.get("finish_reason")
-    elif api == "messages":
-        reply = [{"role": "assistant", "content": response["content"]}]
-        ending = response.get("stop_reason")
-    elif api == "converse":
-        reply, ending = [response["output"]["message"]], response.get("stopReason")
-    else:
-        reply, ending = response["output"], response.get("status")
-    return {"reply": reply, "cut_off": ending in _CUT_OFF}
+        return [{"role": "assistant", **kept}], choice.get("finish_reason")
+    if api == "messages":
+        return [{"role": "assistant", "content": response["content"]}], response.get("stop_reason")
+    if api == "converse":
+        return [response["output"]["message"]], response.get("stopReason")
+    reason = (response.get("incomplete_details") or {}).get("reason")
+    return response["output"], reason or response.get("status")
 
 
 def _added(before: Json, request: Json) -> Json:

@@ -98,8 +98,8 @@ class Writer:
         while True:
             capture, size, deadline = entry = self._next()
             try:
-                calls = list(capture.finished_calls())
-                is_open = len(calls) < len(capture.calls) and not capture.failed
+                calls, is_open = capture.calls_so_far()
+                is_open = is_open and not capture.failed
                 if is_open and not self._flushes and time.monotonic() < deadline:
                     with self._changed:
                         self._streaming.append((time.monotonic() + _POLL_SECONDS, entry))

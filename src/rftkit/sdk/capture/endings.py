@@ -1,0 +1,24 @@
+"""Why a reply ended, in every provider's words. Only the endings listed as whole count as such."""
+
+# OpenAI's, Anthropic's and Bedrock's; then Cohere's, and those of servers for open models.
+_WHOLE = (
+    *("stop", "tool_calls", "function_call", "completed", "end_turn", "stop_sequence", "tool_use"),
+    *("complete", "tool_call", "eos", "eos_token"),
+)
+_TOO_LONG = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
+_FILTERED = ("content_filter", "content_filtered", "guardrail_intervened", "refusal", "safety")
+
+
+def is_whole(ending: str | None) -> bool:
+    return ending is not None and ending.lower() in _WHOLE
+
+
+def finish_reason_of(ending: str | None, has_calls: bool) -> str | None:
+    """The ending in a chat completion's words. One that has no such word stays as it is."""
+    if ending is None:
+        return None
+    if is_whole(ending):
+        return "tool_calls" if has_calls else "stop"
+    if ending.lower() in _TOO_LONG:
+        return "length"
+    return "content_filter" if ending.lower() in _FILTERED else ending
