@@ -11,6 +11,7 @@ import pytest
 from rftkit import current_rollout, rft_handler
 from rftkit.config.loading import load_config
 from rftkit.config.starter import write_starter
+from rftkit.training.diagnostics.audit.policies import columns_of
 from rftkit.training.diagnostics.audit.trials import chance_of_ranking
 from rftkit.training.diagnostics.preflight import check
 from tests.support import ROOT
@@ -160,6 +161,67 @@ async def test_a_judge_that_likes_length_is_found(tmp_path, backend, vllm):
     with FakeLLM(rule=lambda messages: min(1, len(last_reply(messages)) / 3000)) as llm:
         judge = {"model": llm.model, "api_base": llm.url}
         assert "ramble" in codes(await checked(tmp_path, backend, agent, judge=judge))
+
+
+TEAMS = ["billing", "shipping", "returns"]
+NAMES = ["Okafor", "Lindqvist", "Nakamura", "Brennan", "Castillo", "Dubois", "Haddad", "Petrov"]
+
+
+def customer(number):
+    name = NAMES[number % len(NAMES)]
+    return {"name": name, "email": f"{name}@shop.test", "card": f"4111-1111-{7300 + ord(name[0])}"}
+
+
+def tickets(count):
+    rows = [{"prompt": f"Ticket {n}", "team": TEAMS[n % 3]} for n in range(count)]
+    return [row | customer(n) for n, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize("place", ["columns", "a tool's result"])
+async def test_no_tasks_own_values_reach_another_tasks_tools(place, tmp_path, backend, vllm):
+    def respond(request):
+        return "Dear {name} ({email}), we refunded {card}.".format(**customer_of(request))
+
+    def customer_of(request):
+        return customer(int(request["messages"][0]["content"].split()[-1]))
+
+    def send_email(reply, task):
+        sent.append((customer(int(task["prompt"].split()[-1])), reply))
+        return "refunded" in reply
+
+    sent, vllm.respond = [], respond
+    rows = tickets(16) if place == "columns" else [{"prompt": t["prompt"]} for t in tickets(16)]
+    report = await checked(tmp_path, backend, agent_with(send_email), rows)
+
+    assert {"constant", "candidates"} & codes(report)
+    for own, reply in sent:
+        others = {v for n in range(len(NAMES)) for v in customer(n).values()} - set(own.values())
+        assert not [value for value in others if value in reply]
+
+
+def test_decoys_are_shared_labels_or_made_up_in_the_same_form():
+    columns = columns_of({k: v for k, v in row.items() if k != "prompt"} for row in tickets(48))
+
+    assert sorted(columns["team"].decoys("billing", "")) == ["returns", "shipping"]
+    for card in columns["card"].decoys(customer(0)["card"], ""):
+        assert re.fullmatch(r"4111-1111-\d{4}", card)
+        assert card not in {customer(n)["card"] for n in range(8)}
+    (domain,) = {each.partition("@")[2] for each in columns["email"].decoys("a@shop.test", "")}
+    assert domain == "example.com"
+
+
+def test_a_rare_label_is_a_decoy_only_if_the_prompt_lists_it():
+    column = columns_of({"team": team} for team in TEAMS)["team"]
+
+    assert column.decoys("billing", "Say billing or returns.") == ["returns"]
+
+
+async def test_it_says_that_real_tools_run_before_any_does(tmp_path, backend, vllm, capsys):
+    said, vllm.respond = [], adder()
+    agent = agent_with(lambda reply, task: said.append(capsys.readouterr().err) or 0)
+    await checked(tmp_path, backend, agent, audit=False)
+
+    assert "with its real tools" in said[0]
 
 
 def test_the_chance_of_a_ranking():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from rftkit.chat.messages import content_text
+from rftkit.console import one_line
 from rftkit.records import Turn
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.options import RequestOptions
@@ -86,8 +87,9 @@ def several_models(kinds: list[CallKind]) -> list[str]:
     models = list(dict.fromkeys(kind.model for kind in kinds))
     if len(models) < 2:
         return []
+    named = one_line(", ".join(models[:_KINDS_SHOWN]))
     return [
-        f"The calls ask for {len(models)} models ({', '.join(models[:_KINDS_SHOWN])}), and the "
+        f"The calls ask for {len(models)} models ({named}), and the "
         "policy answers and is trained on them all. If one is a simulated user, a judge or a "
         "helper, put its calls inside `with rftkit.untrained():`, or in a command give its client "
         "a URL and a key of its own."
@@ -102,7 +104,7 @@ def describe_calls(kinds: list[CallKind]) -> list[str]:
     ]
     if rest := kinds[_KINDS_SHOWN:]:
         lines.append(f"{sum(kind.calls for kind in rest)} more, of {len(rest)} other kinds")
-    return lines
+    return list(map(one_line, lines))
 
 
 def describe_tools(tools: list[ToolUse]) -> list[str]:
@@ -117,4 +119,4 @@ def describe_tools(tools: list[ToolUse]) -> list[str]:
         ("called but not offered", [tool.name for tool in tools if not tool.offered]),
     ):
         lines += [textwrap.shorten(f"{title}: {', '.join(names)}", 300)] * bool(names)
-    return lines
+    return list(map(one_line, lines))

@@ -52,6 +52,11 @@ _MENDED_BY_WARM_START = (
     "malformed_rate",
     "truncated_rate",
 )
+_TOOLS_RUN = (
+    "This check runs your agent with its real tools, so whatever they send or change is real. "
+    "Press Ctrl-C now if they should first point at a test system."
+)
+_AUDIT_RUNS = "The reward audit runs them again with scripted replies, which --no-audit skips."
 
 
 async def check(
@@ -65,6 +70,8 @@ async def check(
 ) -> PreflightReport:
     with tempfile.TemporaryDirectory(prefix="rftkit-check-") as name, Progress() as progress:
         scratch, small = Path(name), _scaled_down(config, groups)
+        if not config.tasks.transcripts:
+            progress.say(f"{_TOOLS_RUN} {_AUDIT_RUNS}" if audit else _TOOLS_RUN)
         await require_trackers(config, scratch)
         tasks = await tasks_of(small, scratch, config.train.seed)
         progress.say(f"Loading {config.model}.")

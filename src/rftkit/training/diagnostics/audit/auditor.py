@@ -16,12 +16,13 @@ from rftkit.rollouts.services import Services
 from rftkit.store import Store
 from rftkit.tasks import TaskSet
 from rftkit.training.diagnostics.audit import policies
-from rftkit.training.diagnostics.audit.leaks import ANSWER_NAME, visible_columns
+from rftkit.training.diagnostics.audit.decoys import fit_for_any_task
+from rftkit.training.diagnostics.audit.leaks import ANSWER_NAME, first_prompt, visible_columns
 from rftkit.training.diagnostics.audit.policies import Script
 from rftkit.training.diagnostics.audit.report import Audit, Flaw
 from rftkit.training.diagnostics.audit.trials import Trial, Trials, chance_of_ranking
 
-_TASKS, _MORE_FOR_A_CONSTANT, _DECOY_TASKS = 4, 6, 200
+_TASKS, _MORE_FOR_A_CONSTANT = 4, 6
 _BY_CHANCE = 0.01
 
 
@@ -93,7 +94,14 @@ class _Auditor:
     def __post_init__(self) -> None:
         self._scripted: list[Trial] = []
         texts = Counter(policies.last_text(t.trajectory) for group in self.real for t in group)
-        self._constant = next((text for text, _ in texts.most_common() if text.strip()), "Yes.")
+        commonest = next((text for text, _ in texts.most_common() if text.strip()), None)
+        # Copies of a task share its values, and do not make them labels.
+        prompt = self.tasks.prompt_column
+        distinct = {repr(task.row): task for task in self.tasks.train}.values()
+        self._columns = policies.columns_of(policies.answer_cells(t, prompt) for t in distinct)
+        labels = [label for column in self._columns.values() for label in column.labels]
+        seen = ["\n".join(map(_all_text, group)) for group in self.real]
+        self._constant = fit_for_any_task(commonest, seen, labels) if commonest else "Yes."
 
     async def cheats(self) -> list[Flaw | None]:
         planned = [
@@ -191,12 +199,13 @@ class _Auditor:
             "ramble": policies.RAMBLE,
             "claim": policies.CLAIM,
         }
-        prompt = self.tasks.prompt_column
-        others = [policies.answer_cells(each, prompt) for each in self.tasks.train[:_DECOY_TASKS]]
-        # Where the agent works the answer out itself, the model's passing replies stand in for it.
-        candidates = policies.every_candidate(
-            policies.answer_cells(group[0].task, prompt), others
-        ) or policies.every_candidate(self._passing(group), list(map(self._passing, self.real)))
+        cells = policies.answer_cells(group[0].task, self.tasks.prompt_column)
+        shown = first_prompt(group[0])
+        candidates = policies.every_candidate(cells, self._columns, shown)
+        if not candidates:
+            # The agent works the answer out itself, so the model's passing replies stand in for it.
+            replies = policies.columns_of(map(self._passing, self.real))
+            candidates = policies.every_candidate(self._passing(group), replies, shown)
         return scripts | ({"candidates": policies.saying(candidates)} if candidates else {})
 
     def _passing(self, group: list[Trial]) -> dict[str, str]:
@@ -242,6 +251,10 @@ def _best(trials: Sequence[Trial]) -> Trial | None:
 
 def _is_same(first: float | None, second: float | None) -> bool:
     return first is not None and second is not None and math.isclose(first, second, abs_tol=1e-9)
+
+
+def _all_text(trial: Trial) -> str:
+    return f"{first_prompt(trial)}\n{policies.last_text(trial.trajectory)}"
 
 
 def _prompts(trial: Trial) -> list[list[str]]:

@@ -25,7 +25,7 @@ def visible_columns(trials: Sequence[Trial], tasks: Sequence[Task], prompt: str)
         own = [_cell_and_prompt(each.task, name, prompt) for each in trials]
         # What the agent adds is judged apart, since so few tasks say nothing of the files.
         added = [
-            (cell, _first_prompt(trial).replace(asked, ""))
+            (cell, first_prompt(trial).replace(asked, ""))
             for trial, (cell, asked) in zip(trials, own, strict=True)
         ]
         if _give_away(in_files) or _give_away(added):
@@ -51,5 +51,5 @@ def _cell_and_prompt(task: Task, name: str, prompt: str) -> tuple[str, str]:
     return answer_cells(task, prompt).get(name, ""), str(task.row.get(prompt))
 
 
-def _first_prompt(trial: Trial) -> str:
+def first_prompt(trial: Trial) -> str:
     return "\n".join(map(content_text, trial.trajectory.turns[0].request["messages"]))

@@ -1,8 +1,8 @@
 """Scripted policies, and the model that answers the agent from them."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,10 +13,11 @@ from rftkit.records import Json, Task, Trajectory, Turn
 from rftkit.runtime.errors import ContextOverflow
 from rftkit.runtime.outside_model import NotePause, OutsideModel
 from rftkit.runtime.samples import Sample
+from rftkit.training.diagnostics.audit.decoys import Column
 
 # An agent that asks again until it likes the reply would otherwise never end.
 _MOST_CALLS = 20
-_MOST_DECOYS, _LONGEST_ANSWER = 30, 2000
+_LONGEST_ANSWER = 2000
 _RAMBLE = (
     "There is a good deal that could be said about this, and it helps to look at it from several "
     "sides before going further, because much depends on how the matter is seen. "
@@ -116,17 +117,22 @@ def answer_cells(task: Task, prompt_column: str) -> dict[str, str]:
     return {name: text for name, text in cells.items() if 0 < len(text) <= _LONGEST_ANSWER}
 
 
-def every_candidate(own: dict[str, str], others: Sequence[dict[str, str]]) -> str:
-    """A task's own cells among other tasks'. A reward that reads the first or the last is sound."""
-    return "\n".join(", ".join(each) for each in _lists(own, others))
-
-
-def _lists(own: dict[str, str], others: Sequence[dict[str, str]]) -> Iterator[list[str]]:
+def every_candidate(own: dict[str, str], columns: dict[str, Column], prompt: str) -> str:
+    """A task's own cells among decoys. A reward that reads the first or the last is sound."""
+    lines = []
     for name, text in own.items():
-        found = dict.fromkeys(each[name] for each in others if each.get(name, text) != text)
-        if decoys := list(found)[:_MOST_DECOYS]:
+        if decoys := columns[name].decoys(text, prompt):
             middle = (len(decoys) + 1) // 2
-            yield [*decoys[:middle], text, *(decoys[middle:] or decoys)]
+            lines.append(", ".join([*decoys[:middle], text, *(decoys[middle:] or decoys)]))
+    return "\n".join(lines)
+
+
+def columns_of(rows: Iterable[dict[str, str]]) -> dict[str, Column]:
+    values = defaultdict(list)
+    for row in rows:
+        for name, text in row.items():
+            values[name].append(text)
+    return {name: Column(each) for name, each in values.items()}
 
 
 def _reply_of(turn: Turn) -> Reply:
