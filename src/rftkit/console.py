@@ -1,14 +1,13 @@
 """What a person watching the run sees, on standard error."""
 
+import logging
 import re
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
-from rich.progress import Progress as Bars
 
 # Agents' errors may quote the model or a task, which must not be able to drive the terminal.
 # The last two ranges break lines and reorder text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# JSON has escaped the other control characters.
+_CONTROL_IN_JSON = re.compile(rb"\x7f|\xc2[\x80-\x9f]")
 
 
 def printable(text: str) -> str:
@@ -20,10 +19,33 @@ def one_line(value: object) -> str:
     return printable(str(value)).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def printable_json(line: bytes) -> bytes:
+    """The same JSON, with every control character as an escape."""
+    return _CONTROL_IN_JSON.sub(lambda found: rb"\u%04x" % found[0][-1], line)
+
+
+class PrintableLog(logging.Formatter):
+    """For a log on the terminal, whose messages and tracebacks may quote a reply."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def keep_logs_printable() -> None:
+    """Covers the messages that Python prints for a logger with no handler."""
+    if logging.lastResort:
+        logging.lastResort.setFormatter(PrintableLog())
+
+
 class Progress:
     """Progress bars, with messages and warnings printed above them."""
 
     def __init__(self) -> None:
+        # The bare SDK has no rich, and its command must still be able to print an error.
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
+        from rich.progress import Progress as Bars
+
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bars = Bars(
             TextColumn("{task.description:<11}"),

@@ -1,7 +1,8 @@
-"""Files that are replaced whole, and the limit on how many may be open."""
+"""Files that are private or replaced whole, and the limit on how many may be open."""
 
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,15 +11,33 @@ from typing import BinaryIO
 _OPEN_FILES = 10_240  # the most that macOS grants
 
 
+def make_private(file: Path | int) -> None:
+    """Takes away the access of other users to a file or folder, which may be given open."""
+    # Somebody else may own it, or its disk may have no permissions.
+    with suppress(OSError):
+        mode = os.stat(file).st_mode  # noqa: PTH116
+        if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
+            os.chmod(file, stat.S_IMODE(mode) & ~0o077)  # noqa: PTH101
+
+
+def private_folder(path: Path) -> None:
+    """Makes a folder that only its owner can enter, unless it is there."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk, with the same mode."""
+def replacing(path: Path, private: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and on disk.
+
+    Unless it is `private` to its owner, it keeps the mode of the file that it replaces.
+    """
     target = path.resolve()
     scratch = target.parent / f".rftkit-{os.getpid()}.partial"
-    file = scratch.open("wb")
+    scratch.unlink(missing_ok=True)
+    scratch.touch(0o600 if private else 0o666, exist_ok=False)
     try:
-        with file:
-            if target.exists():
+        with scratch.open("wb") as file:
+            if target.exists() and not private:
                 shutil.copymode(target, scratch)
             yield file
             file.flush()

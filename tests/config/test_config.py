@@ -39,16 +39,15 @@ def test_each_mistake_gets_its_own_message(tmp_path, text, message):
         load(tmp_path, text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
-    assert load(tmp_path, MINIMAL.replace("\n", "\r\n").encode(encoding)) == load(tmp_path, MINIMAL)
+def test_a_config_saved_on_windows_reads_the_same(tmp_path):
+    saved = MINIMAL.replace("\n", "\r\n").encode("utf-8-sig")
+    assert load(tmp_path, saved) == load(tmp_path, MINIMAL)
 
 
-def test_a_config_that_is_not_utf8_is_told(tmp_path, capsys):
-    load(tmp_path, MINIMAL)
-    assert capsys.readouterr().err == ""
-    load(tmp_path, MINIMAL.encode("utf-16"))
-    assert "rft.toml is not UTF-8, and is read as UTF-16." in capsys.readouterr().err
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1)])
+def test_a_config_that_is_not_utf8_is_refused(tmp_path, encoding, line):
+    with pytest.raises(UsageError, match=rf"rft\.toml, line {line}, is not UTF-8"):
+        load(tmp_path, f"\n# £5 refund\n{MINIMAL}".encode(encoding))
 
 
 def test_overrides_take_toml_values_or_bare_text(tmp_path):

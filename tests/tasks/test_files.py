@@ -34,10 +34,7 @@ def table(rows, **dialect):
 @pytest.mark.parametrize(
     "save",
     [
-        *(
-            pytest.param(lambda text, encoding=encoding: text.encode(encoding), id=encoding)
-            for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-        ),
+        pytest.param(lambda text: text.encode("utf-8-sig"), id="byte-order mark"),
         pytest.param(lambda text: text.replace("\n", "\r\n"), id="crlf"),
         pytest.param(lambda text: text.replace("\n", "\r"), id="cr"),
         pytest.param(lambda text: f"\n{text}\n  \n\n", id="blank lines"),
@@ -47,6 +44,11 @@ def table(rows, **dialect):
 )
 def test_however_it_was_saved(read, name, text, save):
     assert read(name, save(text)).rows == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_table_in_another_encoding(read, encoding):
+    assert read("t.csv", table(ROWS).encode(encoding)).rows == ROWS
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,15 @@ def test_utf8_needs_no_remark_whatever_it_resembles(read, prompt, encoding):
     assert (found.rows, found.warnings) == ([{"prompt": prompt}], [])
 
 
+@pytest.mark.parametrize("name", ["t.jsonl", "t.json", "t.txt"])
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1)])
+def test_json_is_utf8_unless_an_encoding_is_given(read, name, encoding, line):
+    data = '{"prompt": "Hi"}\n{"prompt": "£5 refund"}\n'.encode(encoding)
+    with pytest.raises(UsageError, match=f"{name}, line {line}, is not UTF-8"):
+        read(name, data)
+    assert read(name, data, encoding=encoding).rows[1] == {"prompt": "£5 refund"}
+
+
 def test_a_given_encoding_overrides_detection(read):
     found = read("t.csv", "prompt\naño\n".encode("cp850"), encoding="cp850")
     assert found.rows == [{"prompt": "año"}] and "is read as cp850" in found.warnings[0]

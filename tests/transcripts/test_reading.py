@@ -143,7 +143,6 @@ def test_a_bad_one_is_skipped_and_named(tmp_path, row, reason):
     "save",
     [
         lambda rows: lines(*rows).replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda rows: lines(*rows).encode("utf-16"),
         lambda rows: json.dumps(rows, indent=2).encode(),
         lambda rows: gzip.compress(lines(*rows).encode()),
         lambda rows: lines(*(row["messages"] for row in rows)).encode(),
@@ -153,6 +152,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
     rows = [chat("Ja, i Malmö."), chat("Nej.")]
     (tmp_path / "saved").write_bytes(save(rows))
     assert read(tmp_path / "saved")[0] == read(tmp_path / "clean.jsonl", *rows)[0]
+
+
+def test_a_file_that_is_not_utf8_is_refused(tmp_path):
+    rows = [json.dumps(chat(reply), ensure_ascii=False) for reply in ("No.", "£5 refund")]
+    (tmp_path / "t.jsonl").write_bytes("\n".join(rows).encode("cp1252"))
+    with pytest.raises(UsageError, match=r"t\.jsonl, line 2, is not UTF-8"):
+        read(tmp_path / "t.jsonl")
 
 
 def test_a_reward_may_be_a_number_in_quotes(tmp_path):

@@ -14,6 +14,7 @@ from rftkit.backends.settings import LOSS_KEYWORDS, LearnerSettings
 from rftkit.backends.trajectories import to_art
 from rftkit.chat.formats import AUTO
 from rftkit.errors import UsageError
+from rftkit.files import make_private
 from rftkit.records import Comparison, Policy, SupervisedBatch, SupervisedTurn
 
 # ART's names for what the alarms and the dashboard read.
@@ -46,12 +47,13 @@ class ArtDriver:
         self._backend, self._keywords = backend, learner.loss_keywords()
         self.always_kept: set[int] = set()
         """Steps that are never pruned, such as step 0 where that is the KL reference."""
+        self._art_folder = run_dir / "art"
         options: dict[str, Any] = {
             "name": "policy",
             "run_name": run_dir.resolve().name,
             "project": "rftkit",
             "base_model": model,
-            "base_path": str(run_dir / "art"),
+            "base_path": str(self._art_folder),
             "lora_config": {"rank": learner.lora_rank, "alpha": learner.lora_alpha},
             "report_metrics": [],
         }
@@ -69,6 +71,7 @@ class ArtDriver:
         if choose := getattr(self._backend, "choose_chat_format", None):
             chosen = await asyncio.to_thread(choose, model.base_model, chat_format)
         await model.register(self._backend)
+        make_private(self._art_folder)  # where ART's backends log what they train on
         policy = self._policy_at(await model.get_step())
         url = (model.inference_base_url or "").rstrip("/")
         is_ours = getattr(self._backend, "has_rftkit_server", False)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rftkit.backends.integrity import ADAPTER_FILES, FORMAT_VERSION, MANIFEST, checksum_of, damage
 from rftkit.errors import RunError, UsageError
+from rftkit.files import private_folder
 from rftkit.store.ownership import Ownership
 
 
@@ -61,7 +62,8 @@ class Checkpoints:
         self.ownership.check()
         try:
             shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir(parents=True)
+            private_folder(self._folder)
+            scratch.mkdir()
             yield scratch
             digests = {path.name: checksum_of(path) for path in sorted(scratch.iterdir())}
             manifest = {"format_version": FORMAT_VERSION, "policy_step": step, "sha256": digests}

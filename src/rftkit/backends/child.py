@@ -16,10 +16,11 @@ from rftkit.backends.kinds import KINDS
 from rftkit.backends.process import receive, send
 from rftkit.backends.protocol import Backend
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.console import PrintableLog, printable
 from rftkit.errors import RftError, RunError, UsageError
 
 
-class _TerminalFormatter(logging.Formatter):
+class _TerminalFormatter(PrintableLog):
     def format(self, record: logging.LogRecord) -> str:
         return "warning: " * (record.levelno == logging.WARNING) + super().format(record)
 
@@ -80,7 +81,7 @@ async def _serve(link: socket.socket, error_file: int) -> None:
         except RftError as error:
             result = error
         except Exception as error:  # may not survive pickling, and its traceback would not
-            traceback.print_exc()
+            print(printable(traceback.format_exc()), end="", file=sys.stderr)
             result = RunError(f"The backend failed: {error!r}")
         await send(writer, result)
 

@@ -2,6 +2,7 @@
 
 import sys
 
+from rftkit.console import keep_logs_printable, printable
 from rftkit.errors import RftError, UsageError
 
 # The command's entry point is installed with the bare SDK, which has none of these.
@@ -13,6 +14,7 @@ _EXTRA_OF = {
 
 
 def main() -> None:
+    keep_logs_printable()
     try:
         from rftkit.cli.app import app
 
@@ -36,5 +38,5 @@ def _missing(module: str) -> UsageError:
 
 
 def _exit(error: RftError) -> None:
-    print(f"error: {error}", file=sys.stderr)
+    print(printable(f"error: {error}"), file=sys.stderr)
     sys.exit(2 if isinstance(error, UsageError) else 1)

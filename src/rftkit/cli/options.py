@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from rftkit.console import printable
+
 ConfigArgument = Annotated[Path, Argument(help="An rft.toml, or the folder that holds it.")]
 Overrides = Annotated[
     list[str] | None,
@@ -23,4 +25,4 @@ TlsKey = Annotated[Path | None, Option(help="The certificate's PEM key.")]
 
 def say(text: str) -> None:
     """Print progress or advice. Standard output is kept for results, which may be piped."""
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ from typer import Option
 
 from rftkit.cli.options import Port, TlsCert, TlsKey, say
 from rftkit.cli.signals import serve_until_stopped
+from rftkit.console import PrintableLog
 from rftkit.errors import UsageError
 
 _TrainedOption = partial(Option, rich_help_panel="Serving a trained model")
@@ -87,7 +88,9 @@ def serve(
             raise UsageError("--step and --device are for a trained model. Leave out --upstream.")
         if not upstream.rstrip("/").endswith("/v1"):
             raise UsageError("--upstream must end in /v1, as in http://127.0.0.1:8000/v1")
-        logging.basicConfig(format="%(message)s")
+        handler = logging.StreamHandler()
+        handler.setFormatter(PrintableLog())
+        logging.basicConfig(handlers=[handler])
         logging.getLogger("rftkit").setLevel(logging.INFO)
         standalone = Standalone(model, sampling, open_)
         serve_until_stopped(partial(record, run_dir, upstream, standalone, tools, address, say))

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rftkit.cli.options import say
+from rftkit.console import printable_json
 from rftkit.errors import UsageError
 
 
@@ -18,7 +19,7 @@ def show(
         str | None, Option(help="The prompt's column, if it is not named 'prompt'.")
     ] = None,
     limit: Annotated[int | None, Option(min=0, help="Print only this many rows.")] = None,
-    encoding: Annotated[str | None, Option(help="Such as cp1250. Unset, it is detected.")] = None,
+    encoding: Annotated[str | None, Option(help="The file's encoding, such as cp1250.")] = None,
 ) -> None:
     """Print the rows as training reads them, as JSON Lines."""
     import orjson
@@ -33,7 +34,8 @@ def show(
             key: orjson.Fragment(orjson.dumps(row[key], option=orjson.OPT_SORT_KEYS))
             for key in sorted(row, key=lambda key: (key != first, key))
         }
-        sys.stdout.buffer.write(orjson.dumps(cells, option=orjson.OPT_APPEND_NEWLINE))
+        line = orjson.dumps(cells, option=orjson.OPT_APPEND_NEWLINE)
+        sys.stdout.buffer.write(printable_json(line))
     sys.stdout.flush()
     _warn(read.warnings)
 

@@ -9,6 +9,7 @@ from typer import Option
 
 from rftkit.cli.options import ConfigArgument, DashboardPort, Overrides, say
 from rftkit.cli.signals import run_until_stopped
+from rftkit.console import printable
 
 
 def train(
@@ -38,5 +39,5 @@ def train(
         async with on_demand(folder, port) if ui else nullcontext():
             return await training.train(loaded, run_dir=folder)
 
-    print(run_until_stopped(main()))
+    print(printable(str(run_until_stopped(main()))))
     say(f"To read its rollouts, run: rftkit ui {shlex.quote(str(folder))}")

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rftkit.cli.options import AsJson, say
+from rftkit.console import printable_json
 from rftkit.errors import UsageError
 
 _Captured = Annotated[str, Argument(help="The folder or s3:// prefix that RFT_CAPTURE names.")]
@@ -24,7 +25,8 @@ def show(
     from rftkit.transcripts import read_transcripts, to_line
 
     transcripts = read_transcripts(source, _warn)
-    sys.stdout.buffer.writelines(map(to_line, islice(transcripts, limit)))
+    lines = map(to_line, islice(transcripts, limit))
+    sys.stdout.buffer.writelines(map(printable_json, lines))
     sys.stdout.flush()
 
 

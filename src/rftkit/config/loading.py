@@ -12,7 +12,6 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from rftkit.config.schema import Config
-from rftkit.console import Progress
 from rftkit.errors import UsageError
 from rftkit.records import Json
 from rftkit.store.database import FILE_NAME
@@ -53,10 +52,7 @@ def _read(path: Path) -> Json:
             content = file.read(_MAX_BYTES + 1)
         if len(content) > _MAX_BYTES:
             raise UsageError(f"{path} is larger than 1 MiB, so it cannot be a config.")
-        text, notice = decode_text(content, str(path))
-        if notice:
-            Progress().warn(f"{notice} If that is wrong, save it as UTF-8.")
-        return tomllib.loads(text)
+        return tomllib.loads(decode_text(content, str(path)))
     except OSError as error:
         is_run = isinstance(error, FileNotFoundError) and (path.parent / FILE_NAME).exists()
         raise UsageError(

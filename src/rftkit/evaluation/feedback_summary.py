@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rftkit.console import one_line
 from rftkit.evaluation.statistics import Estimate, mean_of, rate_of
 from rftkit.records import Json
 from rftkit.transcripts.captured import CapturedCalls, read_calls
@@ -34,7 +35,7 @@ class FeedbackSummary:
         lines = [f"{'Model':{width}}    Calls  Failed   Rated  Mean reward (95% interval)"]
         for each in self.models:
             counts = f"{each.calls:8,}{each.failed:8,}{each.rated:8,}"
-            lines.append(f"{each.model:{width}} {counts}  {_described(each.reward)}")
+            lines.append(f"{one_line(each.model):{width}} {counts}  {_described(each.reward)}")
         if ids := self.unknown_ids:
             named = ", ".join(ids[:_MOST_NAMED]) + ", ..." * (len(ids) > _MOST_NAMED)
             lines.append(

@@ -103,7 +103,9 @@ def failure_alarm(failed: Sequence[FailedRollout]) -> Alarm:
         failed, lambda each: _COUNTS.sub("", each.error) if cause in _ALIKE else each.error
     )
     if len(kinds) == 1:
-        text = f"{_sentence(failed[0].error)}{_tasks(failed)} {advice}"
+        # An error may quote a reply, whose lines must not pass for ours.
+        quoted = failed[0].error.strip().replace("\n", "\n    ")
+        text = f"{_sentence(quoted)}{_tasks(failed)} {advice}"
         return Alarm(cause.value, total, text, headline)
     lines = [
         f"  {len(alike)} x {_sentence(_one_line(alike[0].error))}{_tasks(alike)}"

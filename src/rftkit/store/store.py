@@ -5,16 +5,18 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
 from rftkit.errors import UsageError
+from rftkit.files import private_folder
 from rftkit.records import Alarm, Eval, Json, Rollout, Split, Step, Task, Trajectory
 from rftkit.store.database import FILE_NAME, Reader, connect_to_write, damage_of
 from rftkit.store.old_alarms import alarm_of
 from rftkit.store.ownership import sole_writer
+from rftkit.store.privacy import protect
 from rftkit.store.queries import Queries
 from rftkit.store.rollouts import Recorder, rollout_from
 from rftkit.store.turns import read_turns
@@ -41,10 +43,13 @@ class Store:
         folder = Path(run_dir).absolute()  # an agent may change the working folder
         path = folder / FILE_NAME
         with _explained(path), ExitStack() as resources:
-            folder.mkdir(parents=True, exist_ok=True)
+            private_folder(folder)
             resources.enter_context(sole_writer(folder))
+            with suppress(FileExistsError):
+                path.touch(0o600, exist_ok=False)  # SQLite gives its log the same mode.
             writer = resources.enter_context(closing(Writer(connect_to_write(path), path)))
             reader = resources.enter_context(closing(Reader(path)))
+            protect(folder)
             return cls(folder, reader, writer, resources.pop_all())
 
     @classmethod

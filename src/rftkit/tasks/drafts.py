@@ -75,7 +75,7 @@ def write_splits(
 def write(path: Path, data: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
+        with replacing(path, private=False) as file:
             file.write(data)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

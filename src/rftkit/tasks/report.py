@@ -1,5 +1,6 @@
 """Collects the warnings about one task source, each with its file and line."""
 
+from rftkit.console import one_line
 from rftkit.errors import UsageError
 
 _MAX_SKIPS_LISTED = 20
@@ -37,13 +38,14 @@ class Report:
         skips = [self._at(place, f"skipped, as {why}.") for place, why in sorted(self._skips)]
         if self._skipped > len(skips):
             skips.append(f"{self.name}: {self._skipped:,} rows were skipped in all.")
-        return [*self._notes.values(), *skips, *self.notices]
+        return [*self._notes.values(), *skips, *map(one_line, self.notices)]
 
     def nothing_usable(self) -> UsageError:
         if not self._skips:
             return UsageError(f"{self.name} has no tasks. Add at least one row with a prompt.")
         place, reason = min(self._skips)
-        return UsageError(f"{self.name} has no usable task. At {self.unit} {place}, {reason}.")
+        why = f"At {self.unit} {place}, {one_line(reason)}."
+        return UsageError(f"{self.name} has no usable task. {why}")
 
     def _at(self, place: int, text: str) -> str:
-        return f"{self.name}, {self.unit} {place}: {text}"
+        return one_line(f"{self.name}, {self.unit} {place}: {text}")

@@ -13,9 +13,10 @@ from rftkit.tasks.fetching import Kind, check_size, fetch
 from rftkit.tasks.json_files import read_json
 from rftkit.tasks.report import Report
 from rftkit.tasks.rows import Parsed, Rows, usable_rows
-from rftkit.tasks.text import decode_text
+from rftkit.tasks.text import decode_table, decode_text
 
-_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+_START_BYTES = 4096
+_JSON_START = re.compile(r'\s*(```\w*\s*)?(\{\s*"|\[\s*[{"])')
 _MARKDOWN_FENCE = re.compile(r"\s*```\w*[ \t]*(?=\n)")
 
 
@@ -58,14 +59,24 @@ def read_table(
     if data.startswith(b"PAR1") or (data and suffix == ".parquet"):
         return read_parquet(data, report)
 
-    text, notice = decode_text(data, name, encoding)
+    if suffix in (".json", ".jsonl", ".ndjson") or _begins_as_json(data):
+        return read_json(_tidied(decode_text(data, name, encoding or "UTF-8")), report)
+    text, notice = decode_table(data, name, encoding)
     if notice:
-        setting = "set `tasks.encoding` or " * (kind == "task")
+        setting = "set `tasks.encoding` or " if kind == "task" else ""
         report.notices.append(f"{notice} If that is wrong, {setting}save as UTF-8.")
+    return read_csv(_tidied(text), report, key_column)
+
+
+def _begins_as_json(data: bytes) -> bool:
+    """Goes by the ASCII characters alone, which are the same in nearly every encoding."""
+    start = data[:_START_BYTES].replace(b"\0", b"").decode("ascii", errors="ignore")
+    return bool(_JSON_START.match(start))
+
+
+def _tidied(text: str) -> str:
     # Joining files with `cat` leaves their byte-order marks at the start of lines.
     text = text.replace("\n\ufeff", "\n")
     if (fence := _MARKDOWN_FENCE.match(text)) and (body := text.rstrip()).endswith("\n```"):
         text = "\n" * fence[0].count("\n") + body[fence.end() : -3]  # Lines keep their numbers.
-    if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
-        return read_json(text, report)
-    return read_csv(text, report, key_column)
+    return text

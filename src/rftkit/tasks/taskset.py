@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from rftkit.files import private_folder
 from rftkit.records import Task
 from rftkit.tasks.generate import GeneratedFiles, generate_tasks
 from rftkit.tasks.rows import Rows
@@ -36,6 +37,7 @@ async def load_tasks(settings: TaskSettings, *, root: Path, run_dir: Path, seed:
     """Read the tasks, first generating them in `run_dir` if no file was given."""
     generated = None
     if not settings.train:
+        private_folder(run_dir / "tasks")  # They may quote what an MCP server's tools returned.
         generated = await generate_tasks(
             settings, run_dir.absolute() / "tasks", seed=seed, root=root
         )

@@ -1,4 +1,4 @@
-"""Turns a file's bytes into text, however an editor or a spreadsheet saved it."""
+"""Turns a file's bytes into text. Only a table may be in an encoding that nobody has named."""
 
 import codecs
 import re
@@ -6,11 +6,20 @@ import re
 from rftkit.errors import UsageError
 
 
-def decode_text(data: bytes, name: str, encoding: str | None = None) -> tuple[str, str | None]:
-    """The text with Unix line ends, and a notice for the user if it was not UTF-8.
+def decode_text(data: bytes, name: str, encoding: str = "UTF-8") -> str:
+    """The text with Unix line ends. `name` is the file's name in messages."""
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise UsageError(f"{encoding!r} is not an encoding, such as utf-8 or cp1252.") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise UsageError(f"{name}, line {line}, is not {encoding}. Save it as UTF-8.") from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
-    Without an `encoding`, chardet chooses one. `name` is the file's name in messages.
-    """
+
+def decode_table(data: bytes, name: str, encoding: str | None) -> tuple[str, str | None]:
+    """The text, and a notice if it was not UTF-8. Without an `encoding`, chardet chooses one."""
     import chardet
 
     encoding = (
@@ -25,15 +34,8 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> tuple[st
         )["encoding"]
     )
     encoding = encoding or "UTF-8"  # chardet names none for ASCII with many control characters.
-    try:
-        text = data.decode(encoding)
-    except LookupError:
-        raise UsageError(f"{encoding!r} is not an encoding, such as utf-8 or cp1252.") from None
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise UsageError(f"{name}, line {line}, is not {encoding}. Save it as UTF-8.") from None
-    is_ascii = text.isascii() and len(text) == len(data)
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = decode_text(data, name, encoding)
+    is_ascii = text.isascii() and data.isascii() and b"\0" not in data
     if is_ascii or codecs.lookup(encoding).name.startswith("utf-8"):
         return text, None
     # A sample lets the user see a wrong choice at a glance.

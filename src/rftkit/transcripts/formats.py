@@ -89,7 +89,7 @@ def to_line(transcript: Transcript) -> bytes:
 def save_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
     """Write a file in a run's folder, whole or not at all."""
     try:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
         with replacing(path) as file:
             file.writelines(map(to_line, transcripts))
     except OSError as error:

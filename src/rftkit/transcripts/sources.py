@@ -92,9 +92,7 @@ def _rows(name: str, root: Path, report: Report) -> Parsed:
     if data.startswith(b"PAR1"):
         yield from read_parquet(data, report)
         return
-    text, notice = decode_text(data, name)
-    if notice:
-        report.notices.append(f"{notice} If that is wrong, save it as UTF-8.")
+    text = decode_text(data, name)
     # Joining files with `cat` leaves their byte-order marks at the start of lines.
     yield from read_json(text.replace("\n\ufeff", "\n"), report)
 

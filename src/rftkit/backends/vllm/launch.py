@@ -14,6 +14,7 @@ from rftkit.backends.starting_point import StartingPoint
 from rftkit.backends.vllm.client import Client
 from rftkit.backends.vllm.memory_split import MemorySplit
 from rftkit.errors import UsageError
+from rftkit.files import make_private
 from rftkit.processes import ChildProcess
 
 _RESERVED_FLAGS = ("--host", "--port", "--uds", "--api-key", "--model", "--served-model-name")
@@ -83,6 +84,7 @@ class ManagedServer:
         command = self._arguments(port, split, start, parsers)
         try:
             with self._log.open("wb") as log:
+                make_private(self._log)
                 self._process = ChildProcess(
                     command, _GRACE_SECONDS, env=environment, stdout=log, stderr=log
                 )

@@ -49,7 +49,7 @@ def pack(run_dir: Path, scratch: Path, s3: S3Mirror, chain: str) -> tuple[ChainS
     is_intact = chain and before.chain == chain and s3.increments(chain) >= set(before.links)
     previous = before.head if is_intact else ""
     try:
-        scratch.mkdir()
+        scratch.mkdir(mode=0o700)
         increment = increments.write_increment(run_dir / FILE_NAME, rows, before.copied, previous)
         with rows.open("rb") as source, packed.open("wb") as target:
             zstandard.ZstdCompressor().copy_stream(source, target)

@@ -11,6 +11,7 @@ from pathlib import Path
 from rftkit.backends import Checkpoints, remote
 from rftkit.backends.integrity import damage
 from rftkit.errors import RunError, UsageError
+from rftkit.files import make_private, private_folder
 from rftkit.records import Step
 from rftkit.store import Store
 from rftkit.store.database import FILE_NAME
@@ -152,6 +153,7 @@ def _download(url: str, run_dir: Path) -> bool:
             "Name an empty folder with --run-dir."
         )
     with _scratch(run_dir) as scratch:
+        _make_room(run_dir, scratch)
         for name, digest in manifest.files.items():
             s3.download(digest, scratch / name)
         if manifest.head:
@@ -162,8 +164,17 @@ def _download(url: str, run_dir: Path) -> bool:
         # The store comes last: without it the folder holds no run, and is restored again.
         for name in sorted(files, key=lambda name: name == FILE_NAME):
             (run_dir / name).parent.mkdir(parents=True, exist_ok=True)
+            make_private(scratch / name)
             (scratch / name).replace(run_dir / name)
     return True
+
+
+def _make_room(run_dir: Path, scratch: Path) -> None:
+    try:
+        private_folder(run_dir)
+        private_folder(scratch)
+    except OSError as error:
+        raise UsageError(f"Cannot restore the run into {run_dir}: {error.strerror}.") from None
 
 
 def _claim(url: str, store: Store) -> S3Mirror:
