@@ -5,21 +5,25 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import boto3
 import pytest
 from moto.server import ThreadedMotoServer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
+from rftkit.backends.stacked_adapter import check_first_adapter
 from rftkit.cli.app import app
 from rftkit.config.loading import load_config
+from rftkit.errors import UsageError
 from rftkit.store import Store
 from rftkit.training.run import run
 from tests.support import shipping
-from tests.support.backends import plain_logprobs, plain_peft
+from tests.support.backends import plain_logprobs, plain_peft, save_adapter
 from tests.support.documents import ROOT
-from tests.support.tiny_models import save_model
+from tests.support.tiny_models import CHATML, save_model, tokenizer
 
 RELEASE = "d52eae0"
 MIRROR = "run.mirror=s3://runs/old"
@@ -38,9 +42,7 @@ def agent(payload):
 """
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
+def project_of_the_release(folder):
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"It needs the project's history back to {RELEASE}.")
@@ -49,18 +51,28 @@ def old(tmp_path_factory):
     (folder / "agent.py").write_text(AGENT)
     (folder / "rft.toml").write_text(f'{shipping.CONFIG}agent.target = "agent.py:agent"')
     (folder / "tasks.csv").write_text("prompt\none\ntwo\nthree\nfour\n")
+    return folder
+
+
+def trained_by_the_release(folder, override):
+    subprocess.run(
+        [sys.executable, "-m", "rftkit", "train", ".", "--no-ui", "--set", override],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": f"{folder / 'src'}:{folder / 'adapters'}"},
+        check=True,
+    )
+    with Store.read(folder / "runs" / "default") as store:
+        return store.steps()
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    folder = project_of_the_release(tmp_path_factory.mktemp("released"))
     (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
         (s3 := boto3.client("s3", region_name="us-east-1")).create_bucket(Bucket="runs")
-        subprocess.run(
-            [sys.executable, "-m", "rftkit", "train", ".", "--no-ui", "--set", MIRROR],
-            cwd=folder,
-            env=os.environ | {"PYTHONPATH": f"{folder / 'src'}:{folder / 'adapters'}"},
-            check=True,
-        )
-        with Store.read(folder / "runs" / "default") as store:
-            steps = store.steps()
+        steps = trained_by_the_release(folder, MIRROR)
         yield SimpleNamespace(folder=folder, steps=steps, s3=s3)
     server.stop()
 
@@ -106,3 +118,42 @@ async def test_the_mirror_resumes_on_an_empty_machine_and_then_on_another(old, t
         await go_on(old, tmp_path / machine, MIRROR)
         assert (manifest()["format_version"], "store.db" in manifest()["files"]) == (2, False)
     assert_exports_what_was_served(old, tmp_path / "second", 4, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        {"r": 4, "rank_pattern": {"v_proj": 12}},
+        *(pytest.param({"r": rank}, marks=pytest.mark.full) for rank in (4, 8, 16)),
+    ],
+)
+async def test_a_run_that_began_from_a_peft_folder(tmp_path, ranks):
+    folder = project_of_the_release(tmp_path)
+    first = save_adapter(folder / "model", folder / "first", lora_alpha=32, **ranks)
+    tokenizer("Own. " + CHATML).save_pretrained(first)
+    old = SimpleNamespace(folder=folder, steps=trained_by_the_release(folder, "model=first"))
+    run_dir = folder / "runs" / "default"
+
+    def assert_exports(step, name):
+        assert_exports_what_was_served(old, run_dir, step, tmp_path / name)
+        assert AutoTokenizer.from_pretrained(tmp_path / name).chat_template.count("Own. ") == 1
+
+    assert_exports(3, "before")
+    rftkit("export", run_dir, "--format", "merged", "--step", 3, "-o", tmp_path / "merged")
+    _, turn = shipping.served_turn(run_dir, 3)
+    found = plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), turn)
+    assert found.tolist() == pytest.approx(turn.logprobs, abs=1e-3)
+
+    await go_on(old, run_dir, "model=first")
+    with Store.read(run_dir) as store:
+        (resumed,) = store.trajectory(next(store.rollouts(split="train", step=4)).id).turns
+    assert resumed.prompt_token_ids == turn.prompt_token_ids
+    found = plain_logprobs(plain_peft(folder / "model", tmp_path / "before"), resumed)
+    assert found.tolist() == pytest.approx(resumed.logprobs, abs=1e-3)
+    assert_exports(4, "after")
+
+
+def test_a_peft_folder_with_more_than_its_checkpoints_hold_is_refused(tmp_path):
+    first = save_adapter(save_model(tmp_path / "m"), tmp_path / "a", modules_to_save=["lm_head"])
+    with pytest.raises(UsageError, match=r"also holds .*lm_head"):
+        check_first_adapter(Path(first))

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.integrity import ADAPTER_FILES, TEMPLATE_FILE
 from rftkit.backends.settings import MAX_RANK, LearnerSettings
+from rftkit.backends.stacked_adapter import check_first_adapter, is_stacked, widest_rank
 from rftkit.errors import UsageError
 
 
@@ -18,6 +19,7 @@ class _AdapterConfig(BaseModel):
     r: int = Field(ge=1, le=MAX_RANK)
     lora_alpha: float
     rank_pattern: dict[str, int] | None = None
+    target_modules: list[str] | str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class StartingPoint:
     def of(cls, model: str, learner: LearnerSettings, checkpoints: Checkpoints) -> "StartingPoint":
         """`model` may be an adapter's folder. A run that has checkpoints goes by its newest."""
         changes: dict[str, Any] = {}
+        given = Path(model)
         if (Path(model) / ADAPTER_FILES[0]).is_file() and not Path(model, "config.json").is_file():
             changes["init_adapter"] = learner.init_adapter or model
             if not (base := _config_in(Path(model)).base_model_name_or_path):
@@ -45,6 +48,9 @@ class StartingPoint:
             folder = checkpoints.open(steps[-1], only=ADAPTER_FILES[:1])
             config = _config_in(folder)
             changes |= {"lora_rank": config.r, "lora_alpha": int(config.lora_alpha)}
+            if is_stacked(config.target_modules):
+                check_first_adapter(given)
+                folder = given  # which has its template
         elif first := changes.get("init_adapter", learner.init_adapter):
             config = _config_in(folder := Path(first))
             rank = max(learner.lora_rank, config.r, *(config.rank_pattern or {}).values())
@@ -70,7 +76,12 @@ def template_in(folder: Path) -> str | None:
 
 def _config_in(folder: Path) -> _AdapterConfig:
     try:
-        return _AdapterConfig.model_validate_json((folder / ADAPTER_FILES[0]).read_bytes())
+        config = _AdapterConfig.model_validate_json((folder / ADAPTER_FILES[0]).read_bytes())
+        if not is_stacked(config.target_modules):
+            return config
+        rank = widest_rank(folder)
+        alpha = round(config.lora_alpha * rank / config.r)
+        return config.model_copy(update={"r": rank, "lora_alpha": alpha})
     except OSError as error:
         problem = f"{ADAPTER_FILES[0]}: {error.strerror}"
     except ValidationError as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 from rftkit.backends import Checkpoints
 from rftkit.backends.checkpoints import DamagedCheckpoint
 from rftkit.backends.integrity import ADAPTER_FILES, TEMPLATE_FILE
+from rftkit.backends.stacked_adapter import mend_copy
 from rftkit.config.prompts import recorded_options
 from rftkit.errors import UsageError
 from rftkit.evaluation.gate_reports import GateReport, saved_reports
@@ -103,6 +104,7 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
         shutil.copyfile(folder / name, copy / name)
     if (folder / TEMPLATE_FILE).is_file():
         shutil.copy(folder / TEMPLATE_FILE, copy)
+    mend_copy(copy, config["model"], run_dir)
     shape = json.loads((copy / ADAPTER_FILES[0]).read_bytes())
     reports = reversed(saved_reports(run_dir).values())
     return CheckpointSnapshot(

@@ -184,4 +184,12 @@ class Learner:
             for key, part, shape in zip(saved, parts, shapes, strict=True):
                 if (weight := ours.get(unnested(key))) is not None:
                     state = self._optimizer.state[weight]
-                    state[name] = part.view(shape).to(weight.device, copy=True)
+                    moment = part.view(shape).to(weight.device, copy=True)
+                    state[name] = moment if name == "step" else _widened(moment, weight)
+
+
+def _widened(moment: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """With zeros for the ranks that a checkpoint lacks. The fused optimiser checks no shape."""
+    wide = torch.zeros_like(weight)
+    wide[: moment.shape[0], : moment.shape[1]] = moment
+    return wide

@@ -9,6 +9,7 @@ from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError
 from torch import Tensor
 
+from rftkit.backends.stacked_adapter import is_stacked
 from rftkit.errors import UsageError
 
 _PREFIX, _A, _B = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
@@ -54,7 +55,8 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> dict[st
             alpha = config.alpha_pattern.get(
                 get_pattern_key(config.alpha_pattern, theirs), config.lora_alpha
             )
-            found[name] = Factors(a, b, alpha / (len(a) ** 0.5 if config.use_rslora else len(a)))
+            rank = config.r if is_stacked(config.target_modules) else len(a)
+            found[name] = Factors(a, b, alpha / (rank**0.5 if config.use_rslora else rank))
         elif name:
             raise UsageError(
                 f"The adapter in {folder} does not fit this model: its {theirs} has another size. "
