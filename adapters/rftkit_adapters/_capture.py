@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
+from rftkit import current_rollout
 from rftkit_adapters import _sending, _streams
 from rftkit_adapters._request_reader import Json
 
@@ -20,6 +21,12 @@ _STREAM = "rftkit_stream"
 
 class CapturesReplies:
     """A mixin for OpenAI's and Anthropic's clients, sync or async, which are built alike."""
+
+    def _should_retry(self, response: Any) -> Any:
+        """In a rollout `_provider` waits out a rate limit, since it stops the rollout's clock."""
+        if response.status_code == 429 and current_rollout() and _sending.current():
+            return False
+        return super()._should_retry(response)  # type: ignore[misc]
 
     def _process_response(self, *, options: Any, response: Any, **kwargs: Any) -> Any:
         """Every reply that succeeded comes here, before its stream is read."""

@@ -86,9 +86,7 @@ async def test_a_wait_for_a_rate_limit_is_inside_the_call_and_off_the_clock(
 
     def limited_once(body):
         arrivals.append(time.monotonic())
-        # Production's client would do the waiting itself, which the trainer cannot see.
-        headers = {"Retry-After": "4", "x-should-retry": "false"}
-        return Error(429, "Slow down.", headers) if len(arrivals) == 2 else "right"
+        return Error(429, "Slow down.", {"Retry-After": "4"}) if len(arrivals) == 2 else "right"
 
     llm.always = limited_once
     agent = asking(llm, calls=2, timeout=3)
