@@ -103,15 +103,15 @@ def router(options, folder):
     prepare = [sys.executable, EXAMPLES / "router" / "prepare.py", options.csv, folder, *INTENTS]
     if not folder.exists():
         subprocess.run(prepare, check=True, stdout=sys.stderr)
-    return Project(folder, 0.9, 20, 2)
+    return Project(folder, 0.9, 20, 2, ("tasks.test_fraction=0",))
 
 
 def support(options, folder):
     command = [sys.executable, EXAMPLES / "support" / "teacher.py", "0"]
     teacher = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     atexit.register(teacher.terminate)
-    url = f"warm_start.api_base={teacher.stdout.readline().strip()}"
-    return Project(EXAMPLES / "support", 0.8, 8, 8, (url,), has_warm_start=True)
+    os.environ["SUPPORT_URL"] = teacher.stdout.readline().strip()
+    return Project(EXAMPLES / "support", 0.8, 8, 8, has_warm_start=True)
 
 
 def gym(options, folder):

@@ -11,6 +11,7 @@ columns `text` and `category`. Ours is always run as `rftkit train`, with defaul
 import argparse
 import csv
 import json
+import os
 import random
 import subprocess
 import sys
@@ -83,17 +84,19 @@ def support(options, folder):
     lines = (SUPPORT / "rft.toml").read_text().splitlines()
     cold = "\n".join(line for line in lines if not line.startswith("warm_start"))
     (folder / "rft.toml").write_text(cold)
-    in_example = [f"tasks.{split}={SUPPORT / split}.jsonl" for split in ("train", "validation")]
+    in_example = [
+        f"tasks.{split}={SUPPORT / split}.jsonl" for split in ("train", "validation", "test")
+    ]
     in_example.append(f"agent.target={SUPPORT / 'agent.py'}:support")
     command = [sys.executable, SUPPORT / "teacher.py", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as teacher:
         try:
-            url = f"warm_start.api_base={teacher.stdout.readline().strip()}"
+            os.environ["SUPPORT_URL"] = teacher.stdout.readline().strip()
             print("| Seed | Base | GRPO alone | Warm start | Then GRPO | Minutes |")
             for seed in options.seeds:
                 common = f"train.seed={seed}", "train.adaptive_groups=false"
                 alone, _ = train(folder, folder / f"cold{seed}", *common, *in_example)
-                warm, minutes = train(SUPPORT, folder / f"warm{seed}", *common, url)
+                warm, minutes = train(SUPPORT, folder / f"warm{seed}", *common)
                 evals = warm.evals[0], alone.evals[-1], warm.evals[1], warm.evals[-1]
                 shares = " | ".join(f"{each.pass_at_1:.0%}" for each in evals)
                 print(f"| {seed} | {shares} | {minutes:.1f} |", flush=True)

@@ -1,4 +1,4 @@
-"""Writes train.jsonl and validation.jsonl. No pair of numbers appears in both."""
+"""Writes train.jsonl, validation.jsonl and test.jsonl. No pair of numbers is in two of them."""
 
 import json
 import random
@@ -62,7 +62,7 @@ def problems(count, rng, used):
 
 def main(folder):
     rng, used = random.Random(0), set()
-    for name, count in (("validation", 100), ("train", 400)):
+    for name, count in (("validation", 100), ("train", 400), ("test", 200)):
         lines = [json.dumps(row) + "\n" for row in problems(count, rng, used)]
         (folder / f"{name}.jsonl").write_text("".join(lines))
 

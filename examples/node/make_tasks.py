@@ -1,4 +1,4 @@
-"""Writes tasks.csv: messages from templates, each about one order and one product."""
+"""Writes tasks.csv and test.csv: messages from templates, each about one order and one product."""
 
 import csv
 import random
@@ -15,11 +15,14 @@ MESSAGES = (
 PRODUCTS = ("lamp", "kettle", "chair", "jacket", "monitor", "pillow")
 
 rng = random.Random(0)
-with Path(__file__).with_name("tasks.csv").open("w", newline="") as file:
-    table = csv.writer(file, lineterminator="\n")
-    table.writerow(["prompt", "order", "product"])
-    for order in rng.sample(range(1000, 10_000), 80):
-        product, n = rng.choice(PRODUCTS), rng.randint(2, 30)
-        table.writerow(
-            [rng.choice(MESSAGES).format(order=order, product=product, n=n), order, product]
-        )
+orders = rng.sample(range(1000, 10_000), 80)
+unused = [order for order in range(1000, 10_000) if order not in orders]
+for name, numbers in (("tasks.csv", orders), ("test.csv", unused[::100])):
+    with Path(__file__).with_name(name).open("w", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["prompt", "order", "product"])
+        for order in numbers:
+            product, n = rng.choice(PRODUCTS), rng.randint(2, 30)
+            table.writerow(
+                [rng.choice(MESSAGES).format(order=order, product=product, n=n), order, product]
+            )

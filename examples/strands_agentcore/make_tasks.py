@@ -1,4 +1,4 @@
-"""Writes train.jsonl and validation.jsonl. No order number is in both."""
+"""Writes train.jsonl, validation.jsonl and test.jsonl. No order number is in two of them."""
 
 import json
 import random
@@ -17,7 +17,9 @@ QUESTIONS = (
 
 dice = random.Random(0)
 orders = dice.sample(range(100, 1000), 96)
-for name, numbers in (("train", orders[:72]), ("validation", orders[72:])):
+unused = [order for order in range(100, 1000) if order not in orders]
+splits = {"train": orders[:72], "validation": orders[72:], "test": unused[::8]}
+for name, numbers in splits.items():
     with (Path(__file__).parent / f"{name}.jsonl").open("w") as file:
         for order in numbers:
             prompt = dice.choice(QUESTIONS).format(order=order, count=dice.randint(2, 9))

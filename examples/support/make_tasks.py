@@ -1,4 +1,4 @@
-"""Writes train.jsonl and validation.jsonl. No order and no opening message is in both."""
+"""Writes train.jsonl, validation.jsonl and test.jsonl. No order or message is in two of them."""
 
 import json
 import random
@@ -27,7 +27,9 @@ NUMBERS = ("", "", " It is order {order}.", " My order is {order}.")
 
 dice = random.Random(0)
 tasks = {}
-for order in dice.sample(range(1000, 10000), 400):
+orders = dice.sample(range(1000, 10000), 400)
+orders += [order for order in range(1000, 10000, 40) if order not in orders]
+for order in orders:
     city = dice.choice(CITIES) if dice.random() < 0.45 else None
     words = dice.choice(GREETINGS) + dice.choice(ELSEWHERE if city else UNWANTED)
     prompt = (words + dice.choice(NUMBERS)).format(item=dice.choice(ITEMS), city=city, order=order)
@@ -36,6 +38,6 @@ for order in dice.sample(range(1000, 10000), 400):
     tasks.setdefault(prompt, {"prompt": prompt, "order": order, "expected": expected})
 
 rows = list(tasks.values())
-for name, some in (("validation", rows[:50]), ("train", rows[50:290])):
+for name, some in (("validation", rows[:50]), ("train", rows[50:290]), ("test", rows[290:490])):
     lines = (json.dumps(row) + "\n" for row in some)
     (Path(__file__).parent / f"{name}.jsonl").write_text("".join(lines))

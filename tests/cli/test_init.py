@@ -25,7 +25,7 @@ async def test_the_starter_trains_and_rewards_the_right_team(tmp_path, monkeypat
     folder = tmp_path / "new" / "my agent"
     done = init(folder, "--framework", framework)
     assert done.stdout.splitlines() == [
-        str(folder / n) for n in ("agent.py", "tasks.csv", "rft.toml")
+        str(folder / n) for n in ("agent.py", "tasks.csv", "test.csv", "rft.toml")
     ]
     assert f"rftkit train '{folder}'" in done.stderr
 

@@ -10,11 +10,14 @@ from pathlib import Path
 import pytest
 
 from rftkit.config.loading import load_config
+from rftkit.evaluation.gate.run import gate
+from rftkit.rollouts.outside import outside_model
 from rftkit.store import Store
 from rftkit.training import train
 from rftkit.training.run import run
 from tests.support import ROOT
 from tests.support.documents import SHELLS, blocks, commands
+from tests.support.gating import save_adapter
 from tests.support.tiny_models import save_model
 
 EXAMPLE = ROOT / "examples" / "support"
@@ -32,8 +35,11 @@ def tasks_of(split):
     return list(map(json.loads, (EXAMPLE / f"{split}.jsonl").read_text().splitlines()))
 
 
-async def test_the_teacher_passes_most_tasks_through_the_real_tools(tmp_path, backend, teacher):
-    settings = [f"warm_start.api_base={teacher}", "warm_start.max_tasks=24", "train.steps=0"]
+async def test_the_teacher_passes_most_tasks_through_the_real_tools(
+    tmp_path, backend, teacher, monkeypatch
+):
+    monkeypatch.setenv("SUPPORT_URL", teacher)
+    settings = ["warm_start.max_tasks=24", "train.steps=0"]
     summary = await run(load_config(EXAMPLE, settings), tmp_path, backend, None)
     assert summary.evals[0].pass_at_1 == 0
     assert 16 <= summary.record["teacher"]["passed"] < 24
@@ -43,20 +49,30 @@ async def test_the_teacher_passes_most_tasks_through_the_real_tools(tmp_path, ba
     assert {"get_status", "escalate"} < called
     assert any(each["content"] == "What is the order number?" for each in replies)
 
+    save_adapter(tmp_path, backend.step)
+    config, production = load_config(EXAMPLE, settings), outside_model("production")
+    report = await gate(
+        config, tmp_path, "best", production, 0.1, limit=12, backends=lambda *_: backend
+    )
+    assert (report.verdict, report.split, report.left_out) == ("fail", "test", {})
+    assert report.production.success > 0.6 and report.production.prompt_tokens > 0
 
-def test_no_order_or_prompt_is_in_both_splits():
+
+def test_no_order_or_prompt_is_in_two_splits():
+    rows = [task for split in ("train", "validation", "test") for task in tasks_of(split)]
     for column in ("order", "prompt"):
-        train, held = ({task[column] for task in tasks_of(s)} for s in ("train", "validation"))
-        assert held and not train & held
+        assert len({task[column] for task in rows}) == 490
 
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-async def test_a_warm_start_and_grpo_solve_what_the_base_model_never_does(tmp_path, teacher):
-    config = load_config(EXAMPLE, [f"warm_start.api_base={teacher}"])
-    base, _, tuned = (await train(config, run_dir=tmp_path)).evals
+async def test_from_teacher_to_gate_with_production(tmp_path, teacher, monkeypatch):
+    monkeypatch.setenv("SUPPORT_URL", teacher)
+    base, _, tuned = (await train(EXAMPLE, run_dir=tmp_path)).evals
     assert base.pass_at_1 < 0.1
     assert tuned.pass_at_1 >= 0.8
+    report = await gate(load_config(EXAMPLE), tmp_path, "best", outside_model("production"), 0.1)
+    assert (report.verdict, len(report.tasks)) == ("pass", 200)
 
 
 def documented(page):
@@ -74,7 +90,6 @@ def test_the_loop_from_production_to_export(is_small, tmp_path, teacher, monkeyp
     monkeypatch.setenv("SUPPORT_URL", teacher)
     monkeypatch.delenv("OMP_NUM_THREADS")
     feedback, training, gating, exporting = documented(ROOT / "docs" / "production-loop.md")
-    gating[gating.index("--api-base") + 1] = teacher
     if is_small:
         model = save_model(tmp_path / "model", max_position_embeddings=4096)
         small = [f"model={model}", "sampling.max_tokens=4", "backend.threads=1"]

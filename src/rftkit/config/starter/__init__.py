@@ -11,6 +11,7 @@ def write_starter(folder: Path, framework: str) -> list[Path]:
     sources = {
         folder / "agent.py": f"{framework}.py.tmpl",
         folder / "tasks.csv": "tasks.csv",
+        folder / "test.csv": "test.csv",
         folder / "rft.toml": "rft.toml",
     }
     if taken := [str(path) for path in sources if os.path.lexists(path)]:
