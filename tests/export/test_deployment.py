@@ -131,7 +131,9 @@ def ollama(export, tmp_path_factory):
         def command(*words):
             return subprocess.check_output([binary, *words], cwd=export, env=variables, text=True)
 
-        command("create", "direct")
+        unconverted = (export / "Modelfile").read_text().replace("FROM ./model.gguf", "FROM .")
+        (export / "Direct").write_text(unconverted)
+        command("create", "direct", "--file", "Direct")
         yield url, command
 
 
@@ -143,7 +145,7 @@ def gguf(ollama, tmp_path_factory):
     """
     made = re.search(r"^FROM (.+)", ollama[1]("show", "direct", "--modelfile"), re.M)[1]
     quantize = Path(llama_server()).with_name("llama-quantize")
-    path = tmp_path_factory.mktemp("gguf") / "demo.gguf"
+    path = tmp_path_factory.mktemp("gguf") / "model.gguf"
     named = ["--override-kv", "tokenizer.ggml.pre=str:smollm"]
     subprocess.run([quantize, *named, made, path, "F32"], check=True)
     return path
@@ -185,7 +187,7 @@ def test_llama_cpp(export, served, gguf):
 def test_ollama(demo, export, served, ollama, gguf, monkeypatch):
     modelfile = (export / "Modelfile").read_text()
     assert modelfile.startswith("# Ollama's own converter")
-    gguf.with_name("Modelfile").write_text(modelfile.replace("FROM .", f"FROM {gguf}"))
+    gguf.with_name("Modelfile").write_text(modelfile)
     ollama[1]("create", "demo", "--file", gguf.with_name("Modelfile"))
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     url, chat = ollama[0], served[0][-1][0]

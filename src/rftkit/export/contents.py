@@ -15,7 +15,7 @@ from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
 from rftkit.export import base_files, weights
 from rftkit.export.chat_template import training_template
 from rftkit.export.model_card import Usage, model_card
-from rftkit.export.ollama import modelfile, tokenizer_warning
+from rftkit.export.ollama import NEEDS_GGUF, converts_tokenizer, modelfile
 
 _ADVICE = "It must be where it was in training."
 
@@ -40,10 +40,10 @@ def write_contents(
         weights.save_merged(model.adapter, base, config, getattr(torch, merged_as), folder)
         base_files.set_dtype(folder, merged_as)
         base_files.set_generation(folder, tokenizer.eos_token_id)
-        if text := modelfile(trained, requests.template_kwargs):
-            if warning := tokenizer_warning(tokenizer):
-                say(warning)
-                text = f"# {warning}\n{text}"
+        needs_gguf = not converts_tokenizer(folder)
+        if text := modelfile(trained, requests.template_kwargs, needs_gguf):
+            if needs_gguf:
+                say(NEEDS_GGUF)
             (folder / "Modelfile").write_text(text, encoding="utf-8")
     else:
         weights.save_adapter(model.adapter, config, folder)

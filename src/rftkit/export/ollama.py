@@ -3,14 +3,25 @@
 What stands between two messages is cut out of sample prompts, whose contents are all one mark.
 """
 
+import hashlib
 import json
 import re
-from typing import Any
+from pathlib import Path
 
 from rftkit.chat.formats import FALLBACK, BadRequest
 from rftkit.chat.templates import ChatTemplate
 from rftkit.export.chat_template import TEMPLATES
 from rftkit.records import Json
+
+_GGUF_FILE = "model.gguf"
+NEEDS_GGUF = (
+    "Ollama's own converter would split text into other tokens than training did, so the Modelfile "
+    f"names {_GGUF_FILE}. To use Ollama, first make that file in the export's folder with "
+    f"llama.cpp: python convert_hf_to_gguf.py . --outtype f16 --outfile {_GGUF_FILE}"
+)
+# The splitting patterns that Ollama's converter knows, by the start of their SHA-256: those of
+# Llama 3, Qwen2 and Qwen3.5. For any other it uses a default, and says so only in its log.
+_KNOWN_PATTERNS = ("d98f9631be1e", "1ff7f4106489", "d30d75d9059f")
 
 _MARK = "Qz"
 _FUNCTION = {"name": _MARK, "description": "d", "parameters": {"type": "object", "properties": {}}}
@@ -33,7 +44,7 @@ _SAMPLES = (
 )
 
 
-def modelfile(template: ChatTemplate, variables: Json) -> str | None:
+def modelfile(template: ChatTemplate, variables: Json, needs_gguf: bool) -> str | None:
     """None for a model that thinks or has calls of another family, which Ollama must know."""
     if template.format.family is not FALLBACK.family:
         return None
@@ -57,23 +68,24 @@ def modelfile(template: ChatTemplate, variables: Json) -> str | None:
     del pieces["_"]
     settings = (f"{{{{- ${name} := {_quoted(text)} }}}}\n" for name, text in pieces.items())
     body = (TEMPLATES / "ollama.gotmpl").read_text(encoding="utf-8").rstrip()
+    source = f"# {NEEDS_GGUF}\nFROM ./{_GGUF_FILE}" if needs_gguf else "FROM ."
     # Ollama's own defaults would add a penalty that training never had.
     return (
-        f'FROM .\nTEMPLATE """{"".join(settings)}{body}"""\nPARAMETER repeat_penalty 1\n'
+        f'{source}\nTEMPLATE """{"".join(settings)}{body}"""\nPARAMETER repeat_penalty 1\n'
         f"PARAMETER stop {_quoted(tokenizer.eos_token)}\n"
     )
 
 
-def tokenizer_warning(tokenizer: Any) -> str | None:
-    """Ollama's converter knows a byte-level tokenizer by its splitting pattern, if it has one."""
-    steps = str(json.loads(tokenizer.backend_tokenizer.to_str())["pre_tokenizer"])
-    if "'ByteLevel'" not in steps or "'Split'" in steps:
-        return None
-    return (
-        "Ollama's own converter splits this model's text into other tokens than training did, "
-        "which spoils its answers. For Ollama, convert it with llama.cpp, and name that GGUF file "
-        "after FROM in the Modelfile."
-    )
+def converts_tokenizer(folder: Path) -> bool:
+    """Whether Ollama's converter is known to get the tokenizer in this export right."""
+    if (folder / "tokenizer.model").is_file():  # It takes a SentencePiece model as it is.
+        return True
+    if not (folder / "tokenizer.json").is_file():
+        return False
+    splitter = json.loads((folder / "tokenizer.json").read_bytes()).get("pre_tokenizer") or {}
+    steps = [step for step in splitter.get("pretokenizers", ()) if step["type"] == "Split"]
+    patterns = "".join(step["pattern"].get("Regex", "") for step in steps)
+    return hashlib.sha256(patterns.encode()).hexdigest().startswith(_KNOWN_PATTERNS)
 
 
 def _message(role: str) -> Json:
