@@ -14,6 +14,8 @@ _IN_QUERY = re.compile(
     r"""|token|secret|password|signature|credential))=)[^\s&#'"]+""",
     re.IGNORECASE,
 )
+_SECRET_NAME = re.compile(r"(^|_)(\w*KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS)$", re.IGNORECASE)
+_SHORTEST_SECRET = 12  # A shorter value, such as "postgres", is also an ordinary word.
 
 
 def read_key(variable: str) -> str:
@@ -32,6 +34,14 @@ def checked_key(key: str, name: str) -> str:
 def without_key(text: str, key: str | None) -> str:
     """Hides `key` in `text`, since a server may quote the key that it refuses."""
     return text.replace(key, HIDDEN) if key else text
+
+
+def without_our_keys(text: str) -> str:
+    """Hides the values of those environment variables that are named as secrets are."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
+            text = without_key(text, value)
+    return text
 
 
 def without_url_secrets(text: str) -> str:

@@ -42,6 +42,15 @@ async def test_the_callers_mistakes_are_results_and_a_long_one_is_cut(over_http)
     assert len(long.text) < 8_100 and long.text.endswith("more characters left out]")
 
 
+async def test_the_trainers_keys_are_hidden_in_a_result(over_http, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wJalrXUtnFEMI/K7MDENG")
+    monkeypatch.setenv("DEPOT", "Leeds, Yorkshire")
+    async with toolbox(over_http.table) as box:
+        result = await box.call("track", {"parcel": "P wJalrXUtnFEMI/K7MDENG Leeds, Yorkshire"})
+
+    assert result.text == "At depot D [hidden] Leeds, Yorkshire."
+
+
 async def test_an_http_error_is_an_outage(over_http):  # noqa: F811
     async with toolbox(over_http.table) as box:
         (busy := over_http.log.with_suffix(".busy")).touch()

@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -37,6 +40,26 @@ def test_on_loopback_it_answers_only_to_local_names_and_only_reads(url):
     assert "default-src 'none'" in get(url).headers["Content-Security-Policy"]
     for path in ("/%2e%2e/server.py", "/api/overview?run=../tiny"):
         assert get(url + path).status == 404
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="Only root can connect as another user.")
+def test_another_user_of_the_machine_needs_the_token(made):
+    def status_for_nobody(url, **headers):
+        os.seteuid(65534)
+        try:
+            theirs = socket.socket()
+        finally:
+            os.seteuid(0)
+        with closing(HTTPConnection(url.removeprefix("http://"))) as client:
+            theirs.connect((client.host, client.port))
+            client.sock = theirs
+            client.request("GET", "/api/runs", headers=headers)
+            return client.getresponse().status
+
+    with dashboard(made.folder) as url:
+        assert (status_for_nobody(url), get(f"{url}/api/runs").status) == (401, 200)
+    with dashboard(made.folder, token="secret") as url:
+        assert status_for_nobody(url, Authorization="Bearer secret") == 200
 
 
 def test_beyond_loopback_it_needs_the_token_and_a_known_name(made):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rftkit.errors import UsageError
-from rftkit.keys import read_key, without_key, without_url_secrets
+from rftkit.keys import read_key, without_key, without_our_keys, without_url_secrets
 from rftkit.records import Json
 from rftkit.sdk.outages import exception_chain, is_outage
 from rftkit.tasks.settings import TaskSettings
@@ -95,7 +95,7 @@ class Toolbox:
         except Exception as error:
             refused = isinstance(error, MCPError) and error.message not in _HTTP_FAILURES
             if keeper and refused and not is_outage(error):
-                return ToolResult.error(str(error)[:MAX_RESULT_CHARS])
+                return ToolResult.error(without_our_keys(str(error))[:MAX_RESULT_CHARS])
             if keeper and _is_disconnected(error):
                 self._disconnect(keeper)
             problem = self._explain(error)
@@ -227,6 +227,7 @@ def _text_of(result: types.CallToolResult) -> str:
     ]
     if not parts and result.structured_content is not None:
         parts = [json.dumps(result.structured_content, ensure_ascii=False)]
-    text = "\n".join(parts)
+    # A server that we start has our environment, and a result goes into prompts and exports.
+    text = without_our_keys("\n".join(parts))
     over = len(text) - MAX_RESULT_CHARS
     return f"{text[:MAX_RESULT_CHARS]}\n[{over:,} more characters left out]" if over > 0 else text

@@ -26,6 +26,7 @@ from rftkit.runtime.listening import server_log
 from rftkit.store import Store
 from rftkit.ui import curves, gate, groups, rollout, search, validation
 from rftkit.ui.closing import OpenPages
+from rftkit.ui.local_users import is_another_users
 from rftkit.ui.runs import NotFound, Run, find_runs
 
 _STATIC = Path(__file__).with_name("static")
@@ -122,6 +123,8 @@ class Dashboard:
     async def _api(self, request: web.Request) -> web.Response:
         access = Access("", exposed=bool(self.names), open=False, admin_token=self.admin_token)
         access.require_admin(request)
+        if not self.admin_token:
+            await _check_user(request)
         return await asyncio.to_thread(self._answer, request.match_info["page"], {**request.query})
 
     def _answer(self, page: str, query: dict[str, str]) -> web.Response:
@@ -160,6 +163,17 @@ def _listed(name: str, folder: Path) -> Json:
 def _files() -> dict[str, Path]:
     found = (path for path in _STATIC.rglob("*") if path.suffix in _TYPES)
     return {path.relative_to(_STATIC).as_posix(): path for path in found}
+
+
+async def _check_user(request: web.Request) -> None:
+    """A run's folder is private to its owner, and so are its pages."""
+    theirs, ours = request.get_extra_info("peername"), request.get_extra_info("sockname")
+    if theirs and ours and await asyncio.to_thread(is_another_users, theirs[1], ours[1]):
+        raise ApiError(
+            "Another user of this machine started this dashboard. To share it, they can set "
+            "RFT_ADMIN_TOKEN and start it again.",
+            401,
+        )
 
 
 async def _file(request: web.Request) -> web.Response:
