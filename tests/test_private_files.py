@@ -9,8 +9,10 @@ import moto
 import pytest
 
 from rftkit.cli.export import export
+from rftkit.errors import UsageError
 from rftkit.store import Store
 from rftkit.training.mirror.sync import restore
+from rftkit.ui.runs import find_runs
 from tests.support.training import CheckpointingBackend, run_with, varied, write_transcripts
 
 
@@ -84,6 +86,17 @@ async def test_a_run_that_is_restored_from_its_mirror(tmp_path, vllm):
         assert await restore("s3://runs/one", tmp_path / "again")
 
     assert is_private(tmp_path / "again") and is_private(tmp_path / "again" / "store.db")
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="Only root can act as another user.")
+def test_another_user_is_told_why_there_is_nothing_to_browse(tmp_path):
+    Store.open(tmp_path / "run").close()
+    os.seteuid(65534)
+    try:
+        with pytest.raises(UsageError, match="private to another user"):
+            find_runs([tmp_path / "run"])
+    finally:
+        os.seteuid(0)
 
 
 async def test_exported_rollouts(tmp_path, vllm):

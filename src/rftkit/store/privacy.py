@@ -7,7 +7,7 @@ from rftkit.files import make_private
 # All that rftkit has ever put at the top of a run's folder.
 _OURS = (
     *("store.db", "store.db-wal", "store.db-shm", "store.lock", "backend.json", "tokenizer.json"),
-    *("checkpoints", "best", "latest", "warm_start", "tasks", "gates", "art"),
+    *("checkpoints", "best", "latest", "warm_start", "tasks", "gates", "measured", "art"),
     *(".mirror", ".mirrored", ".vllm", "vllm.log", "tensorboard", "wandb"),
 )
 

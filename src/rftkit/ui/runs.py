@@ -9,6 +9,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from rftkit.errors import UsageError
 from rftkit.records import Blame, Eval, Failure, Json, Rollout, Status, Step, Trajectory
 from rftkit.rewards.rules import RewardRules
 from rftkit.store import Store
@@ -41,8 +42,11 @@ def find_runs(folders: Sequence[Path]) -> dict[str, Path]:
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    if (folder / FILE_NAME).is_file():
-        return [folder]
+    try:
+        if (folder / FILE_NAME).is_file():
+            return [folder]
+    except PermissionError:
+        raise UsageError(f"{folder} is private to another user. Ask them for a copy.") from None
     found = (file.parent for pattern in _WITHIN for file in folder.glob(pattern))
     # A run keeps a copy of its store in a folder of its own while it is mirrored.
     return [run for run in found if not (run.parent / FILE_NAME).exists()]
