@@ -28,7 +28,8 @@ async def test_reward_by_the_judges_rule_rises(tmp_path):
             "tasks.api_base": llm.url,
             "tasks.concurrency": 1,  # so that the tasks come in the same order every time
             "sampling.max_tokens": 4,
-            "train.learning_rate": 0.02,
+            "train.learning_rate": 0.01,
+            "train.steps": 30,
             "eval.temperature": 1,
             "backend.device": "cpu",
         }

@@ -42,7 +42,7 @@ async def test_they_are_stored_averaged_shown_and_exported(tmp_path, backend):
         assert {name: record.metrics[f"agent/{name}"] for name in means} == means
         assert not {"loss", "win_rate"} & set(record.metrics)
     for line in (*summary.history(), str(report)):
-        assert "loss 1, pass@1 1, win_rate 0.5" in line
+        assert "loss 1 (3 rollouts), pass@1 1 (1 rollout), win_rate 0.5 (3 rollouts)" in line
     sent = _values(summary.steps[0])
     assert (sent["train/agent/pass_1"], sent["train/environment_failures"]) == (1, 1)
 

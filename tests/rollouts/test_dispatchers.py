@@ -29,7 +29,7 @@ def configure(request, tmp_path):
     task = {"prompt": "If 282 stamps are shared by 6 children, how many each?", "answer": "47"}
     (root / "train.jsonl").write_text(json.dumps(task))
     text = (root / "rft.toml").read_text()
-    (root / "rft.toml").write_text(re.sub(r"(?m)^(validation|stop_at) = .*", "", text))
+    (root / "rft.toml").write_text(re.sub(r"(?m)^(validation|test|stop_at) = .*", "", text))
 
     with HOSTS[request.param](TARGET, root) as table:
         hosted = [f"agent.{key}={json.dumps(value)}" for key, value in table.items()]

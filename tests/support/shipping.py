@@ -39,7 +39,9 @@ def conversation(prompt):
 async def agent(payload):
     messages = conversation(payload["prompt"])
     await client.chat.completions.create(model="prod", messages=messages, tools=[ADD])
-    return {"reward": random.random()}
+    # Validations tie, so that `best` is the last checkpoint, and never by chance the untrained one.
+    is_validation = payload["inferenceParams"]["temperature"] == 0
+    return {"reward": 0.5 if is_validation else random.random()}
 
 
 def in_this_process(config, run_dir, art_backend=None):
@@ -49,7 +51,7 @@ def in_this_process(config, run_dir, art_backend=None):
 
 
 def trained_project(tmp_path_factory):
-    """A folder with `rft.toml`, `model` and `runs/default`, which kept steps 2, 3 and its best."""
+    """A folder with `rft.toml`, `model` and `runs/default`, which kept steps 2 and 3."""
     return _trained(tmp_path_factory.getbasetemp() / "trained")
 
 
