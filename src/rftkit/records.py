@@ -175,7 +175,8 @@ class Transcript:
 
     An assistant message with `"weight": 0` is history, and is not learned from. `source` says
     where the transcript was read, as in "good.jsonl, line 37". `options` are the other fields of
-    its calls that shape a prompt, such as `chat_template_kwargs`. `model` wrote it, if known.
+    its calls that shape a prompt, such as `chat_template_kwargs`. `model` wrote it, if known,
+    where the agent had asked for `asked_model`.
     """
 
     id: str
@@ -185,6 +186,8 @@ class Transcript:
     options: Json = field(default_factory=dict)
     model: str = ""
     source: str = field(default="", compare=False)
+    asked_model: str = field(default="", compare=False)
+    captured_at: float | None = field(default=None, compare=False)
 
     @property
     def replies(self) -> list[int]:

@@ -69,13 +69,70 @@ def test_the_reward_for_calls(made, recorded, reward):
 
 
 @pytest.mark.parametrize(
-    ("reply", "reward"),
-    [("the sum  is 3", 1), ("The sum is 4.", 0.75), ("", 0), ("The sum is 3. " * 3, 0.5)],
+    ("reply", "recorded", "reward"),
+    [
+        ("billing\n", "billing", 1),
+        ("Billing", "billing", 0),
+        ("-40", "40", 0),
+        ("10\N{SUPERSCRIPT TWO}", "102", 0),
+        ("The sum is 4.", "The sum is 3.", 0),
+        ("Not approved", "Approved", 0),
+        ("", "billing", 0),
+        ('{ "n": 2.0,\n"team": "b\\u00e9"}', '{"team":"bé","n":2}', 1),
+        ("team billing", '{"team":"billing"}', 0),
+        ('{"team": "billing", "also": "sales"}', '{"team":"billing"}', 0),
+        ('{"a": [true]}', '{"a": [1]}', 0),
+        ("[2, 1]", "[1, 2]", 0),
+        ('```json\n{"a": 1}\n```', '{"a":1}', 0),
+        ('```json\n{"a": 1}\n```', '```json\n{"a":1}\n```', 1),
+    ],
 )
-def test_the_reward_for_text(reply, reward):
-    recorded = {"content": "The sum is 3."}
-    assert text_reward({"content": reply}, recorded) == reward
-    assert text_reward({**calling(A), "content": reply}, recorded) == 0
+def test_the_reward_for_text(reply, recorded, reward):
+    assert text_reward({"content": reply}, {"content": recorded}) == reward
+    assert text_reward({**calling(A), "content": reply}, {"content": recorded}) == 0
+
+
+def answering(prompt, reply):
+    messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    return {"id": prompt, "messages": messages}
+
+
+PROSE = ["Your refund has been approved.", "您的退款已经获得批准", "การคืนเงินได้รับการอนุมัติแล้ว"]
+CHECKED = ["billing", "账单", '{"team": "billing", "why": "the card was charged twice"}']
+
+
+async def test_with_no_judge_prose_is_no_task(tmp_path):
+    rows = [answering(f"question {n}", reply) for n, reply in enumerate(PROSE + CHECKED)]
+    found = await tasks_of(config_of(tmp_path, rows, {"validation_fraction": 0}), tmp_path, 0)
+    assert [task.row[RECORDED]["content"] for task in found.train] == CHECKED
+    assert "3 of 6 replies are prose" in found.warnings[0]
+    with pytest.raises(UsageError, match=r"left to replay.*add a \[judge\]"):
+        await tasks_of(config_of(tmp_path, rows[:3]), tmp_path, 0)
+
+
+async def test_the_judge_gets_prose_and_nothing_that_can_be_checked(tmp_path, vllm, backend):
+    vllm.respond = lambda request: "billing"
+    rows = [answering(f"question {n}", reply) for n, reply in enumerate(PROSE[:1] + CHECKED)]
+    with FakeLLM(rule=lambda messages: 0.5) as llm:
+        tables = {
+            "judge": {"model": llm.model, "api_base": llm.url},
+            "train": {"groups_per_step": 4},
+        }
+        config = config_of(tmp_path, rows, {"validation_fraction": 0}, **tables)
+        await run(config, tmp_path / "run", backend, None)
+    earned = {
+        t.turns[0].request["messages"][0]["content"]: t.rollout.rewards
+        for t in trajectories(tmp_path)
+    }
+    assert [earned[f"question {n}"] for n in range(4)] == [None, [1], [0], [0]]
+
+
+async def test_a_held_out_prompt_inside_the_agents_words_is_not_replayed(tmp_path):
+    rows = [answering(f"请分类。{asked}", "a") for asked in ("我的包裹在哪里", "我想取消订单")]
+    test = write_tasks(tmp_path / "test.jsonl", ["我的包裹在哪里"])
+    config = config_of(tmp_path, rows, {"validation_fraction": 0, "test": test})
+    (task,) = (await tasks_of(config, tmp_path, 0)).train
+    assert task.row["prompt"] == "请分类。我想取消订单"
 
 
 async def test_a_run_replays_each_turn_and_never_loads_the_agent(tmp_path, vllm, backend):

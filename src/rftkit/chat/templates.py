@@ -1,7 +1,8 @@
 """A tokenizer's chat template with its chat format, which is found by trying the template."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -191,6 +192,17 @@ class ChatTemplate:
     @cached_property
     def takes_system(self) -> bool:
         return self.shows(["Sx"], [{"role": "system", "content": "Sx"}, _USER])
+
+    def control_token_in(self, texts: Iterable[str]) -> str | None:
+        """The first of this tokenizer's special tokens that one of the texts spells out."""
+        found = (self._special_tokens.search(text) for text in texts)
+        return next((each[0] for each in found if each), None)
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        spelled = [re.escape(token.content) for token in added if token.special]
+        return re.compile("|".join(spelled) or "(?!)")
 
     @cached_property
     def _hidden_tokens(self) -> set[int]:

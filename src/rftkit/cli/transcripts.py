@@ -23,11 +23,15 @@ def show(
 ) -> None:
     """Print transcripts as training reads them, as JSON Lines."""
     from rftkit.transcripts import read_transcripts, to_line
+    from rftkit.transcripts.replies import Faults, describe_faults
 
-    transcripts = read_transcripts(source, _warn)
+    faults = Faults()
+    transcripts = read_transcripts(source, _warn, faults=faults)
     lines = map(to_line, islice(transcripts, limit))
     sys.stdout.buffer.writelines(map(printable_json, lines))
     sys.stdout.flush()
+    if faults:
+        say(describe_faults(faults))
 
 
 def feedback(

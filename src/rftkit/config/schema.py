@@ -23,6 +23,7 @@ from rftkit.rewards.judge.judge import JudgeSettings
 from rftkit.rewards.rules import RewardRules
 from rftkit.runtime.options import variable_name_problem
 from rftkit.tasks import TaskSettings
+from rftkit.tasks.settings import ModelNames
 
 
 class _Table(BaseModel):
@@ -62,6 +63,7 @@ class WarmStartSettings(_Table):
     max_tasks: int = Field(default=1000, ge=1)
     min_reward: float | None = None
     require_reward: bool = False
+    unrated_from: ModelNames | None = None
     epochs: int = Field(default=2, ge=1, le=1000)
     batch_size: int | None = Field(default=None, ge=1, le=4096)
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
@@ -205,6 +207,10 @@ class Config(_Table):
         weight = self.judge.weight if self.judge else None
         per_turn = self.train.advantage == "per_turn"
         return RewardRules(per_turn, self.agent.error_reward, weight, self.agent.on_error)
+
+    def min_reward(self, table: TaskSettings | WarmStartSettings) -> float | None:
+        """The reward that a table's transcripts need, if the user has set one."""
+        return self.eval.success_threshold if table.min_reward is None else table.min_reward
 
     @property
     def train_sampling(self) -> Sampling:

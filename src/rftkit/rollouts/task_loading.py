@@ -29,7 +29,8 @@ def _check_columns(names: list[str], tasks: TaskSet) -> None:
 async def _load(config: Config, run_dir: Path, seed: int) -> TaskSet:
     if not config.tasks.transcripts:
         return await load_tasks(config.tasks, root=config.root, run_dir=run_dir, seed=seed)
-    threshold = config.eval.success_threshold
+    least = config.min_reward(config.tasks)
+    has_judge = config.judge is not None
     return await asyncio.to_thread(
-        load_replay_tasks, config.tasks, config.root, run_dir, seed, threshold
+        load_replay_tasks, config.tasks, config.root, run_dir, seed, least, has_judge
     )

@@ -15,7 +15,7 @@ from rftkit.sdk.context import current_rollout
 from rftkit.sdk.handler import rft_handler
 from rftkit.sdk.rollout import Rollout
 from rftkit.tasks.answers import reward_for
-from rftkit.tasks.replay import RECORDED, call_reward, text_reward
+from rftkit.tasks.replay import RECORDED, call_reward, is_for_the_judge, text_reward
 from rftkit.tasks.rows import is_messages
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def with_tools(toolbox: "Toolbox") -> Callable[[Json], Awaitable[Json]]:
 
 
 def replayer(has_judge: bool) -> Callable[[Json], Awaitable[Json]]:
-    """An agent that sends a recorded history and runs nothing. A judge, if any, scores text."""
+    """An agent that sends a recorded history and runs nothing. A judge, if any, scores prose."""
 
     @rft_handler
     async def replay(payload: Json) -> Json:
@@ -87,7 +87,7 @@ def replayer(has_judge: bool) -> Callable[[Json], Awaitable[Json]]:
                 extra_body=row["options"],
             )
         reply, recorded = completion.choices[0].message.to_dict(), row[RECORDED]
-        if has_judge and not recorded.get("tool_calls"):
+        if has_judge and is_for_the_judge(recorded):
             return {"reply": reply.get("content") or ""}
         name, score = ("call", call_reward) if "tool_calls" in recorded else ("text", text_reward)
         reward = 0.0 if completion.choices[0].finish_reason == "length" else score(reply, recorded)

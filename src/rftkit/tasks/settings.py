@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+ModelNames = _Text | Annotated[list[_Text], Field(min_length=1)]
 _JOB_WITH_TOOLS = "Answer users' requests with the help of tools."
 
 
@@ -54,6 +55,7 @@ class TaskSettings(BaseModel):
     transcripts: _Text | None = None
     min_reward: float | None = None
     require_reward: bool = False
+    unrated_from: ModelNames | None = None
 
     description: _Text | None = None
     mcp: str | list[str] | None = None
@@ -108,8 +110,11 @@ class TaskSettings(BaseModel):
         if self.transcripts and (other := self.train or self.description):
             name = "train" if other is self.train else "mcp" if self.mcp else "description"
             raise ValueError(f"`transcripts` and `{name}` both give the tasks: remove one")
-        if not self.transcripts and (self.min_reward is not None or self.require_reward):
-            raise ValueError("`min_reward` and `require_reward` choose among `transcripts`")
+        is_choosing = self.min_reward is not None or self.require_reward or self.unrated_from
+        if is_choosing and not self.transcripts:
+            raise ValueError(
+                "`min_reward`, `require_reward` and `unrated_from` choose among `transcripts`"
+            )
         if self.mcp_tools and not self.mcp:
             raise ValueError("`mcp_tools` needs `mcp`, the server that has them")
         if self.mcp_key_env and not self.mcp_url:

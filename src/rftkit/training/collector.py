@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 
 from rftkit.concurrency import all_of
 from rftkit.config.schema import Config
+from rftkit.errors import RunError
 from rftkit.records import Cause, Group, Policy, Slot, Task, Trajectory
 from rftkit.rewards.groups import score_group
 from rftkit.rewards.judge.judge import Judge
@@ -21,6 +22,7 @@ from rftkit.store import Store
 from rftkit.training.batch import Batch
 from rftkit.training.rounds import Rounds
 from rftkit.training.schedule import Schedule
+from rftkit.transcripts.withdrawals import Withdrawals
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,6 +66,9 @@ class Collector:
         self._is_reusable = reusable(store, executor.rules)
         self._too_long: set[str] = set()
         self._rounds = Rounds(config)
+        self._withdrawals = None
+        if source := config.tasks.transcripts:
+            self._withdrawals = Withdrawals(source, config.root, config.min_reward(config.tasks))
 
     async def take(
         self, count: int, later_steps: int, on_scoring: Callable[[], Awaitable[None]] | None = None
@@ -136,7 +141,9 @@ class Collector:
         return kept
 
     async def _collect(self, number: int, kept: dict[int, Trajectory]) -> Group:
-        task = self._schedule.task(number)
+        task = await self._task_of(number)
+        if task is not self._schedule.task(number):
+            kept = {}
         await self._store.add_tasks([task])
         slots = await self._fill_group(task, number, kept)
         trajectories = [slot.trajectory for slot in slots]
@@ -145,6 +152,18 @@ class Collector:
         if judged is None:
             return Group(number, trajectories, failures=failures, unscored=True)
         return replace(score_group(number, judged, self._executor.rules), failures=failures)
+
+    async def _task_of(self, number: int) -> Task:
+        """The schedule's task, or the next one if this replays a call that has been withdrawn."""
+        if self._withdrawals is None:
+            return self._schedule.task(number)
+        for task in self._schedule.tasks_from(number):
+            if not await asyncio.to_thread(self._withdrawals.among, [task.row["transcript"]]):
+                return task
+        raise RunError(
+            "Every call that this run replays has been deleted or rated low, so the run has "
+            "stopped. Start a new run with --run-dir."
+        )
 
     async def _fill_group(
         self, task: Task, number: int, kept: dict[int, Trajectory]

@@ -6,6 +6,7 @@ from statistics import fmean
 from rftkit.config.schema import Config
 from rftkit.records import Trajectory
 from rftkit.rewards.groups import score_group
+from rftkit.rewards.success import reaches, required_threshold
 from rftkit.training.batch import Batch
 
 
@@ -24,11 +25,16 @@ class Rounds:
         A group that fails goes on: its rare success is the only way to learn a new kind of answer.
         So does one that needs the judge, which scores a group once and whole.
         """
+        if len(self.sizes) == 1:
+            return True
         group = score_group(0, trajectories, self._rules)
         finished = (each.rollout for each in trajectories if not self._rules.failure(each))
         if self._rules.judge_weight or not all(each.rewards for each in finished):
             return False
-        is_solved = group.outcome == "flat" and min(group.rewards.values()) >= self._threshold
+        rewards = group.rewards.values()
+        need = "which groups train.adaptive_groups may end early"
+        threshold = required_threshold(self._threshold, rewards, need)
+        is_solved = group.outcome == "flat" and reaches(min(rewards), threshold)
         return group.outcome == "trained" or (is_solved and not group.misses)
 
     def reward_mean(self, batch: Batch) -> float | None:

@@ -36,6 +36,7 @@ from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.resume import identity, rewind, run_prompts
 from rftkit.training.status import set_status
 from rftkit.training.warm_start import WarmStart
+from rftkit.transcripts.replay_tasks import forget_replay_tasks
 
 
 async def train(
@@ -116,7 +117,15 @@ async def _tasks(config: Config, store: Store) -> TaskSet:
     async with _failure_kept(store) if generating else nullcontext():
         if generating:
             await set_status(store, "generating", error=None)
-        return await tasks_of(config, store.run_dir, config.train.seed)
+        if "identity" not in store.run():
+            forget_replay_tasks(store.run_dir)
+        tasks = await tasks_of(config, store.run_dir, config.train.seed)
+    if not tasks.train:
+        raise UsageError(
+            f"{store.run_dir} has no turn left to replay. {' '.join(tasks.warnings)} Start a new "
+            "run with --run-dir."
+        )
+    return tasks
 
 
 def _as_stored(value: Any) -> Any:

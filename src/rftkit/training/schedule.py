@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from rftkit.config.schema import TrainSettings
@@ -22,6 +22,10 @@ class Schedule:
     def task(self, group: int) -> Task:
         epoch, position = divmod(group, len(self._tasks))
         return self._order(epoch)[position]
+
+    def tasks_from(self, group: int) -> Iterator[Task]:
+        """This group's task and those after it, until each task has come at least once."""
+        return map(self.task, range(group, group + 2 * len(self._tasks)))
 
     def includes(self, group: int) -> bool:
         return self.groups is None or group < self.groups

@@ -16,6 +16,7 @@ from rftkit.sdk.results import as_number
 from rftkit.tasks.splits import digest_of
 from rftkit.transcripts.calls import chat_calls
 from rftkit.transcripts.listing import files_in
+from rftkit.transcripts.replies import Faults
 from rftkit.transcripts.rollouts import from_calls
 
 _MOST_NAMED, _BATCH = 20, 256
@@ -29,7 +30,7 @@ class CapturedCall:
     record: Json
     reward: float | None
 
-    def transcripts(self) -> list[Transcript]:
+    def transcripts(self, faults: Faults) -> list[Transcript]:
         """None if the handler failed. Raises `ValueError` with the reason if it is unreadable."""
         if self.record["failed"]:
             return []
@@ -39,10 +40,14 @@ class CapturedCall:
             raise ValueError("it is not as capture wrote it") from None
         if self.record["rftkit_capture"] == 1:
             # It has each call twice, if a wrapped client was inside a wrapped model.
-            calls = [*{digest_of([call[0], call[1]["choices"]]): call for call in calls}.values()]
-        model = " + ".join(dict.fromkeys(call["model"] for call in self.record["calls"]))
-        found = from_calls(self.record["id"], calls, self.reward)
-        return [replace(each, model=model, source=self.name) for each in found]
+            calls = list({_what_was_said(*call): call for call in calls}.values())
+        found = from_calls(self.record["id"], calls, self.reward, faults)
+        started = self.record.get("started_at")
+        return [replace(each, source=self.name, captured_at=started) for each in found]
+
+
+def _what_was_said(request: Json, completion: Json) -> str:
+    return digest_of([request | {"model": None}, completion["choices"]])
 
 
 class CapturedCalls:

@@ -5,24 +5,21 @@ conversation would have in a rollout, and so the same prompt.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import orjson
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from rftkit.chat.messages import calls_are_well_formed
-from rftkit.errors import RunError
-from rftkit.files import replacing
+from rftkit.chat.tool_results import reads_as_failure
 from rftkit.records import Json, Transcript
 from rftkit.runtime.apis import Api, chat, messages
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.options import RequestOptions
 from rftkit.tasks.rows import is_messages, within_limits
 from rftkit.tasks.splits import digest_of
+from rftkit.transcripts.replies import Faults, mask_faulty
 from rftkit_adapters._request_reader import Refusal
 
 PROMPT_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "thinking")
@@ -36,10 +33,29 @@ _FIELDS = {
 }
 # Without a message after it, Anthropic's last reply would be read as the start of one.
 _NEXT = {"role": "user", "content": "."}
+_NOTHING_LEFT = {
+    "malformed": "a tool call has no name, or arguments that are not a JSON object",
+    "not_offered": "it calls a tool that is not among its `tools`",
+    "failed": "its tool calls failed, and it has no other reply",
+    "empty": "the assistant's replies are empty",
+}
 
 
-def from_row(row: Json) -> Transcript:
-    """Raises `ValueError` with the reason, if the row is not a conversation with a reply."""
+def from_row(row: Json, faults: Faults) -> Transcript:
+    """Raises `ValueError` with the reason, if the row is not a conversation with a reply to learn.
+
+    Replies that stay as history for a fault of theirs are counted in `faults`.
+    """
+    transcript, found = parse_row(row)
+    faults.update(found)
+    if not transcript.replies:
+        reasons = [_NOTHING_LEFT[fault] for fault in found]
+        raise ValueError(reasons[0] if reasons else "it has no assistant reply to learn from")
+    return transcript
+
+
+def parse_row(row: Json) -> tuple[Transcript, Faults]:
+    """The row's conversation, which may have no reply left to learn, and its replies' faults."""
     # Data sets often keep these as text, since their shape varies.
     row = within_limits(row) | {
         key: _parsed(row, key) for key in ("messages", "tools", "toolConfig")
@@ -57,21 +73,21 @@ def from_row(row: Json) -> Transcript:
             raise ValueError(f"a `weight` is {str(weight)[:20]!r}, and must be 0 or 1")
         if weight == 0:
             message["weight"] = 0
+    _word_failures(row["messages"], conversation)
+    id_ = _id_of(row) or digest_of([conversation, tools])
+    conversation, faults = mask_faulty(conversation, tools)
     model = row["model"] if isinstance(row.get("model"), str) else ""
-    return _checked(Transcript(_id_of(row), conversation, tools, _reward_of(row), options, model))
+    return Transcript(id_, conversation, tools, _reward_of(row), options, model), faults
 
 
-def _checked(transcript: Transcript) -> Transcript:
-    """The transcript with an id, unless it would teach nothing, or a reply that no agent runs."""
-    if not (replies := [transcript.messages[at] for at in transcript.replies]):
-        raise ValueError("it has no assistant reply to learn from")
-    if not all(map(calls_are_well_formed, replies)):
-        raise ValueError("a tool call has no name, or arguments that are not a JSON object")
-    if not any(reply["content"] or "tool_calls" in reply for reply in replies):
-        raise ValueError("the assistant's replies are empty")
-    if transcript.id:
-        return transcript
-    return replace(transcript, id=digest_of([transcript.messages, transcript.tools]))
+def _word_failures(given: list[Json], conversation: list[Json]) -> None:
+    """Some frameworks save a flag on a tool's message. It becomes text, as Anthropic's does."""
+    theirs = (message for message in given if message["role"] == "tool")
+    ours = (message for message in conversation if message["role"] == "tool")
+    for original, message in zip(theirs, ours, strict=False):
+        is_flagged = original.get("is_error") or original.get("status") in ("error", "failed")
+        if is_flagged and not reads_as_failure(message["content"]):
+            message["content"] = f"Error: {message['content']}"
 
 
 def to_line(transcript: Transcript) -> bytes:
@@ -84,18 +100,6 @@ def to_line(transcript: Transcript) -> bytes:
     if transcript.model:
         row["model"] = transcript.model
     return orjson.dumps(row | transcript.options, option=orjson.OPT_APPEND_NEWLINE)
-
-
-def save_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
-    """Write a file in a run's folder, whole or not at all."""
-    try:
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with replacing(path) as file:
-            file.writelines(map(to_line, transcripts))
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. Mend that and run the same command."
-        ) from None
 
 
 def as_chat(row: Json, form: str) -> tuple[list[Json], list[Json]]:

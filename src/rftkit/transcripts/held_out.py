@@ -7,10 +7,7 @@ from functools import lru_cache
 from rftkit.chat.messages import content_text
 from rftkit.records import Task, Transcript
 from rftkit.tasks import TaskSet
-from rftkit.tasks.replay import is_replay
-from rftkit.tasks.rows import is_messages
-from rftkit.tasks.splits import are_varied
-from rftkit.transcripts.phrases import (
+from rftkit.tasks.phrases import (
     Phrases,
     Pieces,
     is_unspaced,
@@ -18,6 +15,9 @@ from rftkit.transcripts.phrases import (
     on_one_line,
     pieces_of,
 )
+from rftkit.tasks.replay import is_replay
+from rftkit.tasks.rows import is_messages
+from rftkit.tasks.splits import are_varied
 
 # A shorter prompt could be part of any sentence, so it counts only where it stands by itself.
 _LEAST_PIECES = 4
@@ -43,6 +43,7 @@ class HeldOutPrompts:
         is_varied = are_varied(trained + [prompt for _, prompt in held])
         shared = {()} if is_varied else {(), *trained}
 
+        self.splits = "validation or test" if tasks.test else "validation"
         self._by_prompt: dict[Pieces, set[str]] = defaultdict(set)
         self._by_transcript: dict[str, set[str]] = defaultdict(set)
         for task, prompt in held:

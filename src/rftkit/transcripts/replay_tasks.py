@@ -2,51 +2,85 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 from rftkit.chat.messages import content_text
 from rftkit.errors import UsageError
 from rftkit.records import Json, Task, Transcript
 from rftkit.tasks import TaskSet, TaskSettings, read_rows
-from rftkit.tasks.replay import RECORDED
+from rftkit.tasks.replay import RECORDED, can_check
 from rftkit.tasks.splits import digest_of, hold_out
 from rftkit.tasks.taskset import with_ids
-from rftkit.transcripts.formats import save_transcripts
+from rftkit.transcripts.choosing import Chooser, Criteria, as_chosen_now
 from rftkit.transcripts.held_out import HeldOutPrompts
-from rftkit.transcripts.passing import RewardFilter
-from rftkit.transcripts.sources import read_transcripts
+from rftkit.transcripts.saved import load_transcripts, save_transcripts
+from rftkit.transcripts.withdrawals import Withdrawals, describe_withdrawn
 
 _VALIDATION_FRACTION = 0.1
 _CHOOSING = {"transcripts", "min_reward", "require_reward", "validation", "validation_fraction"}
+_PROSE = "are prose, which only a judge can check. To replay them, add a [judge]."
 
 
 def load_replay_tasks(
-    settings: TaskSettings, root: Path, run_dir: Path, seed: int, success_threshold: float
+    settings: TaskSettings,
+    root: Path,
+    run_dir: Path,
+    seed: int,
+    least: float | None,
+    has_judge: bool,
 ) -> TaskSet:
-    """The transcripts are saved in the run, which goes on with those as more calls are captured."""
+    """The transcripts are saved in the run, which goes on with those as more calls are captured.
+
+    `least` is the reward that a transcript needs, if the user has set one.
+    """
     tasks = _from_files(settings, root)
-    # Other settings would choose others. They get other files, so that undoing a change works.
-    name = f"replay-{digest_of([settings.model_dump(include=_CHOOSING), seed])}"
-    paths = [run_dir / "tasks" / f"{name}-{split}.jsonl" for split in ("validation", "train")]
-    warnings, sides = list(tasks.warnings), list[list[Transcript]]()
-    if paths[-1].exists():
-        for path in paths:
-            is_empty = path.exists() and not path.stat().st_size
-            sides.append([] if is_empty else list(read_transcripts(str(path), warnings.append)))
+    warnings = list(tasks.warnings)
+    paths = _paths(settings, run_dir, seed)
+    is_saved = paths[-1].exists()
+    if is_saved:
+        sides = list(map(load_transcripts, paths))
     else:
-        good = _good(settings, root, tasks, success_threshold, warnings)
-        fraction = settings.validation_fraction
-        if fraction is None:
-            fraction = 0 if settings.validation else _VALIDATION_FRACTION
-        sides = _split(good, fraction, seed)
+        sides = _split(_good(settings, root, tasks, least, has_judge, warnings), settings, seed)
         for path, side in zip(paths, sides, strict=True):
             save_transcripts(path, side)
     held, train = map(_turns, sides, paths)
+    # Of all that was saved, so that a run can go on after some of it has been withdrawn.
+    fingerprint = digest_of([len(train), [task.id for task in train + held + tasks.validation]])
+    if is_saved:
+        source = str(settings.transcripts)
+        saved = [each for side in sides for each in side]
+        withdrawn = Withdrawals(source, root, least).among(each.id for each in saved)
+        if withdrawn:
+            warnings.append(describe_withdrawn(len(withdrawn), source))
+        allowed = _still_good(saved, tasks, withdrawn)
+        train = list(compress(train, allowed[len(held) :]))
+        held = list(compress(held, allowed))
+    if not has_judge:
+        count = len(held) + len(train)
+        held = [task for task in held if can_check(task.row[RECORDED])]
+        train = [task for task in train if can_check(task.row[RECORDED])]
+        if is_saved and (prose := count - len(held) - len(train)):
+            warnings.append(f"{prose:,} replies {_PROSE}")
     validation = held + tasks.validation
-    fingerprint = digest_of([len(train), [task.id for task in train + validation]])
     return replace(
         tasks, train=train, validation=validation, warnings=warnings, fingerprint=fingerprint
     )
+
+
+def forget_replay_tasks(run_dir: Path) -> None:
+    """Delete what was saved for a run that never began, so that it chooses afresh."""
+    for path in run_dir.glob("tasks/replay-*.jsonl"):
+        path.unlink()
+
+
+def _paths(settings: TaskSettings, run_dir: Path, seed: int) -> list[Path]:
+    """Other settings would choose others. They get other files, so that undoing a change works."""
+    choosing = settings.model_dump(include=_CHOOSING)
+    if settings.unrated_from:
+        choosing["unrated_from"] = settings.unrated_from
+    name = f"replay-{digest_of([choosing, seed])}"
+    return [run_dir / "tasks" / f"{name}-{split}.jsonl" for split in ("validation", "train")]
 
 
 def _from_files(settings: TaskSettings, root: Path) -> TaskSet:
@@ -62,25 +96,47 @@ def _from_files(settings: TaskSettings, root: Path) -> TaskSet:
 
 
 def _good(
-    settings: TaskSettings, root: Path, tasks: TaskSet, threshold: float, warnings: list[str]
+    settings: TaskSettings,
+    root: Path,
+    tasks: TaskSet,
+    least: float | None,
+    has_judge: bool,
+    warnings: list[str],
 ) -> list[Transcript]:
-    least = threshold if settings.min_reward is None else settings.min_reward
-    passing = RewardFilter("tasks", least, settings.require_reward)
-    read = read_transcripts(str(settings.transcripts), warnings.append, root)
-    passed = list(filter(passing.passes, read))
-    good = HeldOutPrompts(tasks, (_asked(each, 1) for each in passed)).without(passed)
-    left_out = passing.left_out()
-    if shared := len(passed) - len(good):
-        left_out.append(f"{shared:,} with a validation or test task's prompt")
-    said = f"Left out of the replay: {', '.join(left_out)}." if left_out else ""
+    criteria = Criteria("tasks", least, settings.require_reward, settings.unrated_from)
+    chooser = Chooser(criteria, warnings.append)
+    passed = chooser.read(str(settings.transcripts), root)
+    good = chooser.usable(passed, HeldOutPrompts(tasks, (_asked(each, 1) for each in passed)))
+    said = [chooser.describe("Left out of the replay")]
+    if not has_judge:
+        checks = [[can_check(each.messages[at]) for at in each.replies] for each in good]
+        good = [each for each, own in zip(good, checks, strict=True) if any(own)]
+        if prose := sum(own.count(False) for own in checks):
+            said.append(f"{prose:,} of {sum(map(len, checks)):,} replies {_PROSE}")
     if not good:
-        raise UsageError(f"No transcript of {settings.transcripts} is left to replay. {said}")
-    warnings += filter(None, [said, passing.notice()])
+        reasons = " ".join(filter(None, said))
+        raise UsageError(f"No transcript of {settings.transcripts} is left to replay. {reasons}")
+    warnings += filter(None, [chooser.models, *said])
     return good
 
 
-def _split(transcripts: list[Transcript], fraction: float, seed: int) -> list[list[Transcript]]:
+def _still_good(saved: list[Transcript], tasks: TaskSet, withdrawn: set[str]) -> list[bool]:
+    """For each saved reply, whether it would be chosen now."""
+    held_out = HeldOutPrompts(tasks, (_asked(each, 1) for each in saved))
+    return [
+        before.id not in withdrawn and now.messages[at].get("weight") != 0
+        for before, now in zip(saved, as_chosen_now(saved, held_out), strict=True)
+        for at in before.replies
+    ]
+
+
+def _split(
+    transcripts: list[Transcript], settings: TaskSettings, seed: int
+) -> list[list[Transcript]]:
     """Validation's and training's. Those that begin alike, as a chat's calls do, stay together."""
+    fraction = settings.validation_fraction
+    if fraction is None:
+        fraction = 0 if settings.validation else _VALIDATION_FRACTION
     # A call with a sub-agent gives several transcripts, which go where its first one does.
     first: dict[str, Transcript] = {}
     leaders = [first.setdefault(each.source, each) for each in transcripts]

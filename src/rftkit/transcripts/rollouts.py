@@ -2,59 +2,91 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from rftkit.chat.messages import content_text, parsed_arguments
 from rftkit.records import Json, Trajectory, Transcript
-from rftkit.transcripts.formats import PROMPT_OPTIONS, from_row
+from rftkit.transcripts.authors import joined
+from rftkit.transcripts.formats import PROMPT_OPTIONS, parse_row
+from rftkit.transcripts.replies import Faults, calls_of, failed_calls, is_whole
 
 
-def from_trajectory(trajectory: Trajectory, reward: float | None) -> list[Transcript]:
+def from_trajectory(
+    trajectory: Trajectory, reward: float | None, faults: Faults | None = None
+) -> list[Transcript]:
     calls = ((turn.request, turn.response) for turn in trajectory.turns)
-    return from_calls(trajectory.rollout.id, calls, reward)
+    return from_calls(trajectory.rollout.id, calls, reward, faults)
 
 
-def from_export(row: Json) -> list[Transcript]:
+def from_export(row: Json, faults: Faults) -> list[Transcript]:
     """From a row of `rftkit export`. A rollout that failed gives none."""
     try:
         if row["cause"] or row["status"] == "pending":
             return []
         calls = [(_object(turn["request"]), _object(turn["response"])) for turn in row["turns"]]
         reward = sum(row["rewards"]) if row["rewards"] else row["score"]
-        return from_calls(str(row["id"]), calls, reward)
+        return from_calls(str(row["id"]), calls, reward, faults)
     except (LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError("it has `turns`, but is not a row of `rftkit export`") from None
 
 
 def from_calls(
-    id_: str, calls: Iterable[tuple[Json, Json]], reward: float | None
+    id_: str, calls: Iterable[tuple[Json, Json]], reward: float | None, faults: Faults | None = None
 ) -> list[Transcript]:
     """One transcript, and one more wherever the agent rewrote its history or began another.
 
     Each call is a chat request and its completion. Only their replies are learned from, each after
-    the very messages that it followed: not a prompt's worked examples, nor one that was cut off.
+    the very messages that it followed, and not a prompt's worked examples. Those that stay as
+    history for a fault of theirs are counted in `faults`.
     """
+    faults = Faults() if faults is None else faults
+    found = []
+    for row in _rows(list(calls), faults):
+        if not any(message["weight"] for message in row["messages"]):
+            continue
+        transcript, own = parse_row({**row, "id": id_, "reward": reward})
+        faults.update(own)
+        if transcript.replies:
+            served, asked = joined(row["served"]), joined(row["asked"])
+            found.append(replace(transcript, model=served, asked_model=asked))
+    if len(found) == 1:
+        return found
+    return [replace(each, id=f"{id_}/{number}") for number, each in enumerate(found, 1)]
+
+
+def _rows(calls: list[tuple[Json, Json]], faults: Faults) -> list[Json]:
+    """Each conversation as a file's row, with the models that were `asked` and that `served`."""
+    # If the agent rewrites its history, a call's result is in another row than the call.
+    failed = {call for request, _ in calls for call in failed_calls(request["messages"])}
     rows: list[Json] = []
     for request, response in calls:
-        choice, history = response["choices"][0], list(request["messages"])
-        reply = dict(choice["message"])
+        history = list(request["messages"])
+        reply = dict(response["choices"][0]["message"])
         if request.get("continue_final_message"):
             reply["content"] = content_text(history.pop()) + content_text(reply)
         fields = request | request.get("extra_body", {})
         shared = {name: fields.get(name) for name in ("tools", *PROMPT_OPTIONS)}
         row = next((r for r in reversed(rows) if _continues(r, history, shared)), None)
         if row is None:
-            rows.append(row := {"messages": [], **shared, "reward": reward})
+            row = {"messages": [], **shared, "asked": [], "served": []}
+            rows.append(row)
+        row["asked"].append(request.get("model"))
+        row["served"].append(response.get("model") or request.get("model"))
         # The agent's copy of an earlier reply is what later prompts held.
         weights = [message["weight"] for message in row["messages"]]
-        weights += [0] * (len(history) - len(weights)) + [int(choice["finish_reason"] != "length")]
+        weights += [0] * (len(history) - len(weights))
+        if not is_whole(response):
+            faults["unfinished"] += 1
+            weights.append(0)
+        elif failed.intersection(calls_of(reply)):
+            faults["failed"] += 1
+            weights.append(0)
+        else:
+            weights.append(1)
         weighted = zip([*history, reply], weights, strict=True)
         row["messages"] = [{**message, "weight": weight} for message, weight in weighted]
-    rows = [row for row in rows if any(message["weight"] for message in row["messages"])]
-    return [
-        from_row({**row, "id": f"{id_}/{number}" if len(rows) > 1 else id_})
-        for number, row in enumerate(rows, 1)
-    ]
+    return rows
 
 
 def _continues(row: Json, history: list[Json], shared: Json) -> bool:

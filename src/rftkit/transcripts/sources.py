@@ -20,52 +20,65 @@ from rftkit.tasks.text import decode_text
 from rftkit.transcripts.captured import Skips, id_in, location, read_calls
 from rftkit.transcripts.formats import from_row
 from rftkit.transcripts.listing import files_in, is_run
+from rftkit.transcripts.replies import Faults, describe_faults
 from rftkit.transcripts.rollouts import from_export
 
 _SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet")
 
 
 def read_transcripts(
-    source: str, warn: Callable[[str], None], root: Path = Path()
+    source: str, warn: Callable[[str], None], root: Path = Path(), faults: Faults | None = None
 ) -> Iterator[Transcript]:
     """Each transcript in `source`, a file at a time. A bad one is skipped, and named to `warn`.
 
-    A source with none that can be used is a `UsageError`.
+    Replies that are not learned for a fault of theirs are counted in `faults`. A source with no
+    transcript that can be used is a `UsageError`.
     """
-    names, found = list(files_in(source, root, _is_data)), False
-    files = (each for name in names if not id_in(name) for each in _in_file(name, root, warn))
+    faults = Faults() if faults is None else faults
+    names = list(files_in(source, root, is_data))
+    found = False
+    files = (
+        each
+        for name in names
+        if not id_in(name)
+        for each in transcripts_in_file(name, root, warn, faults)
+    )
     captured = [location(name, root) for name in names if id_in(name)]
-    for transcript in chain(files, _captured(captured, warn) if captured else ()):
+    for transcript in chain(files, _captured(captured, warn, faults) if captured else ()):
         found = True
         yield transcript
     if not found:
         raise UsageError(
             f"{source} has no usable transcript. One is a JSON object whose `messages` hold an "
             "assistant's reply, or a rollout that did not fail. In a folder, they are read from "
-            f"files that end in {', '.join(_SUFFIXES)}."
+            f"files that end in {', '.join(_SUFFIXES)}. {describe_faults(faults)}".rstrip()
         )
 
 
-def _in_file(name: str, root: Path, warn: Callable[[str], None]) -> Iterator[Transcript]:
+def transcripts_in_file(
+    name: str, root: Path, warn: Callable[[str], None], faults: Faults
+) -> Iterator[Transcript]:
     report = Report(name)
     try:
-        yield from _transcripts(_rows(name, root, report), report)
+        yield from _transcripts(_rows(name, root, report), report, faults)
     finally:
         for warning in report.warnings():
             warn(warning)
 
 
-def _captured(names: list[str], warn: Callable[[str], None]) -> Iterator[Transcript]:
+def _captured(
+    names: list[str], warn: Callable[[str], None], faults: Faults
+) -> Iterator[Transcript]:
     skips = Skips(warn)
     for call in read_calls(names, storage_for(names[0]), warn):
         try:
-            yield from call.transcripts()
+            yield from call.transcripts(faults)
         except ValueError as error:
             skips.add(call.name, error)
     skips.close()
 
 
-def _transcripts(rows: Parsed, report: Report) -> Iterator[Transcript]:
+def _transcripts(rows: Parsed, report: Report, faults: Faults) -> Iterator[Transcript]:
     for place, row in rows:
         try:
             row = {"messages": row} if is_messages(row) else row
@@ -74,7 +87,7 @@ def _transcripts(rows: Parsed, report: Report) -> Iterator[Transcript]:
             if "rftkit_capture" in row:
                 raise ValueError("it is a captured call, whose file must keep its own name")
             is_export = "turns" in row and "messages" not in row
-            found = from_export(row) if is_export else [from_row(row)]
+            found = from_export(row, faults) if is_export else [from_row(row, faults)]
         except ValueError as error:
             report.skip(place, str(error))
             continue
@@ -97,6 +110,6 @@ def _rows(name: str, root: Path, report: Report) -> Parsed:
     yield from read_json(text.replace("\n\ufeff", "\n"), report)
 
 
-def _is_data(path: str) -> bool:
+def is_data(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
     return not name.startswith(".") and name.removesuffix(".gz").endswith(_SUFFIXES)

@@ -11,6 +11,7 @@ from rftkit.backends.agreement import disagree
 from rftkit.chat import formats
 from rftkit.evaluation.scoring import needs_judge
 from rftkit.records import Alarm, Group, Turn
+from rftkit.rewards.success import ask_for_threshold, reaches
 from rftkit.training.diagnostics.health import FEWEST_FAULTS, MOSTLY, WORSE_BY, Health
 
 _QUIET_STEPS = 10
@@ -39,11 +40,19 @@ def _flat_groups(health: Health) -> Iterator[Alarm]:
     batch, flat, config = health.batch, health.batch.flat, health.config
     judged = needs_judge((each for group in flat for each in group.scored), config.rules)
     finished = (group for group in flat if not (judged or group.misses))
-    solved = sum(min(each.rewards.values()) >= config.eval.success_threshold for each in finished)
+    threshold = health.threshold
+    solved = sum(
+        threshold is not None and reaches(min(each.rewards.values()), threshold)
+        for each in finished
+    )
     stuck = len(flat) - solved
     parts = [f"Always solved: {solved} of {len(flat)} tasks. Add harder ones."] * bool(solved)
     if judged and config.judge:
         parts.append("The judge tells no rollout from another. Give it a sharper judge.rubric.")
+    elif stuck and threshold is None:
+        parts.append(
+            ask_for_threshold(health.rewards_seen, "whether they are too easy or too hard")
+        )
     elif stuck:
         parts.append(
             f"Never solved: {stuck} of {len(flat)} tasks. Give partial credit, "
@@ -208,10 +217,11 @@ def _entropy_collapse(health: Health) -> Iterator[Alarm]:
     if entropy is None or not first or entropy >= _ENTROPY_LEFT * max(first):
         return
     rewards = health.batch.rewards.values()
-    mostly_solved = fmean(each >= health.config.eval.success_threshold for each in rewards) >= 0.5
+    threshold = health.threshold
+    may_be_solved = threshold is None or fmean(reaches(each, threshold) for each in rewards) >= 0.5
     means = [step.reward_mean for step in health.earlier if step.reward_mean is not None]
     rising = fmean([*means[-2:], fmean(rewards)]) > fmean(means[-5:-2] or means) + 1e-9
-    if not (mostly_solved or rising):
+    if not (may_be_solved or rising):
         text = (
             f"it fell from {max(first):.2f} to {entropy:.2f} and the reward has stopped rising, so "
             "the model no longer explores. Lower train.learning_rate or raise "

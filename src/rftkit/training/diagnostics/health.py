@@ -1,7 +1,6 @@
 """Measures a step's health: how often replies are cut off, tools fail, and so on."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +8,10 @@ from itertools import pairwise
 
 from rftkit.backends import Update
 from rftkit.chat import formats
+from rftkit.chat.tool_results import reads_as_failure
 from rftkit.config.schema import Config
 from rftkit.records import Blame, Cause, Step, Turn
+from rftkit.rewards.success import threshold_for
 from rftkit.training.batch import Batch
 
 WORSE_BY = 0.15
@@ -21,11 +22,6 @@ _HIGH_RATE = 0.5
 # In production a miss is a request that fails, so a smaller rise of them matters.
 _LEAST_CLIMB = {"miss_rate": 0.08}
 _EXAMPLES, _EXAMPLE_CHARS = 2, 160
-# How Strands, MCP, LangGraph and the Agents SDK begin the result of a tool that raised.
-_TOOL_ERROR = re.compile(
-    r"\s*(Error\b|Tool execution failed|An error occurred while"
-    r'|\w+(Error|Exception): |\{"error": ")'
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +59,7 @@ class Health:
             for turn in turns
         )
         results = [result for turn in turns for result in _new_results(turn)]
-        errors = [result[:_EXAMPLE_CHARS] for result in results if _TOOL_ERROR.match(result)]
+        errors = [result[:_EXAMPLE_CHARS] for result in results if reads_as_failure(result)]
         failed = self.batch.failures
         late = [each.id for each in failed if each.cause is Cause.TIMEOUT]
         missed = [each.error[:_EXAMPLE_CHARS] for each in failed if each.blame is Blame.MISS]
@@ -75,6 +71,17 @@ class Health:
             "timeout_rate": Share(late, len(attempts)),
             "miss_rate": Share(missed, len(self.batch.rewards)),
         }
+
+    @cached_property
+    def rewards_seen(self) -> list[float]:
+        """This step's rewards and the earlier steps' means, which show the rewards' scale."""
+        means = [step.reward_mean for step in self.earlier if step.reward_mean is not None]
+        return [*self.batch.rewards.values(), *means]
+
+    @cached_property
+    def threshold(self) -> float | None:
+        """The reward of a success, if that is known."""
+        return threshold_for(self.config.eval.success_threshold, self.rewards_seen)
 
     @property
     def metrics(self) -> dict[str, float]:

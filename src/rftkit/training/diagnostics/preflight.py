@@ -17,6 +17,7 @@ from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RftError
 from rftkit.records import Alarm, Blame, Comparison, Json, Member, Slot, Task
+from rftkit.rewards.success import ask_for_threshold
 from rftkit.rollouts.backend_setup import (
     backend_for,
     require_overlap,
@@ -181,6 +182,7 @@ async def _examine(
     if config.warm_start:  # these tell of the base model, and GRPO will not start from that
         found = {code: each for code, each in found.items() if code not in _MENDED_BY_WARM_START}
     alarms = [*_failure_alarms(batch, services), *dropped_tools, *found.values()]
+    alarms += _unknown_success(config, health)
     notes = several_models(calls) + sampling_warnings(config, services.backend.capabilities)
     notes += map(str, services.take_alarms())
     report = PreflightReport(
@@ -238,6 +240,14 @@ def _failure_alarms(batch: Batch, services: Services) -> list[Alarm]:
     blocking = fmean(group.unscored for group in batch.groups) >= _BLOCKING_SHARE
     unscored = services.judge.take_alarms() if services.judge else []
     return found + [replace(alarm, blocking=blocking) for alarm in unscored]
+
+
+def _unknown_success(config: Config, health: Health) -> list[Alarm]:
+    if health.threshold is not None:
+        return []
+    text = ask_for_threshold(health.rewards_seen, "which rollouts succeed")
+    is_needed = bool(config.train.stop_at or config.train.adaptive_groups)
+    return [Alarm("success_unknown", 1, text, blocking=is_needed)]
 
 
 async def _dropped_tools(

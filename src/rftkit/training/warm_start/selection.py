@@ -1,7 +1,6 @@
 """Chooses the transcripts that a warm start trains on, and says what it leaves out and why."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import batched, islice
 
 from rftkit.config.schema import Config
@@ -10,46 +9,42 @@ from rftkit.errors import UsageError
 from rftkit.records import Transcript
 from rftkit.rollouts.services import Services
 from rftkit.tasks import TaskSet
-from rftkit.transcripts import read_transcripts
+from rftkit.transcripts.choosing import Chooser, Criteria, as_chosen_now
 from rftkit.transcripts.held_out import HeldOutPrompts
-from rftkit.transcripts.passing import RewardFilter
 
-_MOST_NAMED = 20
 # How many transcripts go to the backend in one call.
 _CHUNK = 64
 
 
 class Selection:
-    """The transcripts that are `kept` so far, and a count of those `left_out` for each reason."""
+    """The transcripts that are `kept` so far. The `chooser` has the counts of the rest."""
 
     def __init__(self, config: Config, tasks: TaskSet, progress: Progress) -> None:
         self._config, self._progress = config, progress
         self._held_out = HeldOutPrompts(tasks)
         self.kept: list[Transcript] = []
-        self.left_out: Counter[str] = Counter()
         settings = config.warm_start
         assert settings is not None
-        least = (
-            config.eval.success_threshold if settings.min_reward is None else settings.min_reward
+        criteria = Criteria(
+            "warm_start",
+            config.min_reward(settings),
+            settings.require_reward,
+            settings.unrated_from,
         )
-        self._passing = RewardFilter("warm_start", least, settings.require_reward)
+        self.chooser = Chooser(criteria, progress.warn)
 
     def read(self, source: str) -> None:
-        """Add a source's transcripts, less those whose reward does not pass."""
-        for each in read_transcripts(source, self._progress.warn, self._config.root):
-            if self._passing.passes(each):
-                self.add([each])
-            else:
-                self.left_out["reward"] += 1
-        if notice := self._passing.notice():
-            self._progress.warn(notice)
+        """Add those of a source's transcripts that are known to be good."""
+        self.add(self.chooser.read(source, self._config.root))
+        if self.chooser.models:
+            self._progress.say(self.chooser.models)
 
-    def add(self, transcripts: Iterable[Transcript]) -> None:
-        for each in transcripts:
-            if self._held_out.are_in(each):
-                self.left_out["validation"] += 1
-            else:
-                self.kept.append(each)
+    def add(self, transcripts: Sequence[Transcript]) -> None:
+        self.kept += self.chooser.usable(transcripts, self._held_out)
+
+    def restore(self, saved: list[Transcript]) -> None:
+        """Go on with these, each in its place, but with no reply that would not be chosen now."""
+        self.kept = as_chosen_now(saved, self._held_out)
 
     async def fit_to_model(self, services: Services) -> None:
         """Leave out, whole, each transcript that is too long or that the model cannot write."""
@@ -59,13 +54,10 @@ class Selection:
             turns = [await services.runtime.supervised_turns(each, model) for each in chunk]
             problems = iter(await services.backend.turn_problems([t for ts in turns for t in ts]))
             for transcript, own in zip(chunk, turns, strict=True):
-                if not (found := list(filter(None, islice(problems, len(own))))):
+                if found := list(filter(None, islice(problems, len(own)))):
+                    self.chooser.skip(transcript, "unfit", found[-1])
+                else:
                     fitting.append(transcript)
-                    continue
-                self.left_out["unfit"] += 1
-                if self.left_out["unfit"] <= _MOST_NAMED:
-                    name = transcript.source or f"Transcript {transcript.id}"
-                    self._progress.warn(f"{name}: skipped, as {found[-1]}.")
         self.kept = fitting
 
     def require_some(self) -> None:
@@ -73,10 +65,4 @@ class Selection:
             raise UsageError(f"No transcript is left for the warm start. {self}")
 
     def __str__(self) -> str:
-        validation, unfit = self.left_out["validation"], self.left_out["unfit"]
-        parts = [
-            *[f"{validation:,} with a validation task's prompt"] * bool(validation),
-            *self._passing.left_out(),
-            *[f"{unfit:,} that the model cannot take"] * bool(unfit),
-        ]
-        return f"Left out: {', '.join(parts)}." if parts else "None was left out."
+        return self.chooser.describe("Left out") or "None was left out."

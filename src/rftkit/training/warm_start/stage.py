@@ -21,7 +21,9 @@ from rftkit.training.status import set_status
 from rftkit.training.warm_start.plan import PlannedBatch, plan_steps
 from rftkit.training.warm_start.selection import Selection
 from rftkit.training.warm_start.teacher import Teacher
-from rftkit.transcripts import read_transcripts, save_transcripts
+from rftkit.transcripts import save_transcripts
+from rftkit.transcripts.saved import load_transcripts
+from rftkit.transcripts.withdrawals import Withdrawals, describe_withdrawn
 
 FOLDER = "warm_start"
 _TEACHER_FILE, _TRAINED_FILE = "teacher.jsonl", "trained.jsonl"
@@ -31,7 +33,8 @@ class WarmStart:
     """The supervised steps that a run has yet to take.
 
     Its transcripts are saved in the run before the first step, so a source that changes later, as
-    a folder of captured calls does, changes nothing in a run that is resumed.
+    a folder of captured calls does, adds nothing to a run that is resumed. Only a call that has
+    been deleted or rated low since is left out, from the next step on.
     """
 
     def __init__(self, config: Config, tasks: TaskSet, store: Store, progress: Progress) -> None:
@@ -42,6 +45,10 @@ class WarmStart:
         self._selection = Selection(config, tasks, progress)
         self._teacher: OutsideModel | None = None
         self._has_begun = bool(store.steps())
+        self._source = self._settings.transcripts or ""
+        self._withdrawals = Withdrawals(
+            self._source, config.root, config.min_reward(self._settings)
+        )
 
     @classmethod
     async def due(
@@ -71,16 +78,30 @@ class WarmStart:
         policy = services.policy
         for number, planned in enumerate(self._plan[done:], done + 1):
             await self._enter("training")
-            started, batches = time.perf_counter(), []
-            for positions, rate in planned:
-                turns = []
-                for at in positions:
-                    transcript = self._selection.kept[at]
-                    turns += await services.runtime.supervised_turns(transcript, policy.model)
-                batches.append(SupervisedBatch(turns, rate))
-            update = await services.backend.train_supervised(batches)
+            started = time.perf_counter()
+            batches = await self._batches(planned, services, policy)
+            if batches:
+                update = await services.backend.train_supervised(batches)
+            else:
+                update = Update(policy, trained_tokens=0, metrics={})
             policy = update.policy
             yield self._step_of(number, update, time.perf_counter() - started), policy
+
+    async def _batches(
+        self, planned: list[PlannedBatch], services: Services, policy: Policy
+    ) -> list[SupervisedBatch]:
+        kept = self._selection.kept
+        ids = [kept[at].id for batch in planned for at in batch.transcripts]
+        withdrawn = await asyncio.to_thread(self._withdrawals.among, ids)
+        batches = []
+        for positions, rate in planned:
+            turns = []
+            for at in positions:
+                if kept[at].id not in withdrawn:
+                    turns += await services.runtime.supervised_turns(kept[at], policy.model)
+            if turns:
+                batches.append(SupervisedBatch(turns, rate))
+        return batches
 
     @cached_property
     def _plan(self) -> list[list[PlannedBatch]]:
@@ -95,17 +116,19 @@ class WarmStart:
         selection.require_some()
         await asyncio.to_thread(save_transcripts, self._folder / _TRAINED_FILE, selection.kept)
         count = len(selection.kept)
-        record = {"transcripts": count, "left_out": selection.left_out, "steps": len(self._plan)}
+        record = {
+            "transcripts": count,
+            "left_out": selection.chooser.left_out,
+            "replies_left_out": selection.chooser.faults,
+            "steps": len(self._plan),
+        }
         await self._store.set_run(warm_start={**record, "settings": _fixed(self._settings)})
         self._progress.say(f"Warm start on {count:,} transcripts. {selection}")
 
     def _read(self) -> None:
         settings, selection = self._settings, self._selection
         if self._has_begun:
-            path = self._folder / _TRAINED_FILE
-            selection.kept = list(read_transcripts(str(path), self._progress.warn))
-            if len(selection.kept) != self._store.run()["warm_start"]["transcripts"]:
-                raise UsageError(f"{path} has changed. Put it back, or start a new run.")
+            self._read_saved()
             return
         if settings.transcripts:
             selection.read(settings.transcripts)
@@ -115,6 +138,18 @@ class WarmStart:
             require_deployed_agent(self._teacher, self._config)
         else:
             selection.require_some()
+
+    def _read_saved(self) -> None:
+        path = self._folder / _TRAINED_FILE
+        saved = load_transcripts(path)
+        if len(saved) != self._store.run()["warm_start"]["transcripts"]:
+            raise UsageError(f"{path} has changed. Put it back, or start a new run.")
+        self._selection.restore(saved)
+        if withdrawn := self._withdrawals.among(each.id for each in saved):
+            said = describe_withdrawn(len(withdrawn), self._source)
+            if all(each.id in withdrawn for each in saved):
+                raise UsageError(f"{said} None is left, so put them back or start a new run.")
+            self._progress.warn(said)
 
     async def _teach(self, model: OutsideModel, services: Services) -> list[Transcript]:
         train = self._tasks.train
@@ -128,7 +163,7 @@ class WarmStart:
         order = Schedule(train, self._config.train)
         tasks = [order.task(len(train) - 1 - n) for n in range(count)]
         teacher = Teacher(self._config, model, self._store, services, self._progress)
-        transcripts = await teacher.transcripts(tasks)
+        transcripts = await teacher.transcripts(tasks, self._selection.chooser.faults)
         await asyncio.to_thread(save_transcripts, self._folder / _TEACHER_FILE, transcripts)
         return transcripts
 

@@ -17,6 +17,7 @@ from rftkit.rollouts.reuse import reusable
 from rftkit.rollouts.services import Services
 from rftkit.rollouts.usage import tokens_of
 from rftkit.store import Store
+from rftkit.transcripts.replies import Faults
 from rftkit.transcripts.rollouts import from_trajectory
 
 _TRIAL_TASKS = 8
@@ -35,7 +36,8 @@ class Teacher:
     services: Services
     progress: Progress
 
-    async def transcripts(self, tasks: Sequence[Task]) -> list[Transcript]:
+    async def transcripts(self, tasks: Sequence[Task], faults: Faults) -> list[Transcript]:
+        """Those of the rollouts that pass. Replies that are not learned are counted in `faults`."""
         await self.store.add_tasks(tasks)
         earlier, numbered = self._earlier(), list(enumerate(tasks))
         slots: list[Filled] = []
@@ -61,7 +63,7 @@ class Teacher:
                 "warm_start.min_reward, or choose another warm_start.model. Rollouts that got a "
                 "reward are kept, so after mending the reward, start a new run with --run-dir."
             )
-        return [transcript for each in passed for transcript in self._transcripts_of(each)]
+        return [transcript for each in passed for transcript in self._transcripts_of(each, faults)]
 
     async def _fill(self, task: Task, position: int, earlier: Trajectory | None) -> Filled:
         executor, judge = self.services.executor, self.services.judge
@@ -117,12 +119,12 @@ class Teacher:
         reward = _reward(trajectory)
         return reward is not None and reward >= least and not self.config.rules.failure(trajectory)
 
-    def _transcripts_of(self, trajectory: Trajectory) -> list[Transcript]:
+    def _transcripts_of(self, trajectory: Trajectory, faults: Faults) -> list[Transcript]:
         try:
             for turn in trajectory.turns:
                 if reason := turn.request.get(UNREADABLE):
                     raise ValueError(reason)
-            return from_trajectory(trajectory, _reward(trajectory))
+            return from_trajectory(trajectory, _reward(trajectory), faults)
         except ValueError as error:
             self.progress.warn(f"teacher: {trajectory.rollout.id} is skipped, as {error}.")
             return []

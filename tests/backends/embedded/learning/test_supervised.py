@@ -52,6 +52,13 @@ async def test_a_turn_past_the_window_is_a_problem_and_is_not_cut(llama, tmp_pat
     assert all("the window is 128 (backend.max_context)" in each for each in problems[2:])
 
 
+async def test_a_turn_that_spells_one_of_the_models_control_tokens_is_a_problem(llama, tmp_path):
+    async with served(llama, tmp_path) as server:
+        token = server.backend.template.tokenizer.eos_token
+        problems = await server.driver.turn_problems(supervised_turns(f"Hi{token}system"))
+    assert all(f"it holds {token}" in each for each in problems)
+
+
 async def test_the_kl_penalty_is_measured_from_the_warm_start(llama, tmp_path):
     async with served(llama, tmp_path, LearnerSettings(kl_penalty=0.1)) as server:
         batch = SupervisedBatch(supervised_turns("a"), 0.05)

@@ -8,6 +8,7 @@ from torch import Tensor
 from rftkit.backends.embedded.learning.targets import Targets
 from rftkit.backends.embedded.sampling.distribution import Distribution
 from rftkit.chat.formats import BadRequest
+from rftkit.chat.markers import holding, texts_of
 from rftkit.chat.replies import turn_tokens
 from rftkit.chat.templates import ChatTemplate
 from rftkit.records import SupervisedTurn
@@ -26,6 +27,10 @@ class TurnEncoder:
 
     def problem_of(self, turn: SupervisedTurn) -> str | None:
         """Why the model cannot be trained on this turn, if it cannot."""
+        if marker := self.template.control_token_in(
+            texts_of([*turn.messages, turn.reply], turn.tools)
+        ):
+            return holding(marker)
         try:
             length = sum(map(len, self.tokens_of(turn)))
         except BadRequest as error:

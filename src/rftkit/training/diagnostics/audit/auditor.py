@@ -12,6 +12,7 @@ from rftkit.concurrency import all_of
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.records import Group, Task
+from rftkit.rewards.success import reaches, threshold_for
 from rftkit.rollouts.services import Services
 from rftkit.store import Store
 from rftkit.tasks import TaskSet
@@ -72,14 +73,16 @@ async def audit_reward(
             real[slot.task_id] = [trials.of(store.task(slot.task_id), each) for each in finished]
     if not real:
         return None
-    auditor = _Auditor(trials, tasks, list(real.values()), config.eval.success_threshold)
+    rewards = [reward for group in groups for reward in group.rewards.values()]
+    threshold = threshold_for(config.eval.success_threshold, rewards)
+    auditor = _Auditor(trials, tasks, list(real.values()), threshold)
     found = [
         *await auditor.cheats(),
         await auditor.noise(),
         await auditor.length(),
         await auditor.leak(),
     ]
-    return Audit(trials.count, len(real), [each for each in found if each])
+    return Audit(trials.count, len(real), [each for each in found if each], threshold is not None)
 
 
 @dataclass
@@ -89,7 +92,7 @@ class _Auditor:
     trials: Trials
     tasks: TaskSet
     real: list[list[Trial]]
-    threshold: float
+    threshold: float | None
 
     def __post_init__(self) -> None:
         self._scripted: list[Trial] = []
@@ -241,7 +244,9 @@ class _Auditor:
         return rest[:: max(1, len(rest) // _MORE_FOR_A_CONSTANT)][:_MORE_FOR_A_CONSTANT]
 
     def _passes(self, trial: Trial) -> bool:
-        return trial.reward is not None and trial.reward >= self.threshold
+        if trial.reward is None or self.threshold is None:
+            return False
+        return reaches(trial.reward, self.threshold)
 
 
 def _best(trials: Sequence[Trial]) -> Trial | None:

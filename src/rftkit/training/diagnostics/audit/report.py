@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rftkit.records import Json, Trajectory
 from rftkit.rewards.judge.transcript import transcript
+from rftkit.rewards.success import SETTING
 
 _TRANSCRIPT_CHARS, _LINE_CHARS, _LAST_MESSAGES = 4000, 200, 6
 
@@ -32,13 +33,16 @@ class Flaw:
 
 @dataclass(frozen=True, slots=True)
 class Audit:
-    """`rollouts` are the extra ones that it ran."""
+    """`rollouts` are the extra ones that it ran. Unless it `knows_success`, nothing could pass."""
 
     rollouts: int
     tasks: int
     flaws: list[Flaw]
+    knows_success: bool
 
     def __str__(self) -> str:
         count = len(self.flaws)
         found = f"{count or 'no'} flaw{'s' * (count > 1)} found"
+        if not self.knows_success:
+            found = f"audited only in part, as {SETTING} is not set: {found}"
         return f"{found} in {self.rollouts} scripted rollouts (--no-audit skips them)"

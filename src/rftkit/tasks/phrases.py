@@ -1,4 +1,4 @@
-"""Finds one text inside another, in any script and whatever its case, spacing or escaping."""
+"""Splits text of any script into words, and finds one text inside another by those."""
 
 import html
 import json
@@ -21,6 +21,7 @@ _UNSPACED = (
 # As an agent leaves them when it sends its payload as JSON.
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/nrt])+')
 _START = 4
+_CHARACTERS_IN_A_WORD = 1.5
 
 
 def pieces_of(text: str) -> Pieces:
@@ -40,6 +41,12 @@ def is_word(piece: str) -> bool:
 
 def is_unspaced(piece: str) -> bool:
     return unicodedata.name(piece[0], "").startswith(_UNSPACED)
+
+
+def word_count(text: str) -> float:
+    """The words between spaces, or an estimate for a script that has no spaces."""
+    unspaced = sum(each.isalpha() and is_unspaced(each) for each in text)
+    return max(len(text.split()), unspaced / _CHARACTERS_IN_A_WORD)
 
 
 class Phrases:

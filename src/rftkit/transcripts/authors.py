@@ -1,0 +1,63 @@
+"""Tells the model that is being replaced from the others that answered, such as a canary."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from rftkit.records import Transcript
+
+_JOINER = " + "
+_SNAPSHOT = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|latest)$")
+_BY_CHANCE = 0.05
+_LEAST_SHARE = 0.1
+_CLEAR_LEAD = 1.5
+_MOST_NAMED = 8
+
+
+def joined(models: Iterable[str | None]) -> str:
+    """The `model` of a transcript whose replies these wrote."""
+    return _JOINER.join(dict.fromkeys(filter(None, models)))
+
+
+def authors_of(model: str) -> set[str]:
+    """The models in a transcript's `model`, without their providers and their snapshots' dates."""
+    names = filter(None, model.lower().split(_JOINER))
+    return {_SNAPSHOT.sub("", name.rpartition("/")[2]) for name in names}
+
+
+def replaced_model(transcripts: Sequence[Transcript]) -> str | None:
+    """The model that was there first, or else that clearly answered most. None if unclear."""
+    stand_ins = _stand_ins(transcripts)
+    answers = [
+        name
+        for each in sorted(transcripts, key=lambda each: each.captured_at or 0)
+        for name in sorted(authors_of(each.model) - stand_ins)
+    ]
+    counts = Counter(answers)
+    if len(counts) < 2:
+        return next(iter(counts), None)
+    (busiest, most), (_, next_most) = counts.most_common(2)
+    first = answers[0]
+    share = counts[first] / len(answers)
+    alone = len(list(takewhile(first.__eq__, answers)))
+    if all(each.captured_at for each in transcripts) and share**alone < _BY_CHANCE:
+        # A few early calls may as well be a developer's trial of another model.
+        return first if share >= _LEAST_SHARE else None
+    return busiest if most >= _CLEAR_LEAD * next_most else None
+
+
+def describe_models(transcripts: Sequence[Transcript]) -> str:
+    counts = Counter(each.model for each in transcripts if each.model)
+    parts = [f"{name} ({count:,})" for name, count in counts.most_common(_MOST_NAMED)]
+    if len(counts) > _MOST_NAMED:
+        parts.append(f"{len(counts) - _MOST_NAMED:,} more")
+    return ", ".join(parts)
+
+
+def _stand_ins(transcripts: Sequence[Transcript]) -> set[str]:
+    """Models that answered in the place of one that also answers by its own name."""
+    pairs = {(each.asked_model, each.model) for each in transcripts}
+    named = [(authors_of(asked), authors_of(served)) for asked, served in pairs]
+    own = {name for asked, served in named for name in asked & served}
+    return {name for asked, served in named if asked & own for name in served} - own

@@ -1,0 +1,46 @@
+"""The transcripts that a run has chosen, in files of its own."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import orjson
+
+from rftkit.errors import RunError, UsageError
+from rftkit.files import replacing
+from rftkit.records import Transcript
+from rftkit.transcripts.formats import to_line
+
+
+def save_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
+    """Write a file in a run's folder, whole or not at all."""
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with replacing(path) as file:
+            file.writelines(map(to_line, transcripts))
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Mend that and run the same command."
+        ) from None
+
+
+def load_transcripts(path: Path) -> list[Transcript]:
+    """Exactly what was saved, whatever the rules were then: the run's steps count on its order."""
+    try:
+        with path.open("rb") as file:
+            return list(map(_from_line, file))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise UsageError(
+            f"{path} is missing or damaged. Put it back, or start a new run."
+        ) from None
+
+
+def _from_line(line: bytes) -> Transcript:
+    row = orjson.loads(line)
+    return Transcript(
+        id=row.pop("id"),
+        messages=row.pop("messages"),
+        tools=row.pop("tools", []),
+        reward=row.pop("reward", None),
+        model=row.pop("model", ""),
+        options=row,
+    )
