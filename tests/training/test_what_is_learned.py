@@ -14,12 +14,14 @@ from rftkit.transcripts import to_line
 from rftkit.transcripts.authors import replaced_model
 from rftkit.transcripts.captured import CapturedCalls
 from tests.support.capturing import captured, flush, saved
+from tests.support.fake_llm import CutOff, FakeLLM
 from tests.support.fake_vllm import Reply, call
 from tests.support.runtime import ADD
 from tests.support.training import (
     ScriptedBackend,
     client,
     config_for,
+    recorded,
     trajectories,
     varied,
     write_transcripts,
@@ -266,3 +268,37 @@ async def test_a_teachers_slip_stays_as_history(tmp_path, vllm, backend, capfd):
     assert {turn.messages[-1]["content"] for turn in turns} == {"KeyError: 'b'", "3"}
     assert summary.record["warm_start"]["replies_left_out"] == {"failed": 1}
     assert "not learned: 1 whose tool call failed" in capfd.readouterr().err
+
+
+async def test_validation_tasks_keep_their_places_when_one_is_deleted(tmp_path, vllm, captured):
+    ids = {f"call {n}": capture(f"call {n}") for n in range(6)}
+
+    async def validated(steps):
+        tasks = {"transcripts": str(captured), "validation_fraction": 0.5}
+        train = {"steps": steps, "groups_per_step": 1, "group_size": 2}
+        config = load_config({"model": "scripted", "tasks": tasks, "train": train})
+        await run(config, tmp_path / "run", ScriptedBackend(vllm), None)
+        found = trajectories(tmp_path, split="validation", step=steps)
+        return {t.rollout.slot.group: t.turns[0].request["messages"][0]["content"] for t in found}
+
+    before = await validated(0)
+    CapturedCalls(str(captured)).delete(ids[before.pop(0)])
+    assert await validated(1) == before
+
+
+async def test_a_teachers_reply_that_was_cut_off_is_not_learned(tmp_path, backend):
+    with FakeLLM() as llm:
+        llm.always = lambda body: CutOff("Ha") if body["messages"][0]["content"] == "a" else "Whole"
+        teacher = {"model": llm.model, "api_base": llm.url, "min_reward": 0}
+        config = config_for(tmp_path, "ab", warm_start=teacher, train={"steps": 0})
+        summary = await run(config, tmp_path / "run", backend, varied())
+    assert {turn.reply["content"] for b in backend.supervised for turn in b.turns} == {"Whole"}
+    assert summary.record["warm_start"]["replies_left_out"] == {"unfinished": 1}
+
+
+async def test_a_warm_start_makes_no_update_once_all_its_calls_are_gone(tmp_path, vllm, captured):
+    capture("call")
+    learner = Learner("warm_start", tmp_path, vllm)
+    learner.after_a_step(lambda: shutil.rmtree(captured))
+    await learner.train(captured, 50)
+    assert [step.policy_step for step in recorded(tmp_path).steps] == [1, 1]

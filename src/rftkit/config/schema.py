@@ -79,7 +79,7 @@ class WarmStartSettings(_Table):
 
 class EvalSettings(_Table):
     temperature: float = Field(default=0.0, ge=0, le=2)
-    success_threshold: float = 1.0
+    success_threshold: float | None = None
     every: int = Field(default=10, ge=1)
     samples: int = Field(default=1, ge=1, le=1024)
 

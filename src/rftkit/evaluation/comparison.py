@@ -16,6 +16,7 @@ from rftkit.evaluation.scoring import (
     floor_of,
     needs_judge,
     outcomes_of,
+    rewards_of,
     task_means,
 )
 from rftkit.evaluation.setup import EvalOptions, Setup, set_up
@@ -24,6 +25,7 @@ from rftkit.evaluation.statistics import rate_of
 from rftkit.evaluation.unseen_tasks import TRAINED, unseen
 from rftkit.evaluation.validation import wins
 from rftkit.rewards.judge.judge import Judge
+from rftkit.rewards.success import ask_for_threshold, threshold_for
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.backend_setup import backend_for
 from rftkit.rollouts.failures import count_failures, explained
@@ -69,6 +71,8 @@ async def evaluate(
         if outside:
             models.append(await measurer.outside(OUTSIDE, outside))
         scorer = _Scorer(models, config, setup.judge(tasks))
+        if scorer.threshold is None:
+            setup.progress.warn(ask_for_threshold(scorer.rewards))
         scores = [await scorer.score(each) for each in models]
         gains = [
             await scorer.gain(stage, after, before)
@@ -112,6 +116,8 @@ class _Scorer:
             raise RunError(explained("No rollout of any model finished.", self._base.failures))
         self._judge = judge if needs_judge(everything, self._rules) else None
         self._floor = floor_of(everything, self._rules)
+        self.rewards = rewards_of(everything, self._rules)
+        self.threshold = threshold_for(config.eval.success_threshold, self.rewards)
         self._wins: dict[tuple[str, str], tuple[dict[Place, float], int]] = {}
 
     async def score(self, model: Measured) -> Score:
@@ -136,8 +142,7 @@ class _Scorer:
         return stages.by_wins(stage, list(task_means(won).values()))
 
     def _outcomes(self, model: Measured) -> dict[Place, Outcome]:
-        threshold = self._config.eval.success_threshold
-        return outcomes_of(model.samples, self._floor, self._rules, threshold)
+        return outcomes_of(model.samples, self._floor, self._rules, self.threshold)
 
     async def _won(
         self, ours: Measured, theirs: Measured, judge: Judge

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from rftkit.console import one_line
-from rftkit.evaluation.scoring import Outcome, Place, by_task, task_means
+from rftkit.evaluation.scoring import Outcome, Place, by_task, passes_of, task_means
 from rftkit.evaluation.stages import StageGain
 from rftkit.evaluation.statistics import Estimate, mean_of, pass_all, pass_at, rate_of
 from rftkit.records import Json
@@ -44,7 +44,7 @@ def by_reward(
 ) -> Json:
     """The fields of a `Score` that follow from rewards. A task counts for the k that it has."""
     rewards = task_means({place: each.reward for place, each in outcomes.items()})
-    passes = by_task({place: each.passed for place, each in outcomes.items()}).values()
+    passes = by_task(passes_of(outcomes)).values()
     theirs = task_means({place: each.reward for place, each in (base or {}).items()})
     sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
 

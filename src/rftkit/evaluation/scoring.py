@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from rftkit.records import Blame, Cause, Trajectory
 from rftkit.rewards.rules import RewardRules
+from rftkit.rewards.success import reaches
 
 Key = TypeVar("Key")
 Place = tuple[int, int]
@@ -33,20 +34,21 @@ def comparing(rules: RewardRules) -> RewardRules:
 
 
 class Outcome(NamedTuple):
-    """One rollout's reward, and whether that counts as a success."""
+    """One rollout's reward, and whether that counts as a success, if that is known."""
 
     reward: float
-    passed: bool
+    passed: bool | None
 
 
 def outcomes_of(
-    samples: Mapping[Key, Trajectory], floor: float, rules: RewardRules, threshold: float
+    samples: Mapping[Key, Trajectory], floor: float, rules: RewardRules, threshold: float | None
 ) -> dict[Key, Outcome]:
     """The outcome of each rollout that counts. A miss gets `floor`, and never passes."""
     outcomes = {}
     for key, trajectory in samples.items():
         if (earned := _earned(trajectory, rules)) is not None:
-            outcomes[key] = Outcome(earned, not rules.failure(trajectory) and earned >= threshold)
+            is_enough = None if threshold is None else reaches(earned, threshold)
+            outcomes[key] = Outcome(earned, not rules.failure(trajectory) and is_enough)
         elif rules.blame(trajectory) is Blame.MISS:
             outcomes[key] = Outcome(floor, False)
     return outcomes
@@ -54,8 +56,18 @@ def outcomes_of(
 
 def floor_of(compared: Iterable[Trajectory], rules: RewardRules) -> float:
     """The reward of a miss. All that are compared stand in for its group, which may be just it."""
-    earned = (_earned(trajectory, rules) for trajectory in compared)
-    return rules.miss_reward(reward for reward in earned if reward is not None)
+    return rules.miss_reward(rewards_of(compared, rules))
+
+
+def rewards_of(trajectories: Iterable[Trajectory], rules: RewardRules) -> list[float]:
+    earned = (_earned(trajectory, rules) for trajectory in trajectories)
+    return [reward for reward in earned if reward is not None]
+
+
+def passes_of(outcomes: Mapping[Key, Outcome]) -> dict[Key, float]:
+    """1 or 0 for each, or nothing at all unless it is known of each whether it passed."""
+    known = {key: float(each.passed) for key, each in outcomes.items() if each.passed is not None}
+    return known if len(known) == len(outcomes) else {}
 
 
 def needs_judge(trajectories: Iterable[Trajectory], rules: RewardRules) -> bool:

@@ -150,5 +150,5 @@ def _validated(store: Store, stage: Stage, after: Eval, before: Eval) -> StageGa
             }
         )
     floor = floor_of([each for side in sides for each in side.values()], rules)
-    ours, theirs = (outcomes_of(side, floor, rules, threshold=1) for side in sides)
+    ours, theirs = (outcomes_of(side, floor, rules, threshold=None) for side in sides)
     return by_rewards(stage, ours, theirs)

@@ -12,8 +12,8 @@ from rftkit.store.database import FILE_NAME
 from rftkit.tasks import TaskSet
 from rftkit.tasks.replay import is_replay
 from rftkit.tasks.splits import are_varied, canonical_json
-from rftkit.transcripts import read_transcripts
 from rftkit.transcripts.held_out import HeldOutPrompts
+from rftkit.transcripts.saved import load_transcripts
 
 _TRAINED_TRANSCRIPTS = ("warm_start/trained.jsonl", "tasks/replay-*-train.jsonl")
 _VALIDATED_TRANSCRIPTS = "tasks/replay-*-validation.jsonl"
@@ -108,8 +108,8 @@ def _real(tasks: Sequence[Task]) -> list[Task]:
 
 
 def _found_in(paths: list[Path], prompts: HeldOutPrompts) -> set[str]:
-    sources = (read_transcripts(str(path), lambda _: None) for path in paths if path.stat().st_size)
-    return {id_ for source in sources for each in source for id_ in prompts.tasks_in(each)}
+    saved = (each for path in paths for each in load_transcripts(path))
+    return {id_ for each in saved for id_ in prompts.tasks_in(each)}
 
 
 def _key_function(trained: list[Task], held: list[Task], column: str) -> Callable[[Task], bytes]:

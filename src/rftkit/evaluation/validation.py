@@ -2,16 +2,26 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import count, filterfalse
 from math import fsum
 from statistics import fmean
 
 from rftkit.concurrency import all_of
 from rftkit.config.schema import Config
 from rftkit.errors import RunError
-from rftkit.evaluation.scoring import Outcome, Place, Samples, floor_of, needs_judge, outcomes_of
+from rftkit.evaluation.scoring import (
+    Outcome,
+    Place,
+    Samples,
+    floor_of,
+    needs_judge,
+    outcomes_of,
+    passes_of,
+)
 from rftkit.records import Eval, FailedRollout, Policy, Slot, Task, Trajectory
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rewards.rules import RewardRules
+from rftkit.rewards.success import USUAL_TOP, threshold_for
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.executor import Executor, Filled
 from rftkit.rollouts.failures import count_failures, explained
@@ -57,8 +67,10 @@ class Validator:
         else:
             # The base model's rewards count towards the floor, so that steps can be compared.
             floor = floor_of([*samples.values(), *self._finished(0).values()], rules)
-            if outcomes := self._outcomes(samples, floor).values():
-                reward, success = map(fmean, zip(*outcomes, strict=True))
+            await self.count_successes_again()
+            if outcomes := outcomes_of(samples, floor, rules, self._threshold()):
+                reward = fmean(each.reward for each in outcomes.values())
+                success = _success(outcomes)
             ranking = self._ranking(samples)
         figures = step, policy.step, reward, success, len(self.tasks)
         counts = count_failures(failed, unscored)
@@ -80,11 +92,18 @@ class Validator:
         kept = self._reusable(step)
         slots = await all_of(
             self._fill(task, Slot(task.id, "validation", step, group, index), policy, kept)
-            for group, task in enumerate(self.tasks)
+            for group, task in zip(self._positions(), self.tasks, strict=True)
             for index in range(self.config.eval.samples)
         )
         failures = [failure for slot in slots for failure in slot.failures]
         return self._counted(slot.trajectory for slot in slots), failures
+
+    def _positions(self) -> list[int]:
+        """Each task keeps the place that it first had, even once a replay has lost others."""
+        first = self.store.rollouts(split="validation", step=0)
+        known = {each.slot.task_id: each.slot.group for each in first if each.slot}
+        free = filterfalse(set(known.values()).__contains__, count())
+        return [known[task.id] if task.id in known else next(free) for task in self.tasks]
 
     async def _fill(self, task: Task, slot: Slot, policy: Policy, kept: Samples) -> Filled:
         if earlier := kept.get((slot.group, slot.index)):
@@ -106,13 +125,29 @@ class Validator:
                 await self.store.add_eval(replace(each, ranking=ranking))
         await self.store.set_run(ranked_by=rules)
 
-    def _outcomes(self, samples: Samples, floor: float) -> dict[Place, Outcome]:
-        return outcomes_of(samples, floor, self.config.rules, self.config.eval.success_threshold)
+    async def count_successes_again(self) -> None:
+        """Brings earlier validations in line, once the user or the rewards change what succeeds."""
+        threshold = self._threshold()
+        if self.store.run().get("success_threshold", USUAL_TOP) == threshold:
+            return
+        for each in self.store.evals():
+            if "win_rate" not in each.metrics:
+                outcomes = outcomes_of(self._finished(each.step), 0, self.config.rules, threshold)
+                await self.store.add_eval(replace(each, pass_at_1=_success(outcomes)))
+        await self.store.set_run(success_threshold=threshold)
+
+    def rewards_seen(self) -> list[float]:
+        """Those of all the run's validations, which show the rewards' scale."""
+        rollouts = self.store.rollouts(split="validation")
+        return [sum(each.rewards) for each in rollouts if each.rewards and not each.failure]
+
+    def _threshold(self) -> float | None:
+        return threshold_for(self.config.eval.success_threshold, self.rewards_seen())
 
     def _ranking(self, samples: Samples) -> dict[str, float]:
         rules = self.config.rules
         floor = floor_of(samples.values(), rules)
-        outcomes = self._outcomes(samples, floor)
+        outcomes = outcomes_of(samples, floor, rules, threshold=None)
         earned = [each.reward for at, each in outcomes.items() if not rules.failure(samples[at])]
         counts = {"finished": len(earned), "missed": len(outcomes) - len(earned)}
         return {**counts, "earned": fsum(earned), "floor": floor} if outcomes else {}
@@ -133,6 +168,11 @@ class Validator:
             for trajectory in trajectories
             if (slot := trajectory.rollout.slot) and self.executor.rules.counts(trajectory)
         }
+
+
+def _success(outcomes: dict[Place, Outcome]) -> float | None:
+    passes = passes_of(outcomes)
+    return fmean(passes.values()) if passes else None
 
 
 def earned_nothing(evaluation: Eval) -> bool:

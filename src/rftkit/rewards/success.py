@@ -7,7 +7,7 @@ from rftkit.errors import UsageError
 
 SETTING = "eval.success_threshold"
 
-_USUAL_TOP = 1.0
+USUAL_TOP = 1.0
 _THUMBS_DOWN = (0, -1)
 
 
@@ -20,7 +20,7 @@ def threshold_for(given: float | None, rewards: Iterable[float]) -> float | None
     """The reward of a success: the `given` one, or else 1. None if some reward is above that 1."""
     if given is not None:
         return given
-    return _USUAL_TOP if reaches(_USUAL_TOP, max(rewards, default=0)) else None
+    return USUAL_TOP if reaches(USUAL_TOP, max(rewards, default=0)) else None
 
 
 def required_threshold(
@@ -46,7 +46,9 @@ def pass_mark(given: float | None, rewards: Collection[float], need: str, settin
     return threshold
 
 
-def ask_for_threshold(rewards: Collection[float], need: str, setting: str = SETTING) -> str:
+def ask_for_threshold(
+    rewards: Collection[float], need: str = "which rollouts succeed", setting: str = SETTING
+) -> str:
     """`need` completes "so it is not known", as in "which transcripts are good"."""
     return (
         f"The highest reward is {max(rewards):g} and not 1, so it is not known {need}. Set "

@@ -32,6 +32,8 @@ def describe_eval(evaluation: Eval, with_metrics: bool = True) -> str:
         result = (
             f"reward {describe_reward(evaluation.reward_mean)}, success {evaluation.pass_at_1:.1%}"
         )
+    elif evaluation.reward_mean is not None:
+        result = f"reward {describe_reward(evaluation.reward_mean)}"
     else:
         result = "no score"
     metrics = _metrics(evaluation) if with_metrics else ""

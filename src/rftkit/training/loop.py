@@ -8,9 +8,10 @@ from functools import partial
 from rftkit.backends import Checkpoints, Update
 from rftkit.config.schema import Config
 from rftkit.console import Progress
-from rftkit.errors import RunError
+from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.validation import Validator, conditions_of, earned_nothing
 from rftkit.records import Alarm, Blame, Step
+from rftkit.rewards.success import USUAL_TOP, ask_for_threshold
 from rftkit.rollouts.describe import describe_step, validation_line
 from rftkit.rollouts.failures import failure_alarms
 from rftkit.rollouts.reuse import discard_misses
@@ -56,6 +57,7 @@ class Loop:
         self._schedule = Schedule(tasks.train, config.train)
         consumed = [group for step in self._steps for group in step.groups]
         self._groups_done = sum(map(self._schedule.includes, consumed))
+        self._has_asked = False
         self._failed_in_a_row = self._late_calls = 0
         self._has_earned = any(step.reward_mean is not None for step in self._steps)
         self._outage_groups = min(_OUTAGE_GROUPS, len(tasks.train))
@@ -107,6 +109,9 @@ class Loop:
         if wanted is None or latest is None or lost_many(latest, evals):
             return False
         success = latest.metrics.get("win_rate", latest.pass_at_1)
+        if success is None and latest.reward_mean is not None:
+            need = "whether train.stop_at is reached"
+            raise UsageError(ask_for_threshold(self._validator.rewards_seen(), need))
         if success is None or success < wanted:
             return False
         self._progress.say(f"Stopping, as validation has reached train.stop_at = {wanted:g}.")
@@ -224,6 +229,7 @@ class Loop:
     async def _review_validations(self) -> None:
         """Brings earlier validations up to date: the rules or the agent may have changed."""
         await self._validator.rank_again()
+        await self._validator.count_successes_again()
         evals = self._store.evals()
         for each in evals:
             is_void = earned_nothing(each) or lost_many(each, evals)
@@ -241,6 +247,9 @@ class Loop:
         await self._store.add_eval(evaluation)
         self._metrics.add(evaluation)
         self._progress.say(validation_line(evaluation))
+        if self._store.run().get("success_threshold", USUAL_TOP) is None and not self._has_asked:
+            self._has_asked = True
+            self._progress.warn(ask_for_threshold(self._validator.rewards_seen()))
         if earned_nothing(evaluation):
             self._progress.warn(
                 "Every validation rollout missed. If the fault is the agent's or the validation "

@@ -10,6 +10,7 @@ from typing import Literal
 from rftkit.evaluation.scoring import floor_of, outcomes_of
 from rftkit.records import Json, Rollout, Trajectory
 from rftkit.rewards.rules import RewardRules
+from rftkit.rewards.success import threshold_for
 from rftkit.store.queries import Filter
 from rftkit.store.run_status import best_of
 from rftkit.ui.conversation import card, conversation
@@ -17,7 +18,7 @@ from rftkit.ui.interruptions import interrupted_by_step, with_interrupted
 from rftkit.ui.runs import Count, NotFound, Run
 
 Change = Literal["better", "worse", "same", "unknown"]
-Result = Literal["failing", "passing", "unscored"]
+Result = Literal["failing", "passing", "scored", "unscored"]
 
 _PAGE = 50
 _Side = dict[int, list[Trajectory]]
@@ -32,10 +33,15 @@ class _TaskResult:
     mean: float | None
     scored: int
     failing: list[int]
+    knows_success: bool
 
     @property
     def result(self) -> Result:
-        return "failing" if self.failing else "passing" if self.scored else "unscored"
+        if self.failing:
+            return "failing"
+        if not self.scored:
+            return "unscored"
+        return "passing" if self.knows_success else "scored"
 
     @property
     def first_shown(self) -> int:
@@ -198,12 +204,15 @@ def _result_of(run: Run, samples: list[Trajectory], floors: _Floors) -> _TaskRes
     rules = run.validation_rules(slot.step) if slot else run.rules
     outcomes = outcomes_of(dict(enumerate(samples)), floors(rules), rules, _threshold(run))
     mean = fmean(each.reward for each in outcomes.values()) if outcomes else None
-    failing = [at for at, each in outcomes.items() if not each.passed]
-    return _TaskResult(samples, mean, len(outcomes), failing)
+    failing = [at for at, each in outcomes.items() if each.passed is False]
+    return _TaskResult(samples, mean, len(outcomes), failing, _threshold(run) is not None)
 
 
-def _threshold(run: Run) -> float:
-    return float(run.config.get("eval", {}).get("success_threshold", 1))
+def _threshold(run: Run) -> float | None:
+    """What the run recorded as a success, or else what its config says."""
+    given = run.config.get("eval", {}).get("success_threshold")
+    threshold: float | None = run.record.get("success_threshold", threshold_for(given, ()))
+    return threshold
 
 
 def _change(before: _TaskResult, after: _TaskResult) -> Change:

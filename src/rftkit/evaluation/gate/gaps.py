@@ -7,7 +7,7 @@ from statistics import fmean
 from rftkit.errors import RunError
 from rftkit.evaluation.gate.report import Fit, GateReport
 from rftkit.evaluation.measuring import Measured
-from rftkit.evaluation.scoring import comparing, outcomes_of, task_means
+from rftkit.evaluation.scoring import comparing, outcomes_of, passes_of, task_means
 from rftkit.evaluation.setup import Setup
 from rftkit.evaluation.statistics import Estimate, rate_of
 from rftkit.records import Cause
@@ -24,7 +24,7 @@ _ADVICE_FOR_MISSES = {
 }
 
 
-async def fit_of(setup: Setup, held_out: Measured) -> Fit | None:
+async def fit_of(setup: Setup, held_out: Measured, threshold: float) -> Fit | None:
     """Runs the tuned model on some tasks that it was trained on, if the real agent ran any."""
     trained = [task for task in setup.history.trained if not is_replay(task)]
     if not (trained and setup.model):
@@ -37,15 +37,13 @@ async def fit_of(setup: Setup, held_out: Measured) -> Fit | None:
     except RunError as error:  # The verdict stands without it.
         setup.progress.warn(str(error))
         return None
-    trained_on, unseen = _success(seen, setup), _success(held_out, setup)
+    trained_on, unseen = (_success(each, setup, threshold) for each in (seen, held_out))
     return Fit(trained_on, unseen) if trained_on and unseen else None
 
 
-def _success(model: Measured, setup: Setup) -> Estimate | None:
-    rules, threshold = comparing(setup.config.rules), setup.config.eval.success_threshold
-    outcomes = outcomes_of(model.samples, 0, rules, threshold)
-    passes = task_means({place: each.passed for place, each in outcomes.items()})
-    return rate_of(list(passes.values()))
+def _success(model: Measured, setup: Setup, threshold: float) -> Estimate | None:
+    outcomes = outcomes_of(model.samples, 0, comparing(setup.config.rules), threshold)
+    return rate_of(list(task_means(passes_of(outcomes)).values()))
 
 
 def advice_for(report: GateReport, has_warm_start: bool) -> list[str]:

@@ -14,10 +14,13 @@ from rftkit.evaluation.scoring import (
     floor_of,
     needs_judge,
     outcomes_of,
+    passes_of,
+    rewards_of,
     task_means,
 )
 from rftkit.evaluation.validation import wins
 from rftkit.rewards.judge.judge import Judge
+from rftkit.rewards.success import threshold_for
 from rftkit.rollouts.failures import explained
 from rftkit.rollouts.outside.production import UNREADABLE
 
@@ -26,18 +29,17 @@ from rftkit.rollouts.outside.production import UNREADABLE
 class Paired:
     """Each model's reward at the places that it finished, which lie from `worst` to `best`.
 
-    If it is `judged`, rewards are shares of wins, and there are no `successes`.
+    If it is `judged`, rewards are shares of wins, and there are no `successes`. Nor are there any
+    without a `threshold`.
     """
 
     tuned: dict[Place, float]
     production: dict[Place, float]
     worst: float
     best: float
+    judged: bool = False
+    threshold: float | None = None
     successes: tuple[float, float] | None = None
-
-    @property
-    def judged(self) -> bool:
-        return self.successes is None
 
     @property
     def means(self) -> dict[int, tuple[float, float]]:
@@ -74,7 +76,7 @@ class Paired:
 async def paired(
     tuned: Measured, production: Measured, config: Config, judge: Judge | None
 ) -> Paired:
-    rules, threshold = comparing(config.rules), config.eval.success_threshold
+    rules = comparing(config.rules)
     everything = [*tuned.samples.values(), *production.samples.values()]
     if all(map(rules.failure, production.samples.values())):
         # Anything would pass against it.
@@ -83,18 +85,24 @@ async def paired(
         )
     if judge and needs_judge(everything, rules):
         won, _ = await wins(tuned.samples, _readable(production), judge, rules)
-        return Paired(won, {place: 1 - share for place, share in won.items()}, 0, 1)
+        return Paired(won, {place: 1 - share for place, share in won.items()}, 0, 1, judged=True)
     floor = floor_of(everything, rules)
+    threshold = threshold_for(config.eval.success_threshold, rewards_of(everything, rules))
     sides = [outcomes_of(each.samples, floor, rules, threshold) for each in (tuned, production)]
     ours, theirs = ({place: each.reward for place, each in side.items()} for side in sides)
     # A miss and a success are both possible, whether or not these tasks drew one.
-    rewards = [floor, threshold, *ours.values(), *theirs.values()]
+    rewards = [floor, *ours.values(), *theirs.values()]
+    if threshold is None:
+        return Paired(ours, theirs, min(rewards), max(rewards))
+    rewards.append(threshold)
     shared = {task for task, _ in ours} & {task for task, _ in theirs}
     first, second = (
-        fmean([each.passed for (task, _), each in side.items() if task in shared] or [0])
+        fmean([passed for (task, _), passed in passes_of(side).items() if task in shared] or [0])
         for side in sides
     )
-    return Paired(ours, theirs, min(rewards), max(rewards), (first, second))
+    return Paired(
+        ours, theirs, min(rewards), max(rewards), threshold=threshold, successes=(first, second)
+    )
 
 
 def _readable(production: Measured) -> Samples:

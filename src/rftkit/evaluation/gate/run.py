@@ -20,6 +20,7 @@ from rftkit.evaluation.gate.saved import save_report
 from rftkit.evaluation.measuring import Backends, Measured
 from rftkit.evaluation.setup import EvalOptions, Setup, set_up
 from rftkit.records import Cause
+from rftkit.rewards.success import ask_for_threshold
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.backend_setup import backend_for
 from rftkit.rollouts.failures import count_failures, explained
@@ -120,6 +121,8 @@ async def _with_verdict(
     verdict = "undecided" if obstacles else decision.verdict
     columns = by or (slices.columns_of_kinds(tasks) if verdict == "fail" else ())
     successes = pairs.successes or (None, None)
+    if pairs.threshold is None and not pairs.judged:
+        report = replace(report, warnings=[*report.warnings, ask_for_threshold([pairs.best])])
     report = replace(
         report,
         verdict=verdict,
@@ -136,7 +139,8 @@ async def _with_verdict(
     )
     if verdict != "fail":
         return report
-    report = replace(report, fit=None if pairs.judged else await gaps.fit_of(setup, tuned))
+    if pairs.threshold is not None:
+        report = replace(report, fit=await gaps.fit_of(setup, tuned, pairs.threshold))
     return replace(report, advice=gaps.advice_for(report, setup.config.warm_start is not None))
 
 

@@ -245,7 +245,7 @@ def _failure_alarms(batch: Batch, services: Services) -> list[Alarm]:
 def _unknown_success(config: Config, health: Health) -> list[Alarm]:
     if health.threshold is not None:
         return []
-    text = ask_for_threshold(health.rewards_seen, "which rollouts succeed")
+    text = ask_for_threshold(health.rewards_seen)
     is_needed = bool(config.train.stop_at or config.train.adaptive_groups)
     return [Alarm("success_unknown", 1, text, blocking=is_needed)]
 

@@ -7,7 +7,9 @@ from rftkit.concurrency import all_of
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
+from rftkit.evaluation.scoring import rewards_of
 from rftkit.records import Policy, Slot, Task, Trajectory, Transcript
+from rftkit.rewards.success import pass_mark, reaches, required_threshold
 from rftkit.rollouts.describe import describe_teacher
 from rftkit.rollouts.executor import Filled
 from rftkit.rollouts.failures import failure_alarms
@@ -24,6 +26,7 @@ _TRIAL_TASKS = 8
 """These come first, so that an agent that earns nothing costs little."""
 _PASSING_SCORE = 0.7
 """Of a judge's, which runs from 0 to 1 and seldom reaches the top."""
+_ASKING = "which of the teacher's rollouts are good", "warm_start.min_reward"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Teacher:
         for some in (numbered[:_TRIAL_TASKS], numbered[_TRIAL_TASKS:]):
             slots += await all_of(self._fill(task, n, earlier.get(task.id)) for n, task in some)
             self._require_calls(slots)
+            # Before the rest are paid for.
+            rewards = rewards_of((slot.trajectory for slot in slots), self.config.rules)
+            required_threshold(self._least, rewards, *_ASKING)
             if all(_reward(slot.trajectory) is None for slot in slots):
                 break
         alarms = failure_alarms([failure for slot in slots for failure in slot.failures])
@@ -52,7 +58,7 @@ class Teacher:
         alarms += self.services.take_alarms()
         for alarm in alarms:
             self.progress.warn(f"teacher: {alarm}")
-        passed = [slot.trajectory for slot in slots if self._passes(slot.trajectory)]
+        passed = self._passing([slot.trajectory for slot in slots])
         record = {"model": self.model.name, "tasks": len(slots), "passed": len(passed)}
         # What every attempt has used, in this process or an earlier one.
         await self.store.set_run(teacher=record | tokens_of(self._stored()))
@@ -111,13 +117,27 @@ class Teacher:
         stored = (self.store.trajectory(each.id) for each in self.store.rollouts(split="teacher"))
         return [t for t in stored if t.turns and t.answered_by == self.model.name]
 
-    def _passes(self, trajectory: Trajectory) -> bool:
+    @property
+    def _least(self) -> float | None:
         assert self.config.warm_start is not None
-        if (least := self.config.warm_start.min_reward) is None:
-            is_judged = not trajectory.rollout.rewards
-            least = _PASSING_SCORE if is_judged else self.config.eval.success_threshold
-        reward = _reward(trajectory)
-        return reward is not None and reward >= least and not self.config.rules.failure(trajectory)
+        return self.config.min_reward(self.config.warm_start)
+
+    def _passing(self, trajectories: list[Trajectory]) -> list[Trajectory]:
+        assert self.config.warm_start is not None
+        given = self.config.warm_start.min_reward
+        least_score = _PASSING_SCORE if given is None else given
+        least_reward = pass_mark(self._least, rewards_of(trajectories, self.config.rules), *_ASKING)
+        passed = []
+        for each in trajectories:
+            reward = _reward(each)
+            least = least_reward if each.rollout.rewards else least_score
+            if (
+                reward is not None
+                and reaches(reward, least)
+                and not self.config.rules.failure(each)
+            ):
+                passed.append(each)
+        return passed
 
     def _transcripts_of(self, trajectory: Trajectory, faults: Faults) -> list[Transcript]:
         try:

@@ -20,7 +20,7 @@ import { agentMetrics, failureKinds, measure, pager, stateOf, taskPanel, total }
 import { sideBySide } from "../talk.js";
 
 const CHANGES = { better: "good", worse: "bad", same: "", unknown: "" };
-const RESULTS = { failing: "bad", passing: "good", unscored: "" };
+const RESULTS = { failing: "bad", passing: "good", scored: "", unscored: "" };
 
 function choosers({ evals, best, before, after }) {
   const options = evals.map(({ step, warm_started: warm }) => {
