@@ -243,11 +243,11 @@ def _failure_alarms(batch: Batch, services: Services) -> list[Alarm]:
 
 
 def _unknown_success(config: Config, health: Health) -> list[Alarm]:
-    if health.threshold is not None:
+    """A problem if training would stop to ask for it."""
+    is_needed = config.train.stop_at or config.train.adaptive_groups
+    if health.threshold is not None or not is_needed:
         return []
-    text = ask_for_threshold(health.rewards_seen)
-    is_needed = bool(config.train.stop_at or config.train.adaptive_groups)
-    return [Alarm("success_unknown", 1, text, blocking=is_needed)]
+    return [Alarm("success_unknown", 1, ask_for_threshold(health.rewards_seen), blocking=True)]
 
 
 async def _dropped_tools(
