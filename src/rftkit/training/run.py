@@ -122,8 +122,8 @@ async def _tasks(config: Config, store: Store) -> TaskSet:
         tasks = await tasks_of(config, store.run_dir, config.train.seed)
     if not tasks.train:
         raise UsageError(
-            f"{store.run_dir} has no turn left to replay. {' '.join(tasks.warnings)} Start a new "
-            "run with --run-dir."
+            f"{store.run_dir} has no turn left to replay: its calls have been deleted or rated "
+            "low, or the rest are prose and it has no [judge]. Start a new run with --run-dir."
         )
     return tasks
 

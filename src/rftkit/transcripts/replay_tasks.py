@@ -19,7 +19,6 @@ from rftkit.transcripts.withdrawals import Withdrawals, describe_withdrawn
 
 _VALIDATION_FRACTION = 0.1
 _CHOOSING = {"transcripts", "min_reward", "require_reward", "validation", "validation_fraction"}
-_PROSE = "are prose, which only a judge can check. To replay them, add a [judge]."
 
 
 def load_replay_tasks(
@@ -57,11 +56,8 @@ def load_replay_tasks(
         train = list(compress(train, allowed[len(held) :]))
         held = list(compress(held, allowed))
     if not has_judge:
-        count = len(held) + len(train)
         held = [task for task in held if can_check(task.row[RECORDED])]
         train = [task for task in train if can_check(task.row[RECORDED])]
-        if is_saved and (prose := count - len(held) - len(train)):
-            warnings.append(f"{prose:,} replies {_PROSE}")
     validation = held + tasks.validation
     return replace(
         tasks, train=train, validation=validation, warnings=warnings, fingerprint=fingerprint
@@ -112,7 +108,10 @@ def _good(
         checks = [[can_check(each.messages[at]) for at in each.replies] for each in good]
         good = [each for each, own in zip(good, checks, strict=True) if any(own)]
         if prose := sum(own.count(False) for own in checks):
-            said.append(f"{prose:,} of {sum(map(len, checks)):,} replies {_PROSE}")
+            said.append(
+                f"{prose:,} of {sum(map(len, checks)):,} replies are prose, which only a judge can "
+                "check. To replay them, add a [judge]."
+            )
     if not good:
         reasons = " ".join(filter(None, said))
         raise UsageError(f"No transcript of {settings.transcripts} is left to replay. {reasons}")

@@ -131,11 +131,8 @@ class Teacher:
         for each in trajectories:
             reward = _reward(each)
             least = least_reward if each.rollout.rewards else least_score
-            if (
-                reward is not None
-                and reaches(reward, least)
-                and not self.config.rules.failure(each)
-            ):
+            has_failed = self.config.rules.failure(each)
+            if reward is not None and reaches(reward, least) and not has_failed:
                 passed.append(each)
         return passed
 
