@@ -23,29 +23,79 @@ def chat(chunks: Iterable[Json]) -> Json | None:
     parts = [part for each in chunks for part in each.get("choices") or () if not part.get("index")]
     choice = {name: value for part in parts for name, value in part.items() if value}
     deltas = [part["delta"] for part in parts if part.get("delta")]
-    message = {name: "".join([delta.get(name) or "" for delta in deltas]) for name in _TEXTS}
-    calls: dict[int, Json] = {}
+    message = {name: "".join([_text(delta.get(name)) for delta in deltas]) for name in _TEXTS}
+    calls: list[Json] = []
     for piece in (piece for delta in deltas for piece in delta.get("tool_calls") or ()):
         _add_call_piece(calls, piece)
+    tool_calls = [
+        {
+            "id": call["id"],
+            "type": "function",
+            "function": {"name": call["name"], "arguments": call["arguments"]},
+        }
+        for call in calls
+    ]
     whole = {name: value for chunk in chunks for name, value in chunk.items() if value}
-    return whole | {"choices": [choice | {"message": {**message, "tool_calls": [*calls.values()]}}]}
+    return whole | {"choices": [choice | {"message": {**message, "tool_calls": tool_calls}}]}
 
 
-def _add_call_piece(calls: dict[int, Json], piece: Json) -> None:
-    empty = {"id": piece.get("id"), "type": "function", "function": {"name": "", "arguments": ""}}
-    function = calls.setdefault(piece.get("index", len(calls)), empty)["function"]
-    for name in function:
-        function[name] += (piece.get("function") or {}).get(name) or ""
+def _text(given: str | list[Json] | None) -> str:
+    if isinstance(given, list):  # Mistral's models that think send blocks.
+        return "".join(block.get("text") or "" for block in given)
+    return given or ""
+
+
+def _add_call_piece(calls: list[Json], piece: Json) -> None:
+    """OpenAI numbers its calls, and names each once. Other servers differ in both."""
+    function = piece.get("function") or {}
+    name = function.get("name") or ""
+    arguments = function.get("arguments") or ""
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    call = _continued(calls, piece, name, arguments)
+    if call is None:
+        call = {"index": piece.get("index"), "id": None, "name": "", "arguments": ""}
+        calls.append(call)
+    call["id"] = call["id"] or piece.get("id")
+    call["name"] = name if name.startswith(call["name"]) else call["name"] + name
+    # Some servers send the whole call once more at its end.
+    if not (arguments == call["arguments"] and parsed_object(arguments) is not None):
+        call["arguments"] += arguments
+
+
+def _continued(calls: list[Json], piece: Json, name: str, arguments: str) -> Json | None:
+    """The call that this piece belongs to, or None if it begins one."""
+    index, id_ = piece.get("index"), piece.get("id")
+    numbered = [call for call in calls if index is None or call["index"] == index]
+    if not numbered:
+        return None
+    same = [call for call in numbered if id_ and call["id"] == id_]
+    call = (same or numbered)[-1]
+    if same and name in ("", call["name"]) and arguments == call["arguments"]:
+        return call
+    if not (name and call["name"]):
+        return call
+    is_complete = parsed_object(call["arguments"]) is not None
+    if id_ and call["id"] and id_ != call["id"]:
+        # A new id is a new call, unless the server makes one up for each piece.
+        is_more = name == call["name"] and arguments and not is_complete
+        return call if is_more and (call["arguments"] or index is not None) else None
+    return None if is_complete and (arguments.strip() or name != call["name"]) else call
 
 
 def responses(events: Iterable[Json]) -> Json | None:
-    whole: Json = {"output": []}
+    whole: Json = {}
+    items = []
     for event in events:
-        if event.get("type") in ("response.completed", "response.incomplete", "response.failed"):
-            return event["response"]  # type: ignore[no-any-return]
-        if event.get("type") == "response.created":
-            whole = event["response"] | {"output": [], "status": None}
-    return whole
+        kind = event.get("type")
+        if kind == "response.created":
+            whole = event["response"] | {"status": None}
+        elif kind == "response.output_item.done":
+            items.append(event["item"])
+        elif kind in ("response.completed", "response.incomplete", "response.failed"):
+            whole = event["response"]
+    # Not every server repeats the items at the end.
+    return whole | {"output": whole.get("output") or items}
 
 
 def messages(events: Iterable[Json]) -> Json | None:
@@ -75,28 +125,33 @@ def messages(events: Iterable[Json]) -> Json | None:
 def converse(events: Iterable[Json]) -> Json:
     """Strands' events have this form too, without the blocks' numbers."""
     whole: Json = {}
-    blocks: list[Json] = [{}]
+    blocks: dict[int, Json] = {}
+    counted = 0
     for event in events:
-        if "contentBlockStart" in event:
-            use = event["contentBlockStart"].get("start", {}).get("toolUse")
-            blocks.append({"toolUse": {k: use[k] for k in ("toolUseId", "name")}} if use else {})
+        if start := event.get("contentBlockStart"):
+            counted += 1
+            if use := start.get("start", {}).get("toolUse"):
+                named = {key: use.get(key) for key in ("toolUseId", "name")}
+                blocks[start.get("contentBlockIndex", counted)] = {"toolUse": named}
         elif "contentBlockStop" in event:
-            blocks.append({})
-        elif "contentBlockDelta" in event:
-            _add_converse_delta(blocks, event["contentBlockDelta"]["delta"])
+            counted += 1
+        elif more := event.get("contentBlockDelta"):
+            block = blocks.setdefault(more.get("contentBlockIndex", counted), {})
+            _add_converse_delta(block, more["delta"])
         else:
             whole |= event.get("messageStop") or event.get("metadata") or {}
-    uses = [block["toolUse"] for block in blocks if "toolUse" in block]
+    uses = [block["toolUse"] for block in blocks.values() if "toolUse" in block]
     ending = _parse_inputs(uses, whole.get("stopReason"))
-    message = {"role": "assistant", "content": [block for block in blocks if block]}
+    message = {"role": "assistant", "content": [block for block in blocks.values() if block]}
     return whole | {"output": {"message": message}, "stopReason": ending}
 
 
-def _add_converse_delta(blocks: list[Json], delta: Json) -> None:
-    block = blocks[-1]
+def _add_converse_delta(block: Json, delta: Json) -> None:
     if "toolUse" in delta:
-        named = {key: value for key, value in delta["toolUse"].items() if key != "input"}
-        _extend(block.setdefault("toolUse", named), delta["toolUse"], "input")
+        use = block.setdefault("toolUse", {})
+        for key in ("toolUseId", "name"):
+            use[key] = use.get(key) or delta["toolUse"].get(key)
+        _extend(use, delta["toolUse"], "input")
     elif "text" in (thought := delta.get("reasoningContent", {})):
         thinking = block.setdefault("reasoningContent", {"reasoningText": {}})
         _extend(thinking["reasoningText"], thought, "text")

@@ -1,16 +1,24 @@
 """Runs a handler's production call with its capture in context."""
 
+import asyncio
 import os
 import random
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
 from rftkit.sdk import context, results
+from rftkit.sdk.capture import exits
 from rftkit.sdk.capture.record import Capture
-from rftkit.sdk.capture.writer import Writer, current_writer
+from rftkit.sdk.capture.writer import Writer, current_writer, guard_exits
 from rftkit.sdk.handler_call import HandlerCall
 
 # The agent may seed the module's own generator, or rely on its sequence.
 _dice = random.SystemRandom()
+# What Starlette, uvicorn, aiohttp and a plain socket raise for a reader that has gone.
+_HANG_UPS = (
+    *("ClientDisconnect", "WebSocketDisconnect", "ClientDisconnected"),
+    *("ClientConnectionResetError", "BrokenPipeError", "ConnectionResetError"),
+)
 
 
 def capture_id() -> str | None:
@@ -19,14 +27,15 @@ def capture_id() -> str | None:
     return capture.id if capture else None
 
 
-def captured_call() -> HandlerCall | None:
+def captured_call(host_context: object) -> HandlerCall | None:
     """What runs a call outside training, or None if it needs nothing."""
     writer = current_writer()
     data = context.current_data()
     # A handler that another has called is part of that one's rollout or capture.
     if writer is None or data.rollout or data.in_production:
         return None
-    return _CapturedCall(data, writer, Capture() if _is_drawn(writer) else None)
+    guard_exits()
+    return _CapturedCall(data, writer, Capture() if _is_drawn(writer) else None, host_context)
 
 
 def _is_drawn(writer: Writer) -> bool:
@@ -42,19 +51,43 @@ def _is_drawn(writer: Writer) -> bool:
 
 
 class _CapturedCall(HandlerCall):
-    def __init__(self, data: context.ContextData, writer: Writer, capture: Capture | None) -> None:
+    def __init__(
+        self,
+        data: context.ContextData,
+        writer: Writer,
+        capture: Capture | None,
+        host_context: object,
+    ) -> None:
         inside = replace(data, capture=capture, in_production=True)
         super().__init__(context.RolloutContext(inside, context.is_untrained(), None))
         self._writer, self._capture = writer, capture
+        self._host_context = host_context
 
     def _returned(self, result: object) -> None:
-        self._submit(failed=isinstance(result, dict) and bool(results.failure_of(result)))
+        failed = isinstance(result, dict) and bool(results.failure_of(result))
+        # A stream that the handler returns has yet to be read, as has one in Flask's response.
+        is_stream = isinstance(result, Iterator | AsyncIterator)
+        self._submit(failed, is_unread=is_stream or getattr(result, "is_streamed", False))
 
     def _raised(self, error: BaseException) -> None:
-        # A reader that hangs up may well have had the whole reply.
-        self._submit(failed=not isinstance(error, GeneratorExit))
+        # A deadline cancels a handler too, and an agent that it stops midway has failed.
+        had_answered = _is_hang_up(error) and self._capture and self._capture.has_answer()
+        self._submit(failed=not had_answered)
 
-    def _submit(self, failed: bool) -> None:
+    def _interrupted(self, error: BaseException, last_event: object) -> None:
+        # A reader that hangs up may well have had the whole reply. One that was cut is not learned.
+        if last_event is not None and isinstance(error, GeneratorExit | asyncio.CancelledError):
+            self._submit(failed=False)
+        else:
+            self._raised(error)
+
+    def _submit(self, failed: bool, is_unread: bool = False) -> None:
         if (capture := self._capture) and (capture.calls or capture.problem):
             capture.failed = failed
-            self._writer.submit(capture)
+            patience = 0.0 if is_unread else exits.seconds_to_save(self._host_context)
+            self._writer.submit(capture, patience)
+
+
+def _is_hang_up(error: BaseException) -> bool:
+    is_stopped = isinstance(error, GeneratorExit | asyncio.CancelledError)
+    return is_stopped or type(error).__name__ in _HANG_UPS

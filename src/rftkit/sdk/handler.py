@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from rftkit.errors import UsageError
 from rftkit.sdk.background import in_new_task, in_new_thread
+from rftkit.sdk.capture.writer import guard_exits
 from rftkit.sdk.captured_call import captured_call
 from rftkit.sdk.handler_call import HandlerCall
 from rftkit.sdk.lifecycle import Lifecycle, lifecycle_of
@@ -37,6 +38,7 @@ def rft_handler(func: F | None = None, *, background: bool = False) -> F | Calla
             "@rft_handler(background=True)."
         )
     handler = _Handler(func, background)
+    guard_exits()  # Now, since a server may call the handler in no thread that can take a signal.
     wrapper = functools.wraps(func)(_wrapper_for(handler))
     setattr(wrapper, _MARK, True)
     if handler.signature_with_context is not None:
@@ -94,7 +96,7 @@ class _Handler:
             args = args[: index + 1]
         if self.signature_with_context is not None:
             kwargs.pop("context", None)
-        lifecycle = lifecycle_of(payload) or captured_call()
+        lifecycle = lifecycle_of(payload) or captured_call(context)
         return _Call(functools.partial(self.func, *args, **kwargs), lifecycle, context)
 
 

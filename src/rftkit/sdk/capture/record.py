@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rftkit.sdk.capture.endings import is_whole
 from rftkit.sdk.capture.storage import new_id
 from rftkit.sdk.capture.usage import usage_of
 
@@ -101,6 +102,15 @@ class Capture:
         )
         return [saved[call] for call in saved if not _is_copy(call, saved)], is_open
 
+    def has_answer(self) -> bool:
+        """Whether the latest reply is whole, and calls no tool. It never raises."""
+        try:
+            call = self.calls[-1]
+            reply, ending = _reply_and_ending(call.api, call.reply() or {})
+            return is_whole(ending) and not any(map(_calls_a_tool, reply))
+        except Exception:
+            return False
+
     def record(self, calls: list[Json]) -> Json:
         """The content of its file. What a request repeats of the one before is written once."""
         requests: list[Json] = [{}, *(call["request"] for call in calls)]
@@ -169,7 +179,7 @@ def _is_copy(call: ModelCall, saved: dict[ModelCall, Json]) -> bool:
     return any(not (ours and each) or ours == each for each in theirs)
 
 
-def _reply_and_ending(api: Api, response: Json) -> tuple[list[Json], object]:
+def _reply_and_ending(api: Api, response: Json) -> tuple[list[Json], str | None]:
     """The reply as the messages that a next request would hold. Logprobs would spell it again."""
     if api == "chat":
         choice = response["choices"][0]
@@ -181,6 +191,15 @@ def _reply_and_ending(api: Api, response: Json) -> tuple[list[Json], object]:
         return [response["output"]["message"]], response.get("stopReason")
     reason = (response.get("incomplete_details") or {}).get("reason")
     return response["output"], reason or response.get("status")
+
+
+def _calls_a_tool(item: Json) -> bool:
+    blocks = item["content"] if isinstance(item.get("content"), list) else []
+    return (
+        "tool_calls" in item
+        or item.get("type") == "function_call"
+        or any("toolUse" in block or block.get("type") == "tool_use" for block in blocks)
+    )
 
 
 def _added(before: Json, request: Json) -> Json:

@@ -40,7 +40,7 @@ class Storage(Protocol):
     """Files by their full names. Any failure is an `OSError`."""
 
     threads: int
-    """How many writes are worth making at once."""
+    """How many reads or writes are worth making at once."""
 
     def put(self, name: str, data: bytes, durable: bool = False) -> None: ...
 
@@ -55,6 +55,11 @@ def storage_for(root: str) -> Storage:
     if "://" in root:
         raise UsageError(f"Calls are captured in a folder or under s3://, and not at {root}.")
     return _Disk()
+
+
+def threads_for(root: str) -> int:
+    """Its storage's `threads`, without the time that opening it takes."""
+    return _S3.threads if root.startswith("s3://") else _Disk.threads
 
 
 class _Disk:
@@ -108,15 +113,17 @@ def _sync(folder: Path) -> None:
 
 
 class _S3:
-    threads = 8
+    threads = 32
 
     def __init__(self) -> None:
         try:
-            import boto3
+            import botocore.config
+            import botocore.session
         except ModuleNotFoundError:
             raise UsageError("Capture on S3 needs boto3. Run: pip install 'rftkit[aws]'") from None
-        # The default session is not safe to share with the agent's threads.
-        self._client = boto3.Session().client("s3")
+        # Not boto3's client, which cannot be made once Python is exiting.
+        config = botocore.config.Config(max_pool_connections=self.threads)
+        self._client = botocore.session.Session().create_client("s3", config=config)
 
     def put(self, name: str, data: bytes, durable: bool = False) -> None:
         self._call("put_object", name, Body=data)
