@@ -69,7 +69,7 @@ def agents_sdk(url):
     return lambda prompt: asyncio.run(ask_async(prompt)), ask_async
 
 
-def _strands_callers(model):
+def strands_callers(model):
     from strands import Agent
 
     from rftkit_adapters.strands import wrap_model
@@ -87,7 +87,7 @@ def strands_openai(url):
     from strands.models.openai import OpenAIModel
 
     options = {"base_url": url, "api_key": KEY, "default_headers": HEADERS}
-    return _strands_callers(OpenAIModel(client_args=options, model_id="prod", params=SETTINGS))
+    return strands_callers(OpenAIModel(client_args=options, model_id="prod", params=SETTINGS))
 
 
 @builder
@@ -96,7 +96,7 @@ def strands_injected_client(url):
 
     client = openai.AsyncOpenAI(base_url=url, api_key=KEY)
     params = {**SETTINGS, "extra_headers": HEADERS}
-    return _strands_callers(OpenAIModel(client=client, model_id="prod", params=params))
+    return strands_callers(OpenAIModel(client=client, model_id="prod", params=params))
 
 
 @builder
@@ -104,7 +104,7 @@ def strands_litellm(url):
     from strands.models.litellm import LiteLLMModel
 
     options = {"api_base": url, "api_key": KEY, "extra_headers": HEADERS}
-    return _strands_callers(LiteLLMModel(options, model_id="openai/prod", params=SETTINGS))
+    return strands_callers(LiteLLMModel(options, model_id="openai/prod", params=SETTINGS))
 
 
 def _chat_openai(url, **more):

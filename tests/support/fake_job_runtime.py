@@ -34,7 +34,10 @@ class Call:
 
 
 class Service(ThreadingHTTPServer):
-    """`fault(call)` returns None, a reset or (status, text[, headers]). `answer` is the model."""
+    """`fault(call)` returns None, a reset or (status, text[, headers]). `answer` is the model.
+
+    It gives a chat message, with perhaps an `ending`, or the `pieces` of a stream's tool calls.
+    """
 
     request_queue_size = 512
 
@@ -46,6 +49,7 @@ class Service(ThreadingHTTPServer):
         self.rewards = {}
         self.fault = lambda call: None
         self.answer = lambda call: {"content": "hello"}
+        self.served_by = None
         self.raw_reply = None
         self.headers = {}
         self._lock = threading.Lock()
@@ -131,6 +135,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _model(self, call):
         call.reply_id = f"chatcmpl-{uuid.uuid4().hex}"
         head = {"id": call.reply_id, "created": 1, "model": call.body.get("model", "m")}
+        head["model"] = self.server.served_by or head["model"]
         if self.server.raw_reply:
             return self._send(200, self.server.raw_reply)
         if fake_providers.is_served(call):
@@ -138,23 +143,26 @@ class _Handler(BaseHTTPRequestHandler):
         if "embeddings" in call.path:
             return self._send(200, {"data": [{"index": 0, "embedding": [0.5]}]})
         if call.path.endswith("/responses"):
-            part = {"type": "output_text", "text": "hello", "annotations": []}
-            item = {"type": "message", "id": "m", "role": "assistant", "content": [part]}
-            return self._send(200, {**head, "output": [{**item, "status": "completed"}]})
+            return self._send(200, *fake_providers.response(call, self.server.answer(call)))
         message = {"role": "assistant", **self.server.answer(call)}
-        finish = "tool_calls" if message.get("tool_calls") else "stop"
+        finish = message.pop("ending", "tool_calls" if message.get("tool_calls") else "stop")
+        pieces = [{"tool_calls": [each]} for each in message.pop("pieces", ())]
         usage = {"prompt_tokens": 3, "completion_tokens": 1, "total_tokens": 4}
         if not call.body.get("stream"):
             choice = {"index": 0, "message": message, "finish_reason": finish}
             body = {**head, "object": "chat.completion", "choices": [choice], "usage": usage}
             return self._send(200, body)
         head["object"] = "chat.completion.chunk"
-        chunks = [
-            {**head, "choices": [{"index": 0, "delta": message, "finish_reason": None}]},
-            {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
-            {**head, "choices": [], "usage": usage},
+        choices = [
+            {"index": 0, "delta": each, "finish_reason": None} for each in (message, *pieces)
         ]
-        events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+        chunks = [{**head, "choices": [choice]} for choice in choices]
+        if finish:
+            chunks.append({**head, "choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})
+            chunks.append({**head, "choices": [], "usage": usage})
+        events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        if finish:
+            events += "data: [DONE]\n\n"
         return self._send(200, events, {"Content-Type": "text/event-stream"})
 
     def _send(self, status, body, headers=None):

@@ -7,7 +7,7 @@ import moto
 import pytest
 from typer.testing import CliRunner
 
-from rftkit import record_feedback
+from rftkit import capture_id, record_feedback, rft_handler
 from rftkit.cli.app import app
 from rftkit.errors import UsageError
 from rftkit.sdk.capture.storage import new_id
@@ -119,3 +119,55 @@ def test_what_cannot_be_read_is_named_and_a_newer_format_refused(captured):
     file.write_text('{"rftkit_capture": 3}')
     with pytest.raises(UsageError, match="newer rftkit"):
         saved(captured, warnings.append)
+
+
+@pytest.mark.parametrize("place", ["captured/20200102", "a copy of that day", "."])
+def test_feedback_is_stored_beside_its_call_or_refused(place, captured, tmp_path):
+    today = chat({"prompt": "Hi"})
+    flush()
+    (file,) = captured.rglob("*.json")
+    old, late, other = (f"{day}-{'a' * 24}" for day in ("20200102", "20200103", "20200104"))
+    for folder in {captured / "20200102", tmp_path / place} - {tmp_path}:
+        folder.mkdir()
+        (folder / f"{old}.json").write_text(file.read_text().replace(today, old))
+    table = tmp_path / "thumbs.csv"
+    table.write_text(f"id,reward\n{old},1\n{late},1\n{other},0\n")
+
+    result = command("feedback", tmp_path / place, table)
+
+    assert "Stored feedback for 1 calls" in result.stderr
+    assert f"the call {late} is not here" in result.stderr
+    (stored,) = tmp_path.rglob("*.feedback")
+    assert stored.with_suffix(".json").exists()
+
+
+def test_feedback_on_one_days_folder_waits_there_for_its_call(source, tmp_path):
+    chat({"prompt": "Hi"})
+
+    @rft_handler
+    def handler(payload):
+        (tmp_path / "a.csv").write_text(f"id,reward\n{capture_id()},1\n")
+        command("feedback", f"{source}/{capture_id()[:8]}/", tmp_path / "a.csv")
+        return chat(payload)
+
+    id_ = handler({"prompt": "Ho"})
+    assert rewards(source)[id_] == 1
+
+
+def test_format_1_still_reads(captured):
+    def call(prompt, cut_off):
+        request = {"messages": [{"role": "user", "content": prompt}]}
+        reply = [{"role": "assistant", "content": "Hello."}]
+        named = {"api": "chat", "model": "prod", "served_by": "", "id": "", "extends": []}
+        return {**named, "request": request, "reply": reply, "cut_off": cut_off}
+
+    id_ = new_id()
+    # A wrapped client in a wrapped model gave each call twice.
+    calls = [call("Hi", False), call("Hi", False), call("Ho", True)]
+    record = {"rftkit_capture": 1, "id": id_, "started_at": 1.0, "failed": False, "calls": calls}
+    captured.mkdir()
+    (captured / f"{id_}.json").write_text(json.dumps(record))
+
+    (transcript,) = saved(captured, lambda _: None)
+    assert [each["content"] for each in transcript.messages] == ["Hi", "Hello."]
+    assert (transcript.id, transcript.model) == (id_, "prod")

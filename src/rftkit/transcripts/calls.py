@@ -1,10 +1,12 @@
 """Translates the model calls that an adapter noted, each in its own API's form, into chat."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
+from rftkit.chat.messages import calls_are_well_formed
 from rftkit.records import Json
 from rftkit.runtime.apis import responses
-from rftkit.sdk.capture.endings import finish_reason_of
+from rftkit.sdk.capture import endings
 from rftkit.transcripts.formats import PROMPT_OPTIONS, as_chat, refusals_as_reasons
 
 _ASKED = {"role": "user", "content": "."}
@@ -27,15 +29,29 @@ def chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
             options["reasoning_effort"] = effort["effort"]
         is_prefill = api in ("messages", "converse") and history[-1]["role"] == "assistant"
         options["continue_final_message"] = is_prefill or request.get("continue_final_message")
-        choice = {"message": reply, "finish_reason": _finish_reason(call, reply)}
+        choice = {"message": reply, "finish_reason": finish_reason(_ending_of(call), reply)}
         asked = {"model": call["model"], "messages": history, "tools": tools, **options}
         yield asked, {"model": call["served_by"], "choices": [choice]}
 
 
-def _finish_reason(call: Json, reply: Json) -> str | None:
+def finish_reason(ending: str | None, reply: Json) -> str | None:
+    """A provider's ending as chat's. It is "stop" or "tool_calls" only for a whole reply."""
+    if not endings.is_whole(ending):
+        return ending and endings.in_chats_words(ending)
+    if not calls_are_well_formed(reply):
+        return "malformed_tool_use"
+    return "tool_calls" if reply.get("tool_calls") else "stop"
+
+
+def _ending_of(call: Json) -> str | None:
     if "ending" not in call:  # Format 1 says only whether it knew the ending to be a bad one.
         return "length" if call["cut_off"] else "stop"
-    return finish_reason_of(call["ending"], bool(reply.get("tool_calls")))
+    # OpenAI ends a refusal normally, where Anthropic has an ending for it.
+    contents = [item["content"] for item in call["reply"] if isinstance(item.get("content"), list)]
+    if any(part.get("refusal") for part in chain(call["reply"], *contents)):
+        return "refusal"
+    ending: str | None = call["ending"]
+    return ending
 
 
 def _from_responses(call: Json, earlier: dict[str, list[Json]]) -> tuple[list[Json], list[Json]]:

@@ -5,13 +5,23 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import batched
 from pathlib import Path
 
 from rftkit.errors import UsageError
 from rftkit.records import Json, Transcript
 from rftkit.sdk.capture import record
-from rftkit.sdk.capture.storage import CALL, FEEDBACK, Storage, is_id, name_of, storage_for
+from rftkit.sdk.capture.storage import (
+    CALL,
+    FEEDBACK,
+    Storage,
+    day_of,
+    is_day,
+    is_id,
+    name_of,
+    storage_for,
+)
 from rftkit.sdk.results import as_number
 from rftkit.tasks.splits import digest_of
 from rftkit.transcripts.calls import chat_calls
@@ -62,19 +72,36 @@ class CapturedCalls:
         self.calls = {id_: name for name in names if (id_ := id_in(name))}
         self.feedback = {id_: name for name in names if (id_ := id_in(name, FEEDBACK))}
 
-    def feedback_name(self, id_: str) -> str:
+    def feedback_name(self, id_: str) -> str | None:
+        """The place beside its call. None if it has no call here, and would not be saved here."""
         if id_ in self.calls:
             return self.calls[id_].removesuffix(CALL) + FEEDBACK
-        return self.feedback.get(id_) or name_of(self._source, id_, FEEDBACK)
+        if self._folder_name == day_of(id_):
+            return f"{self._source.rstrip('/')}/{id_}{FEEDBACK}"
+        return name_of(self._source, id_, FEEDBACK) if self._is_root else None
+
+    @cached_property
+    def _folder_name(self) -> str:
+        path = Path(self._source)
+        return (path if "://" in self._source else path.resolve()).name
+
+    @cached_property
+    def _is_root(self) -> bool:
+        """Whether the days' folders lie here, and not above or below."""
+        if not self.calls:
+            return not is_day(self._folder_name)
+        return any(
+            Path(name) == Path(name_of(self._source, id_, CALL)) for id_, name in self.calls.items()
+        )
 
     def delete(self, id_: str) -> bool:
         """Delete a call and its feedback. False if there was neither."""
         if not is_id(id_):
             return False
-        name = self.feedback_name(id_)
         try:
-            for each in (name.removesuffix(FEEDBACK) + CALL, name):
-                self.storage.delete(each)
+            for name in filter(None, {self.feedback_name(id_), self.feedback.get(id_)}):
+                for each in (name.removesuffix(FEEDBACK) + CALL, name):
+                    self.storage.delete(each)
         except OSError as error:
             raise UsageError(f"Cannot delete {each}: {error.strerror or error}.") from None
         return id_ in self.calls or id_ in self.feedback

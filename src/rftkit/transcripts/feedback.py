@@ -22,27 +22,28 @@ def add_feedback(captured: CapturedCalls, table: str, warn: Callable[[str], None
     """Store each row's reward, an id's last one if it has several. Returns the ids."""
     report = Report(table)
     try:
-        rewards = dict(_rewards(table, report))
+        rows = {id_: (name, reward) for id_, name, reward in _rows(table, report, captured)}
     except UnclearHeader:
         raise UsageError(f"{table} must begin with a row that names `id` and `reward`.") from None
     finally:
         for warning in report.warnings():
             warn(warning)
-    if not rewards:
+    if not rows:
         raise UsageError(
-            f"{table} has no usable row. Each needs an `id` from rftkit.capture_id(), and a "
-            "`reward` that is a number."
+            f"{table} has no usable row. Each needs the `id` of a call in this source, from "
+            "rftkit.capture_id(), and a `reward` that is a number."
         )
 
     def save(id_: str) -> None:
-        save_feedback(captured.storage, captured.feedback_name(id_), rewards[id_])
+        save_feedback(captured.storage, *rows[id_])
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(save, rewards))
-    return list(rewards)
+        list(pool.map(save, rows))
+    return list(rows)
 
 
-def _rewards(table: str, report: Report) -> Iterator[tuple[str, float]]:
+def _rows(table: str, report: Report, captured: CapturedCalls) -> Iterator[tuple[str, str, float]]:
+    """The id of each usable row, the file that its reward goes to, and that reward."""
     for place, value in read_table(table, Path(), report, "id", "feedback"):
         row = {k.strip().lower(): v for k, v in value.items()} if isinstance(value, dict) else {}
         id_ = str(row.get("id")).strip()
@@ -52,8 +53,10 @@ def _rewards(table: str, report: Report) -> Iterator[tuple[str, float]]:
             report.skip(place, f"{id_!r:.80} is unknown: no captured call has an id of that form")
         elif (reward := _number(row["reward"])) is None:
             report.skip(place, f"its reward, {row['reward']!r:.40}, is not a number such as 0.5")
+        elif (name := captured.feedback_name(id_)) is None:
+            report.skip(place, f"the call {id_} is not here. Name the place that RFT_CAPTURE names")
         else:
-            yield id_, reward
+            yield id_, name, reward
 
 
 def _number(cell: object) -> float | None:

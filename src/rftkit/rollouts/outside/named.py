@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from rftkit.chat.messages import unquoted
 from rftkit.llm import Llm
 from rftkit.records import Json
 from rftkit.rollouts.outside.litellm_changes import change_to
@@ -12,6 +13,8 @@ from rftkit.runtime.errors import ContextOverflow, UpstreamFailure, UpstreamReje
 from rftkit.runtime.outside_model import NotePause, OutsideModel
 from rftkit.runtime.samples import Sample
 from rftkit.sdk.rate_limits import Patience
+from rftkit.transcripts.calls import finish_reason
+from rftkit_adapters._overheard import Overheard
 
 _USE_PRODUCTION = (
     "Use `production` in place of the model's name, and the agent's own client makes the call."
@@ -34,14 +37,21 @@ class NamedModel(OutsideModel):
             raise UpstreamRejected(
                 f"{self.name} cannot be asked as the agent asks: {change}. {_USE_PRODUCTION}"
             )
+        overheard = Overheard()
+        options["logger_fn"] = lambda call: overheard.hear_body(call.get("original_response"))
         reply = await self._complete(options, note_pause)
         choice = reply.choices[0]
+        calls = [call.model_dump() for call in choice.message.tool_calls or ()]
+        # LiteLLM says "stop" for a reply with no ending, and for some that ended badly.
+        said = overheard.corrected({"choices": [{"finish_reason": choice.finish_reason}]})
+        message = {"tool_calls": list(map(unquoted, calls))}
+        ending = finish_reason(said["choices"][0]["finish_reason"], message)
         return Sample(
             request=request,
             content=choice.message.content,
             reasoning=getattr(choice.message, "reasoning_content", None),
-            tool_calls=[call.model_dump() for call in choice.message.tool_calls or ()],
-            finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
+            tool_calls=calls,
+            finish_reason="stop" if ending == "tool_calls" else ending or "unknown",
             stop_reason=None,
             prompt_token_ids=msgspec.Raw(b"[]"),
             prompt_tokens=reply.usage.prompt_tokens,

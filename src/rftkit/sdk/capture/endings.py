@@ -13,12 +13,8 @@ def is_whole(ending: str | None) -> bool:
     return ending is not None and ending.lower() in _WHOLE
 
 
-def finish_reason_of(ending: str | None, has_calls: bool) -> str | None:
-    """The ending in a chat completion's words. One that has no such word stays as it is."""
-    if ending is None:
-        return None
-    if is_whole(ending):
-        return "tool_calls" if has_calls else "stop"
+def in_chats_words(ending: str) -> str:
+    """The `finish_reason` of a reply that is not whole. Where chat has no word, it is as it was."""
     if ending.lower() in _TOO_LONG:
         return "length"
     return "content_filter" if ending.lower() in _FILTERED else ending

@@ -19,12 +19,23 @@ MAX_BYTES = 32 << 20
 Json = dict[str, Any]
 Api = Literal["chat", "responses", "messages", "converse"]
 
-# All that shapes a prompt. The rest of a request may hold credentials.
-_REQUEST_FIELDS = (
-    *("messages", "system", "tools", "functions", "toolConfig", "continue_final_message"),
-    *("input", "instructions", "previous_response_id", "conversation", "prompt"),
-    *("chat_template_kwargs", "reasoning_effort", "reasoning", "thinking", "model"),
+# All that shapes a prompt or its reply, in any API. The rest of a request may hold credentials.
+_REQUEST_FIELDS = frozenset(
+    {
+        *("model", "messages", "system", "input", "instructions", "prompt", "promptVariables"),
+        *("previous_response_id", "conversation", "truncation", "context_management"),
+        *("continue_final_message", "add_generation_prompt", "chat_template_kwargs"),
+        *("tools", "functions", "toolConfig", "tool_choice", "parallel_tool_calls"),
+        *("reasoning_effort", "reasoning", "thinking", "reasoningConfig", "reasoning_config"),
+        *("response_format", "text", "output_config", "output_format", "outputConfig"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+        *("stop", "stop_sequences", "max_tokens", "max_completion_tokens", "max_output_tokens"),
+        *("temperature", "top_p", "top_k", "min_p", "seed", "n", "verbosity", "inferenceConfig"),
+        *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
+    }
 )
+# Converse's holder for the fields of the model's own API.
+_MODEL_FIELDS = "additionalModelRequestFields"
 # A tool that the provider runs, such as an MCP server, has credentials in its other fields.
 _TOOL_FIELDS = (
     *("type", "name", "description", "function", "parameters", "strict"),
@@ -145,7 +156,9 @@ def _as_json(value: Any) -> object:
 
 def _prompt_fields(request: Mapping[str, Any]) -> Json:
     request = {**request, **(request.get("extra_body") or {})}
-    fields = {name: request[name] for name in _REQUEST_FIELDS if request.get(name) is not None}
+    fields = {k: v for k, v in request.items() if k in _REQUEST_FIELDS and v is not None}
+    if isinstance(own := request.get(_MODEL_FIELDS), Mapping):
+        fields[_MODEL_FIELDS] = _prompt_fields(own)
     if isinstance(tools := fields.get("tools"), list | tuple):
         fields["tools"] = [{k: tool[k] for k in tool if k in _TOOL_FIELDS} for tool in tools]
     return fields

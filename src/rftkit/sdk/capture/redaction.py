@@ -12,7 +12,8 @@ from rftkit.sdk.capture.record import Json
 _STRUCTURE = frozenset(
     {
         *("role", "type", "status", "id", "tool_call_id", "tool_use_id", "toolUseId", "call_id"),
-        *("previous_response_id", "reasoning_effort", "effort"),
+        *("previous_response_id", "reasoning_effort", "effort", "tool_choice", "truncation"),
+        *("mode", "reasoning_config", "maxReasoningEffort", "verbosity"),
     }
 )
 # In these, every field is the user's, whatever its name.

@@ -15,7 +15,8 @@ from rftkit.errors import UsageError
 
 CALL, FEEDBACK = ".json", ".feedback"
 
-_ID = re.compile(r"[0-9]{8}-[0-9a-f]{24}")
+_DAY = "[0-9]{8}"
+_ID = re.compile(_DAY + "-[0-9a-f]{24}")
 
 
 def new_id() -> str:
@@ -26,6 +27,15 @@ def is_id(text: object) -> bool:
     return isinstance(text, str) and bool(_ID.fullmatch(text))
 
 
+def day_of(id_: str) -> str:
+    """The name of the folder that holds this call."""
+    return id_.partition("-")[0]
+
+
+def is_day(name: str) -> bool:
+    return bool(re.fullmatch(_DAY, name))
+
+
 def name_of(root: str, id_: str, suffix: str) -> str:
     """The path or address of a call's file, or of its feedback's."""
     if not is_id(id_):
@@ -33,7 +43,7 @@ def name_of(root: str, id_: str, suffix: str) -> str:
             f"{id_!r:.80} is not the id of a captured call. Take it from rftkit.capture_id() "
             "inside the handler."
         )
-    return f"{root.rstrip('/')}/{id_[:8]}/{id_}{suffix}"
+    return f"{root.rstrip('/')}/{day_of(id_)}/{id_}{suffix}"
 
 
 class Storage(Protocol):
