@@ -15,7 +15,8 @@ from rftkit.errors import UsageError
 
 CALL, FEEDBACK = ".json", ".feedback"
 
-_ID = re.compile(r"[0-9]{8}-[0-9a-f]{24}")
+_DAY = "[0-9]{8}"
+_ID = re.compile(_DAY + "-[0-9a-f]{24}")
 
 
 def new_id() -> str:
@@ -26,6 +27,15 @@ def is_id(text: object) -> bool:
     return isinstance(text, str) and bool(_ID.fullmatch(text))
 
 
+def day_of(id_: str) -> str:
+    """The name of the folder that holds this call."""
+    return id_.partition("-")[0]
+
+
+def is_day(name: str) -> bool:
+    return bool(re.fullmatch(_DAY, name))
+
+
 def name_of(root: str, id_: str, suffix: str) -> str:
     """The path or address of a call's file, or of its feedback's."""
     if not is_id(id_):
@@ -33,14 +43,14 @@ def name_of(root: str, id_: str, suffix: str) -> str:
             f"{id_!r:.80} is not the id of a captured call. Take it from rftkit.capture_id() "
             "inside the handler."
         )
-    return f"{root.rstrip('/')}/{id_[:8]}/{id_}{suffix}"
+    return f"{root.rstrip('/')}/{day_of(id_)}/{id_}{suffix}"
 
 
 class Storage(Protocol):
     """Files by their full names. Any failure is an `OSError`."""
 
     threads: int
-    """How many writes are worth making at once."""
+    """How many reads or writes are worth making at once."""
 
     def put(self, name: str, data: bytes, durable: bool = False) -> None: ...
 
@@ -55,6 +65,11 @@ def storage_for(root: str) -> Storage:
     if "://" in root:
         raise UsageError(f"Calls are captured in a folder or under s3://, and not at {root}.")
     return _Disk()
+
+
+def threads_for(root: str) -> int:
+    """Its storage's `threads`, without the time that opening it takes."""
+    return _S3.threads if root.startswith("s3://") else _Disk.threads
 
 
 class _Disk:
@@ -108,15 +123,17 @@ def _sync(folder: Path) -> None:
 
 
 class _S3:
-    threads = 8
+    threads = 32
 
     def __init__(self) -> None:
         try:
-            import boto3
+            import botocore.config
+            import botocore.session
         except ModuleNotFoundError:
             raise UsageError("Capture on S3 needs boto3. Run: pip install 'rftkit[aws]'") from None
-        # The default session is not safe to share with the agent's threads.
-        self._client = boto3.Session().client("s3")
+        # Not boto3's client, which cannot be made once Python is exiting.
+        config = botocore.config.Config(max_pool_connections=self.threads)
+        self._client = botocore.session.Session().create_client("s3", config=config)
 
     def put(self, name: str, data: bytes, durable: bool = False) -> None:
         self._call("put_object", name, Body=data)
