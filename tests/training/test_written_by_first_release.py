@@ -1,10 +1,7 @@
 """A run folder and a mirror that the code of release 0.1.0 writes here and now, on a real model."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,52 +19,22 @@ from rftkit.store import Store
 from rftkit.training.run import run
 from tests.support import shipping
 from tests.support.backends import plain_logprobs, plain_peft, save_adapter
-from tests.support.documents import ROOT
+from tests.support.releases import project_of_the_release, run_the_release
 from tests.support.tiny_models import CHATML, save_model, tokenizer
 
 RELEASE = "d52eae0"
 MIRROR = "run.mirror=s3://runs/old"
-AGENT = """
-import random
-from openai import OpenAI
-from rftkit import rft_handler
-from rftkit_adapters.openai import wrap_client
-
-client = wrap_client(OpenAI(api_key="unused", base_url="http://127.0.0.1:9"))
-
-@rft_handler
-def agent(payload):
-    client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
-    return {"reward": random.random()}
-"""
-
-
-def project_of_the_release(folder):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"It needs the project's history back to {RELEASE}.")
-    subprocess.run(["tar", "-x", "src", "adapters"], input=archive.stdout, cwd=folder, check=True)
-    save_model(folder / "model")
-    (folder / "agent.py").write_text(AGENT)
-    (folder / "rft.toml").write_text(f'{shipping.CONFIG}agent.target = "agent.py:agent"')
-    (folder / "tasks.csv").write_text("prompt\none\ntwo\nthree\nfour\n")
-    return folder
 
 
 def trained_by_the_release(folder, override):
-    subprocess.run(
-        [sys.executable, "-m", "rftkit", "train", ".", "--no-ui", "--set", override],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": f"{folder / 'src'}:{folder / 'adapters'}"},
-        check=True,
-    )
+    run_the_release(folder, "train", ".", "--no-ui", "--set", override)
     with Store.read(folder / "runs" / "default") as store:
         return store.steps()
 
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    folder = project_of_the_release(tmp_path_factory.mktemp("released"))
+    folder = project_of_the_release(tmp_path_factory.mktemp("released"), RELEASE)
     (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
@@ -128,7 +95,7 @@ async def test_the_mirror_resumes_on_an_empty_machine_and_then_on_another(old, t
     ],
 )
 async def test_a_run_that_began_from_a_peft_folder(tmp_path, ranks):
-    folder = project_of_the_release(tmp_path)
+    folder = project_of_the_release(tmp_path, RELEASE)
     first = save_adapter(folder / "model", folder / "first", lora_alpha=32, **ranks)
     tokenizer("Own. " + CHATML).save_pretrained(first)
     old = SimpleNamespace(folder=folder, steps=trained_by_the_release(folder, "model=first"))
