@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rftkit.errors import UsageError
-from rftkit.tasks import fetching, read_rows
+from rftkit.sources import files
+from rftkit.tasks import read_rows
 
 ROWS = [
     {"prompt": "Café, or tea?", "answer": "007"},
@@ -174,7 +175,7 @@ def test_sources_that_are_not_files(tmp_path):
 
 
 def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch):
-    monkeypatch.setattr(fetching, "MAX_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_BYTES", 1000)
     with pytest.raises(UsageError, match="holds more than"):
         read("t.csv.gz", gzip.compress(b"prompt\n" + b"a\n" * 1000))
 

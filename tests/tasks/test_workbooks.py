@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from rftkit.errors import UsageError
-from rftkit.tasks import fetching
+from rftkit.sources import files
 
 TABLE = [["prompt", "answer"], ["Why?", 7]]
 ROWS = [{"prompt": "Why?", "answer": "7"}]
@@ -80,7 +80,7 @@ def test_an_empty_workbook_has_no_tasks(read):
     ("far", "message"), [("XFD1048576", "Cell limit exceeded"), ("Z9", "more than 100 cells")]
 )
 def test_a_sheet_that_spans_too_many_cells_is_refused(read, monkeypatch, far, message):
-    monkeypatch.setattr("rftkit.tasks.workbooks.MAX_CELLS", 100)
+    monkeypatch.setattr("rftkit.sources.workbooks.MAX_CELLS", 100)
     book = workbook(a=TABLE)
     book["a"][far] = "x"
     with pytest.raises(UsageError, match=message):
@@ -89,6 +89,6 @@ def test_a_sheet_that_spans_too_many_cells_is_refused(read, monkeypatch, far, me
 
 def test_the_size_limit_counts_a_workbook_unpacked(read, monkeypatch):
     data = saved(workbook(a=[*TABLE, ["x" * 30_000]]))
-    monkeypatch.setattr(fetching, "MAX_BYTES", len(data) + 1)
+    monkeypatch.setattr(files, "MAX_BYTES", len(data) + 1)
     with pytest.raises(UsageError, match="holds more than"):
         read("t.xlsx", data)

@@ -14,8 +14,9 @@ from pydantic_core import ErrorDetails
 from rftkit.config.schema import Config
 from rftkit.errors import UsageError
 from rftkit.records import Json
+from rftkit.sources import decode_text
 from rftkit.store.database import FILE_NAME
-from rftkit.tasks import BUILT_IN_AGENT, decode_text
+from rftkit.tasks import BUILT_IN_AGENT
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 

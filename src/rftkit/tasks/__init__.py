@@ -4,7 +4,6 @@ from rftkit.tasks.generate import generate_tasks
 from rftkit.tasks.settings import TaskSettings
 from rftkit.tasks.sources import read_rows
 from rftkit.tasks.taskset import TaskSet, load_tasks
-from rftkit.tasks.text import decode_text
 
 BUILT_IN_AGENT = "rftkit.tasks.agent:respond"
 """The `agent.target` of a run that has none of its own."""
@@ -13,7 +12,6 @@ __all__ = [
     "BUILT_IN_AGENT",
     "TaskSet",
     "TaskSettings",
-    "decode_text",
     "generate_tasks",
     "load_tasks",
     "read_rows",

@@ -14,9 +14,9 @@ from rftkit.records import Json
 from rftkit.sdk.context import current_rollout
 from rftkit.sdk.handler import rft_handler
 from rftkit.sdk.rollout import Rollout
+from rftkit.sources.rows import is_messages
 from rftkit.tasks.answers import reward_for
 from rftkit.tasks.replay import RECORDED, call_reward, is_for_the_judge, text_reward
-from rftkit.tasks.rows import is_messages
 
 if TYPE_CHECKING:
     from rftkit.tasks.toolbox import Toolbox

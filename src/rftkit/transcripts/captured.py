@@ -23,9 +23,9 @@ from rftkit.sdk.capture.storage import (
     storage_for,
 )
 from rftkit.sdk.results import as_number
+from rftkit.sources import Source
 from rftkit.tasks.splits import digest_of
 from rftkit.transcripts.calls import chat_calls
-from rftkit.transcripts.listing import files_in
 from rftkit.transcripts.replies import Faults
 from rftkit.transcripts.rollouts import from_calls
 
@@ -64,11 +64,14 @@ class CapturedCalls:
     """The calls and feedback in a folder or under an S3 prefix, by id."""
 
     def __init__(self, source: str, root: Path = Path()) -> None:
-        self._source = location(source, root)
+        opened = Source(source, "transcript", root)
+        self._source = opened.files.location(source)
         self.storage = storage_for(self._source)
         if "://" not in source and not Path(self._source).is_dir():
             raise UsageError(f"{source} is not a folder. Name the one that RFT_CAPTURE names.")
-        names = list(files_in(self._source, root, lambda n: bool(id_in(n) or id_in(n, FEEDBACK))))
+        names = list(
+            opened.files.under(self._source, lambda n: bool(id_in(n) or id_in(n, FEEDBACK)))
+        )
         self.calls = {id_: name for name in names if (id_ := id_in(name))}
         self.feedback = {id_: name for name in names if (id_ := id_in(name, FEEDBACK))}
 
@@ -105,10 +108,6 @@ class CapturedCalls:
         except OSError as error:
             raise UsageError(f"Cannot delete {each}: {error.strerror or error}.") from None
         return id_ in self.calls or id_ in self.feedback
-
-
-def location(name: str, root: Path) -> str:
-    return name if "://" in name else str(root / Path(name).expanduser())
 
 
 def id_in(name: str, suffix: str = CALL) -> str | None:

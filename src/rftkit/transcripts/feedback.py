@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from rftkit.errors import UsageError
 from rftkit.sdk.capture.feedback import save_feedback
 from rftkit.sdk.capture.storage import is_id
 from rftkit.sdk.results import as_number
-from rftkit.tasks.report import Report
-from rftkit.tasks.sources import read_table
-from rftkit.tasks.tables import UnclearHeader
+from rftkit.sources import Report, Source
+from rftkit.sources.tables import UnclearHeader
 from rftkit.transcripts.captured import CapturedCalls
 
 # Each write waits for the disk or the network.
@@ -44,7 +42,7 @@ def add_feedback(captured: CapturedCalls, table: str, warn: Callable[[str], None
 
 def _rows(table: str, report: Report, captured: CapturedCalls) -> Iterator[tuple[str, str, float]]:
     """The id of each usable row, the file that its reward goes to, and that reward."""
-    for place, value in read_table(table, Path(), report, "id", "feedback"):
+    for place, value in Source(table, "feedback").table(report, "id"):
         row = {k.strip().lower(): v for k, v in value.items()} if isinstance(value, dict) else {}
         id_ = str(row.get("id")).strip()
         if not {"id", "reward"} <= row.keys():

@@ -17,7 +17,7 @@ from rftkit.records import Json, Transcript
 from rftkit.runtime.apis import Api, chat, messages
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.options import RequestOptions
-from rftkit.tasks.rows import is_messages, within_limits
+from rftkit.sources.rows import is_messages, within_limits
 from rftkit.tasks.splits import digest_of
 from rftkit.transcripts.replies import Faults, mask_faulty
 from rftkit_adapters._request_reader import Refusal

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from rftkit.chat.messages import content_text
 from rftkit.records import Task, Transcript
+from rftkit.sources.rows import is_messages
 from rftkit.tasks import TaskSet
 from rftkit.tasks.phrases import (
     Phrases,
@@ -16,7 +17,6 @@ from rftkit.tasks.phrases import (
     pieces_of,
 )
 from rftkit.tasks.replay import is_replay
-from rftkit.tasks.rows import is_messages
 from rftkit.tasks.splits import are_varied
 
 # A shorter prompt could be part of any sentence, so it counts only where it stands by itself.

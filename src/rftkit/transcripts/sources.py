@@ -1,6 +1,5 @@
 """Finds the transcripts in a file, a folder, a run's folder, captured calls or S3."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -9,21 +8,13 @@ from pathlib import Path
 from rftkit.errors import UsageError
 from rftkit.records import Transcript
 from rftkit.sdk.capture.storage import storage_for
-from rftkit.store import Store
-from rftkit.store.json_lines import rollout_lines
-from rftkit.tasks.arrow import read_parquet
-from rftkit.tasks.fetching import fetch
-from rftkit.tasks.json_files import read_json
-from rftkit.tasks.report import Report
-from rftkit.tasks.rows import Parsed, is_messages
-from rftkit.tasks.text import decode_text
-from rftkit.transcripts.captured import Skips, id_in, location, read_calls
+from rftkit.sources import Parsed, Report, Source
+from rftkit.sources.reading import SUFFIXES
+from rftkit.sources.rows import is_messages
+from rftkit.transcripts.captured import Skips, id_in, read_calls
 from rftkit.transcripts.formats import from_row
-from rftkit.transcripts.listing import files_in, is_run
 from rftkit.transcripts.replies import Faults, describe_faults
 from rftkit.transcripts.rollouts import from_export
-
-_SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet")
 
 
 def read_transcripts(
@@ -35,15 +26,16 @@ def read_transcripts(
     transcript that can be used is a `UsageError`.
     """
     faults = Faults() if faults is None else faults
-    names = list(files_in(source, root, is_data))
+    opened = Source(source, "transcript", root)
+    names = list(opened.names())
     found = False
     files = (
         each
         for name in names
         if not id_in(name)
-        for each in transcripts_in_file(name, root, warn, faults)
+        for each in transcripts_in_file(opened, name, warn, faults)
     )
-    captured = [location(name, root) for name in names if id_in(name)]
+    captured = [opened.files.location(name) for name in names if id_in(name)]
     for transcript in chain(files, _captured(captured, warn, faults) if captured else ()):
         found = True
         yield transcript
@@ -51,16 +43,16 @@ def read_transcripts(
         raise UsageError(
             f"{source} has no usable transcript. One is a JSON object whose `messages` hold an "
             "assistant's reply, or a rollout that did not fail. In a folder, they are read from "
-            f"files that end in {', '.join(_SUFFIXES)}. {describe_faults(faults)}".rstrip()
+            f"files that end in {', '.join(SUFFIXES)}. {describe_faults(faults)}".rstrip()
         )
 
 
 def transcripts_in_file(
-    name: str, root: Path, warn: Callable[[str], None], faults: Faults
+    source: Source, name: str, warn: Callable[[str], None], faults: Faults
 ) -> Iterator[Transcript]:
     report = Report(name)
     try:
-        yield from _transcripts(_rows(name, root, report), report, faults)
+        yield from _transcripts(source.rows(report), report, faults)
     finally:
         for warning in report.warnings():
             warn(warning)
@@ -93,23 +85,3 @@ def _transcripts(rows: Parsed, report: Report, faults: Faults) -> Iterator[Trans
             continue
         for transcript in found:
             yield replace(transcript, source=f"{report.name}, {report.unit} {place}")
-
-
-def _rows(name: str, root: Path, report: Report) -> Parsed:
-    if is_run(path := root / Path(name).expanduser()):
-        report.unit = "rollout"
-        with Store.read(path) as store:
-            yield from enumerate(map(json.loads, rollout_lines(store)), 1)
-        return
-    data = fetch(name, root, "transcript")
-    if data.startswith(b"PAR1"):
-        yield from read_parquet(data, report)
-        return
-    text = decode_text(data, name)
-    # Joining files with `cat` leaves their byte-order marks at the start of lines.
-    yield from read_json(text.replace("\n\ufeff", "\n"), report)
-
-
-def is_data(path: str) -> bool:
-    name = path.rpartition("/")[2].lower()
-    return not name.startswith(".") and name.removesuffix(".gz").endswith(_SUFFIXES)

@@ -7,18 +7,20 @@ from pathlib import Path
 
 from rftkit.rewards.success import reaches, required_threshold
 from rftkit.sdk.capture.storage import Storage, is_id, storage_for
-from rftkit.transcripts.captured import id_in, location, read_calls
-from rftkit.transcripts.listing import files_in
+from rftkit.sources import Source
+from rftkit.sources.reading import is_data
+from rftkit.transcripts.captured import id_in, read_calls
 from rftkit.transcripts.replies import Faults
-from rftkit.transcripts.sources import is_data, transcripts_in_file
+from rftkit.transcripts.sources import transcripts_in_file
 
 
 class Withdrawals:
     """Looks at a run's `source` as it is now. `least` is the reward that passes, if that is set."""
 
     def __init__(self, source: str, root: Path, least: float | None) -> None:
-        self._source, self._root, self._least = source, root, least
-        self._place = location(source, root)
+        self._source, self._least = source, least
+        self._opened = Source(source, "transcript", root)
+        self._place = self._opened.files.location(source)
         self._lock = threading.Lock()  # so that callers in several threads list the source once
 
     def among(self, ids: Iterable[str]) -> set[str]:
@@ -57,11 +59,13 @@ class Withdrawals:
 
     @cached_property
     def _names(self) -> list[str]:
-        return [] if self._is_gone else list(files_in(self._source, self._root, is_data))
+        return [] if self._is_gone else list(self._opened.names())
 
     @cached_property
     def _files(self) -> dict[str, str]:
-        return {id_: location(name, self._root) for name in self._names if (id_ := id_in(name))}
+        return {
+            id_: self._opened.files.location(name) for name in self._names if (id_ := id_in(name))
+        }
 
     @cached_property
     def _copies(self) -> dict[str, float | None]:
@@ -70,7 +74,7 @@ class Withdrawals:
             _call_of(each.id): each.reward
             for name in self._names
             if not id_in(name)
-            for each in transcripts_in_file(name, self._root, _ignore, Faults())
+            for each in transcripts_in_file(self._opened, name, _ignore, Faults())
         }
 
 

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Protocol
 
+from rftkit import s3
 from rftkit.errors import UsageError
 
 CALL, FEEDBACK = ".json", ".feedback"
@@ -60,7 +61,7 @@ class Storage(Protocol):
 
 
 def storage_for(root: str) -> Storage:
-    if root.startswith("s3://"):
+    if root.startswith(s3.SCHEME):
         return _S3()
     if "://" in root:
         raise UsageError(f"Calls are captured in a folder or under s3://, and not at {root}.")
@@ -69,7 +70,7 @@ def storage_for(root: str) -> Storage:
 
 def threads_for(root: str) -> int:
     """Its storage's `threads`, without the time that opening it takes."""
-    return _S3.threads if root.startswith("s3://") else _Disk.threads
+    return _S3.threads if root.startswith(s3.SCHEME) else _Disk.threads
 
 
 class _Disk:
@@ -126,14 +127,7 @@ class _S3:
     threads = 32
 
     def __init__(self) -> None:
-        try:
-            import botocore.config
-            import botocore.session
-        except ModuleNotFoundError:
-            raise UsageError("Capture on S3 needs boto3. Run: pip install 'rftkit[aws]'") from None
-        # Not boto3's client, which cannot be made once Python is exiting.
-        config = botocore.config.Config(max_pool_connections=self.threads)
-        self._client = botocore.session.Session().create_client("s3", config=config)
+        self._client = s3.open_client(max_pool_connections=self.threads)
 
     def put(self, name: str, data: bytes, durable: bool = False) -> None:
         self._call("put_object", name, Body=data)
@@ -145,13 +139,10 @@ class _S3:
         self._call("delete_object", name)
 
     def _call(self, operation: str, name: str, **fields: object) -> bytes | None:
-        from botocore.exceptions import BotoCoreError, ClientError
-
-        bucket, _, key = name.removeprefix("s3://").partition("/")
-        try:
-            reply = getattr(self._client, operation)(Bucket=bucket, Key=key, **fields)
+        bucket, key = s3.bucket_and_key(name)
+        with s3.translating_errors():
+            try:
+                reply = getattr(self._client, operation)(Bucket=bucket, Key=key, **fields)
+            except self._client.exceptions.NoSuchKey:
+                return None
             return bytes(reply["Body"].read()) if "Body" in reply else None
-        except self._client.exceptions.NoSuchKey:
-            return None
-        except (BotoCoreError, ClientError) as error:
-            raise OSError(str(error).rstrip(".")) from None

@@ -9,11 +9,13 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, StringConstraints, ValidationError
 
+from rftkit import s3
 from rftkit.backends.integrity import digest_of
 from rftkit.errors import RunError, UsageError
 
@@ -54,17 +56,16 @@ class S3Mirror:
 
     def __init__(self, url: str) -> None:
         # Imported here, because a run without a mirror does not need the `aws` extra.
-        import boto3
-        from botocore.config import Config
+        from boto3.s3.transfer import S3Transfer
 
         self.url = url.rstrip("/")
-        self._bucket, _, self._prefix = f"{self.url}/".removeprefix("s3://").partition("/")
+        self._bucket, self._prefix = s3.bucket_and_key(f"{self.url}/")
         self._writer = secrets.token_hex(8)
         self._etag: str | None = None
-        config = Config(connect_timeout=10, retries={"mode": "standard"})
         with self._translating_errors():
-            # The default session is not safe to share with the agent's threads.
-            self._s3 = boto3.Session().client("s3", config=config)
+            self._s3 = s3.open_client(connect_timeout=10, retries={"mode": "standard"})
+        # One for each file, since it keeps threads until it is closed.
+        self._transfer = partial(S3Transfer, self._s3)
 
     def read(self) -> Manifest:
         """The manifest, which the next write replaces only if nobody else has meanwhile."""
@@ -119,7 +120,8 @@ class S3Mirror:
             stored = self._stored(_FILES) | self._other_chains(state.chain)
             for key, path in (wanted | {f"{_CHAINS}{state.chain}/{state.head}": increment}).items():
                 if key not in stored:
-                    self._s3.upload_file(str(path), self._bucket, self._prefix + key)
+                    with self._transfer() as transfer:
+                        transfer.upload_file(str(path), self._bucket, self._prefix + key)
             self.write(state.model_copy(update={"files": state.files | digests}))
             for key in stored - wanted.keys() - {_FILES + each for each in state.files.values()}:
                 self._s3.delete_object(Bucket=self._bucket, Key=self._prefix + key)
@@ -134,7 +136,8 @@ class S3Mirror:
         with self._translating_errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                self._s3.download_file(self._bucket, self._prefix + key, str(path))
+                with self._transfer() as transfer:
+                    transfer.download_file(self._bucket, self._prefix + key, str(path))
             except self._s3.exceptions.ClientError as error:
                 if error.response["Error"].get("Code") != "404":
                     raise

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import python_calamine as calamine
 
 from rftkit.errors import UsageError
-from rftkit.tasks.report import Report
-from rftkit.tasks.rows import Parsed
-from rftkit.tasks.tables import Record, find_header, table_rows
+from rftkit.sources.report import Report
+from rftkit.sources.rows import Parsed
+from rftkit.sources.tables import Record, find_header, table_rows
 
 MAX_CELLS = 20_000_000
 

@@ -4,9 +4,9 @@ import csv
 import re
 from collections.abc import Iterator
 
-from rftkit.tasks.report import Report
-from rftkit.tasks.rows import MAX_ROW_BYTES, Parsed
-from rftkit.tasks.tables import Header, Record, find_header, table_rows
+from rftkit.sources.report import Report
+from rftkit.sources.rows import MAX_ROW_BYTES, Parsed
+from rftkit.sources.tables import Header, Record, find_header, table_rows
 
 # A table of one column has no delimiter, so its commas belong to the text.
 _ONE_COLUMN = "\x1f"

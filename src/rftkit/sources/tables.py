@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rftkit.errors import UsageError
-from rftkit.tasks.report import Report
-from rftkit.tasks.rows import USUAL_PROMPT_NAMES, Parsed
+from rftkit.sources.report import Report
+from rftkit.sources.rows import USUAL_PROMPT_NAMES, Parsed
 
 Record = tuple[int, list[str]]
 """The cells of a row that is not blank, after the number of its first line."""

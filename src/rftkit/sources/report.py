@@ -1,4 +1,4 @@
-"""Collects the warnings about one task source, each with its file and line."""
+"""Collects the warnings about one source, each with its file and line."""
 
 from rftkit.console import one_line
 from rftkit.errors import UsageError
@@ -25,9 +25,13 @@ class Report:
     def error(self, place: int, problem: str, kind: type[UsageError] = UsageError) -> UsageError:
         return kind(self._at(place, problem))
 
-    def note(self, place: int, remark: str) -> str:
+    def error_on_line(self, line: int, problem: str) -> UsageError:
+        """For a fault in the text itself, even where its rows go by their numbers."""
+        return UsageError(self._at(line, problem, "line"))
+
+    def note(self, place: int, remark: str, unit: str | None = None) -> str:
         """Keep a remark with the first place that it applies to, and return that warning."""
-        return self._notes.setdefault(remark, self._at(place, remark))
+        return self._notes.setdefault(remark, self._at(place, remark, unit))
 
     def skip(self, place: int, reason: str) -> None:
         self._skipped += 1
@@ -47,5 +51,5 @@ class Report:
         why = f"At {self.unit} {place}, {one_line(reason)}."
         return UsageError(f"{self.name} has no usable task. {why}")
 
-    def _at(self, place: int, text: str) -> str:
-        return one_line(f"{self.name}, {self.unit} {place}: {text}")
+    def _at(self, place: int, text: str, unit: str | None = None) -> str:
+        return one_line(f"{self.name}, {unit or self.unit} {place}: {text}")
