@@ -79,6 +79,8 @@ def _as_chat(message: BaseMessage) -> Json:
     chat: Json = convert_to_openai_messages([message])[0]
     if chat["role"] == "tool":
         chat.pop("name", None)  # `ChatOpenAI`, which asks the policy, sends none.
+        if getattr(message, "status", None) == "error":
+            chat["is_error"] = True
     return chat
 
 

@@ -52,6 +52,6 @@ def _listen_to(stream: Any, sending: _sending.Sending) -> None:
             return translate(chunk=chunk)
         finally:
             # Some providers' chunks are text, whose ending only LiteLLM can read.
-            sending.overheard.hear(None, stream.received_finish_reason)
+            sending.overheard.hear(None, getattr(stream, "received_finish_reason", None))
 
     stream.chunk_creator = hear_and_translate

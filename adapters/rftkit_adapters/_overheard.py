@@ -5,13 +5,14 @@ they do not know. Strands also leaves out which model answered.
 """
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from rftkit_adapters._request_reader import Json
 from rftkit_adapters._streams import MALFORMED
 
-# Where Anthropic, Bedrock, Cohere, Ollama and OpenAI's Responses say why a reply ended.
-_ENDINGS = ("stop_reason", "stopReason", "finish_reason", "done_reason", "status")
+# Where Anthropic, Bedrock, Cohere and Ollama say why a reply ended.
+_ENDINGS = ("stop_reason", "stopReason", "finish_reason", "done_reason")
 
 
 class Overheard:
@@ -31,11 +32,15 @@ class Overheard:
 
     def hear(self, piece: Any, ending: str | None = None) -> None:
         """Takes a reply of OpenAI's client or of LiteLLM, or a piece of a streamed one."""
+        with suppress(Exception):  # Capture never fails a request.
+            self._hear(piece, ending)
+
+    def _hear(self, piece: Any, ending: str | None) -> None:
         piece = _field(piece, "response") or piece  # as in an event of the Responses API
         choices = _field(piece, "choices")
         ending = ending or (_field(choices[0], "finish_reason") if choices else None)
-        if _field(piece, "status") not in (None, "queued", "in_progress"):
-            ending = _field(_field(piece, "incomplete_details"), "reason") or piece.status
+        if _field(piece, "object") == "response":
+            ending = _ending_of_response(piece)
         said = {"id": _field(piece, "id"), "model": _field(piece, "model"), "ending": ending}
         self._fields |= {name: value for name, value in said.items() if value}
         if usage := _field(piece, "usage"):
@@ -57,6 +62,11 @@ def _field(holder: object, name: str) -> Any:
     return holder.get(name) if isinstance(holder, dict) else getattr(holder, name, None)
 
 
+def _ending_of_response(response: object) -> Any:
+    reason = _field(_field(response, "incomplete_details"), "reason") or _field(response, "status")
+    return None if reason in ("queued", "in_progress") else reason
+
+
 def _said_in(body: Any) -> Json:
     """The ending and the model. A body of no known form gives neither."""
     try:
@@ -65,6 +75,8 @@ def _said_in(body: Any) -> Json:
             ending = reply["choices"][0].get("finish_reason")
         elif reply.get("candidates"):  # Gemini's
             ending = reply["candidates"][0].get("finishReason")
+        elif reply.get("object") == "response":
+            ending = _ending_of_response(reply)
         else:
             ending = next(reply[name] for name in _ENDINGS if name in reply)
     except (ValueError, TypeError, AttributeError, StopIteration):

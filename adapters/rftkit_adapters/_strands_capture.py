@@ -103,7 +103,7 @@ def _overheard_type(base: Any) -> type:
 
 
 class _Listener:
-    """Stands for OpenAI's async client, or for any part of it on the way to a model call."""
+    """Stands for OpenAI's async client, for a part of it that calls a model, or for its stream."""
 
     def __init__(self, part: Any, overheard: Overheard) -> None:
         self._part = part
@@ -119,12 +119,12 @@ class _Listener:
         reply = await self._part(**request)
         self._overheard.begin()
         if request.get("stream"):
-            return self._events(reply)
+            return _Listener(reply, self._overheard)
         self._overheard.hear(reply)
         return reply
 
-    async def _events(self, stream: Any) -> AsyncIterator[Any]:
-        async for event in stream:
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        async for event in self._part:
             self._overheard.hear(event)
             yield event
 
@@ -136,4 +136,10 @@ def _as_chat(messages: Any, *args: Any, **kwargs: Any) -> list[Json]:
         {**message, "content": [b for b in message["content"] if left_out.isdisjoint(b)]}
         for message in messages
     ]
-    return OpenAIModel.format_request_messages(plain, *args, **kwargs)
+    chat = OpenAIModel.format_request_messages(plain, *args, **kwargs)
+    results = [b["toolResult"] for each in plain for b in each["content"] if "toolResult" in b]
+    failed = {result["toolUseId"] for result in results if result.get("status") == "error"}
+    # The text of a failure need not say that it is one.
+    return [
+        each | {"is_error": True} if each.get("tool_call_id") in failed else each for each in chat
+    ]

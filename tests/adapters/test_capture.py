@@ -9,16 +9,19 @@ import pytest
 from pydantic import BaseModel
 
 from rftkit import capture_id, rft_handler, untrained
+from rftkit.config.loading import load_config
 from rftkit.sdk import endpoints
+from rftkit.training.run import run as run_training
 from rftkit.transcripts.rollouts import from_trajectory
 from rftkit_adapters.openai import wrap_client
-from tests.adapters.callers import BUILDERS, HEADERS, KEY, user
+from tests.adapters.callers import BUILDERS, HEADERS, KEY, bedrock_client, user
 from tests.adapters.rollouts import run
 from tests.adapters.tool_loops import LOOPS, SCHEMA, SPECS, SYSTEM
 from tests.support.capturing import captured, flush, recorded, saved
 from tests.support.fake_job_runtime import in_turn, tool_call
-from tests.support.fake_vllm import Reply, call
+from tests.support.fake_vllm import FakeVllm, Reply, call
 from tests.support.runtime import running
+from tests.support.training import ScriptedBackend
 
 __all__ = ["captured"]
 
@@ -312,3 +315,135 @@ async def test_strands_structured_output(production, captured):
 
     assert (await handler({}))[-1]["output"] == Team(name="a")
     assert said(*saved(captured)) == [("user", "Hi", []), ("assistant", '{"name":"a"}', [])]
+
+
+def asks_for_a_team(name, url):
+    """A function that asks for a `Team`, through one client's own way of doing that."""
+    import anthropic
+    import litellm
+    from langchain_openai import ChatOpenAI
+    from strands.models.openai import OpenAIModel
+
+    from rftkit_adapters import anthropic as for_anthropic
+    from rftkit_adapters import langchain, strands
+    from rftkit_adapters.litellm import wrap_completion
+
+    options = {"base_url": url, "api_key": KEY}
+    asked = {"model": "prod", "messages": user("Hi")}
+    client = wrap_client(openai.OpenAI(**options))
+
+    async def through_strands():
+        model = strands.wrap_model(OpenAIModel(client_args=options, model_id="prod"))
+        return [each async for each in model.structured_output(Team, user([{"text": "Hi"}]))]
+
+    schema = {"jsonSchema": {"schema": json.dumps(Team.model_json_schema())}}
+    return {
+        "chat": lambda: client.chat.completions.parse(**asked, response_format=Team),
+        "responses": lambda: client.responses.parse(model="prod", input="Hi", text_format=Team),
+        "messages": lambda: for_anthropic.wrap_client(
+            anthropic.Anthropic(**options)
+        ).messages.parse(**asked, max_tokens=9, output_format=Team),
+        "converse": lambda: bedrock_client(url).converse(
+            modelId="prod",
+            messages=user([{"text": "Hi"}]),
+            outputConfig={"textFormat": {"type": "json_schema", "structure": schema}},
+        ),
+        "litellm": lambda: wrap_completion(litellm.completion)(
+            "openai/prod", user("Hi"), response_format=Team, **options
+        ),
+        "langchain": lambda: (
+            langchain.wrap_model(ChatOpenAI(model="prod", **options))
+            .with_structured_output(Team)
+            .invoke("Hi")
+        ),
+        "strands": lambda: asyncio.run(through_strands()),
+    }[name]
+
+
+async def replayed(captured):
+    """What the policy's server is sent when the one captured call is replayed."""
+    flush()
+    tasks = {"transcripts": str(captured), "validation_fraction": 0}
+    train = {"steps": 1, "groups_per_step": 1, "group_size": 2}
+    config = load_config({"model": "scripted", "tasks": tasks, "train": train})
+    async with FakeVllm() as vllm:
+        await run_training(config, captured.parent / "run", ScriptedBackend(vllm), None)
+    return vllm.requests[-1]
+
+
+@pytest.mark.parametrize(
+    "name", ["chat", "responses", "messages", "converse", "litellm", "langchain", "strands"]
+)
+async def test_an_output_schema_is_kept_and_replay_sends_it(name, production, captured):
+    production.answer = lambda _: {"content": '{"name":"a"}'}
+    ask = asks_for_a_team(name, production.url)
+    await asyncio.to_thread(rft_handler(lambda _: ask()), {})
+
+    sent = await replayed(captured)
+
+    assert sent["response_format"]["json_schema"]["schema"]["required"] == ["name"]
+
+
+async def test_converses_switches_are_kept_and_replay_sends_them(production, captured):
+    production.answer = lambda _: tool_call("add", a=1)
+    tools = [{"toolSpec": {**each, "inputSchema": {"json": SCHEMA}}} for each in SPECS]
+    request = {
+        "modelId": "prod",
+        "messages": user([{"text": "Hi"}]),
+        "toolConfig": {"tools": tools, "toolChoice": {"any": {}}},
+        "inferenceConfig": {"stopSequences": ["END"]},
+        "additionalModelRequestFields": {
+            "thinking": {"type": "disabled"},
+            "mcp_servers": [{"authorization_token": "k3y"}],
+        },
+    }
+    rft_handler(lambda _: bedrock_client(production.url).converse(**request))({})
+
+    sent = await replayed(captured)
+
+    assert (sent["tool_choice"], sent["stop"]) == ("required", ["END"])
+    assert sent["chat_template_kwargs"] == {"enable_thinking": False}
+    assert "k3y" not in json.dumps(recorded(captured))
+
+
+@pytest.mark.parametrize("framework", ["strands", "langchain"])
+def test_a_tool_result_that_is_only_flagged_as_failed_is_known_to_be(
+    framework, production, captured
+):
+    from langchain_core.messages import ToolMessage
+    from langchain_openai import ChatOpenAI
+    from strands import Agent, tool
+    from strands.models.openai import OpenAIModel
+
+    from rftkit_adapters import langchain, strands
+
+    @tool
+    def add(a: int, b: str) -> dict:
+        """Can add."""
+        return {"status": "error", "content": [{"text": "Too large."}]}
+
+    @rft_handler
+    def handler(options):
+        if framework == "strands":
+            model = strands.wrap_model(OpenAIModel(client_args=options, model_id="prod"))
+            return Agent(model, tools=[add], callback_handler=None)("Sum it.")
+        model = langchain.wrap_model(ChatOpenAI(model="prod", **options)).bind_tools(TOOLS)
+        result = ToolMessage("Too large.", tool_call_id="call_1", status="error")
+        return model.invoke(["Sum it.", model.invoke("Sum it."), result])
+
+    production.answer = adds_then_answers
+    handler({"base_url": production.url, "api_key": KEY})
+
+    (transcript,) = saved(captured, lambda _: None)
+    assert (len(transcript.messages), transcript.replies) == (4, [3])
+
+
+def test_a_call_of_a_tool_that_was_not_offered_is_not_learned(client, production, captured):
+    def ask(payload):
+        client.chat.completions.create(model="prod", messages=user(payload), tools=TOOLS)
+
+    for name in ("add", "subtract"):
+        production.answer = lambda _, name=name: tool_call(name, a=1)
+        rft_handler(ask)(name)
+
+    assert [said(each)[0][1] for each in saved(captured, lambda _: None)] == ["add"]

@@ -11,6 +11,7 @@ import pytest
 
 from rftkit import rft_handler
 from rftkit.rollouts.outside import outside_model
+from rftkit.runtime.errors import UpstreamFailure
 from rftkit.sdk.capture import endings
 from rftkit.sdk.capture.usage import usage_of
 from rftkit.transcripts.calls import chat_calls
@@ -171,10 +172,13 @@ async def test_a_named_teachers_reply_is_whole_only_if_its_provider_says_so(
     production.answer = lambda call: {"content": "Hi."} if kind == "whole" else broken(kind, call)
     teacher = outside_model(f"{provider}/big", production.url, "PROVIDER_KEY")
 
-    sample = await teacher.sample({"model": "m", "messages": user("Hi")}, pytest.fail)
+    ending = None
+    with suppress(UpstreamFailure):  # LiteLLM raises for some endings that it does not know.
+        sample = await teacher.sample({"model": "m", "messages": user("Hi")}, pytest.fail)
+        ending = sample.finish_reason
 
-    assert (sample.finish_reason == "stop") == (kind == "whole")
-    assert (sample.finish_reason == "length") == (kind == "cut off")
+    assert (ending == "stop") == (kind == "whole")
+    assert (ending == "length") == (kind == "cut off")
 
 
 def test_every_ending_that_an_installed_client_knows_has_been_sorted():
@@ -205,7 +209,8 @@ def test_every_ending_that_an_installed_client_knows_has_been_sorted():
         "content_filtered guardrail_intervened refusal pause_turn compaction malformed_tool_use "
         "malformed_model_output malformed_function_call finish_reason_unspecified incomplete "
         "failed cancelled queued in_progress checkpoint interrupt limit_turns limit_total_tokens "
-        "limit_output_tokens limit_structured_output_attempts"
+        "limit_output_tokens limit_structured_output_attempts server_timeout "
+        "schema_enforcement_failed"
     )
     assert set(filter(endings.is_whole, known)) == set(whole.split())
     assert known - set(whole.split()) == set(not_whole.split())

@@ -73,7 +73,7 @@ SERVERS = {
     "uvicorn's workers": f"-m uvicorn {APPS}:asgi --fd FD --workers 2",
     "gunicorn": f"-m gunicorn {APPS}:wsgi --bind fd://FD --workers 2",
     "gunicorn's threads": f"-m gunicorn {APPS}:wsgi --bind fd://FD --threads 4 --preload",
-    "gunicorn's uvicorn": f"-m gunicorn {APPS}:asgi --bind fd://FD -k uvicorn.workers.UvicornWorker",
+    "gunicorn's uvicorn": f"-m gunicorn {APPS}:asgi -b fd://FD -k uvicorn.workers.UvicornWorker",
 }
 
 

@@ -7,9 +7,13 @@ from rftkit.chat.messages import calls_are_well_formed
 from rftkit.records import Json
 from rftkit.runtime.apis import responses
 from rftkit.sdk.capture import endings
-from rftkit.transcripts.formats import PROMPT_OPTIONS, as_chat, refusals_as_reasons
+from rftkit.transcripts.formats import as_chat, options_of, refusals_as_reasons
 
 _ASKED = {"role": "user", "content": "."}
+_RESPONSES_FIELDS = (
+    *("input", "instructions", "previous_response_id", "conversation", "prompt", "reasoning"),
+    *("tools", "tool_choice", "parallel_tool_calls", "text", "chat_template_kwargs"),
+)
 
 
 def chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
@@ -18,13 +22,12 @@ def chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
     for call in calls:
         request, api = call["request"], call["api"]
         if api == "responses":
-            messages, tools = _from_responses(call, earlier)
+            messages, tools, options = _from_responses(call, earlier)
         else:
             asked = {**_ASKED, "content": [{"text": "."}]} if api == "converse" else _ASKED
-            history, tools = as_chat(request, api)
+            history, tools, options = as_chat(request, api)
             messages = [*history, as_chat({"messages": [asked, *call["reply"]]}, api)[0][-1]]
         *history, reply = messages
-        options = {name: request[name] for name in PROMPT_OPTIONS if name in request}
         if isinstance(effort := request.get("reasoning"), dict) and effort.get("effort"):
             options["reasoning_effort"] = effort["effort"]
         is_prefill = api in ("messages", "converse") and history[-1]["role"] == "assistant"
@@ -54,14 +57,17 @@ def _ending_of(call: Json) -> str | None:
     return ending
 
 
-def _from_responses(call: Json, earlier: dict[str, list[Json]]) -> tuple[list[Json], list[Json]]:
+def _from_responses(
+    call: Json, earlier: dict[str, list[Json]]
+) -> tuple[list[Json], list[Json], Json]:
+    body = {name: call["request"].get(name) for name in _RESPONSES_FIELDS}
     with refusals_as_reasons():
-        responses.FIELDS.check(call["request"])
+        responses.FIELDS.check(body)
         responses.FIELDS.check(output := {"input": call["reply"] or [{"role": "assistant"}]})
-        request, reply = responses.parse(call["request"]), responses.parse(output).messages
+        request, reply = responses.parse(body), responses.parse(output).messages
     if request.previous_id:
         if request.previous_id not in earlier:
             raise ValueError("it goes on from a `previous_response_id` of another call")
         request.continue_from(earlier[request.previous_id])
     earlier[call["id"]] = [*request.messages[request.instructions :], *reply]
-    return [*request.messages, *reply], request.options.get("tools", [])
+    return [*request.messages, *reply], request.options.get("tools", []), options_of(body, request)

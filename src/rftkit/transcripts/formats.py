@@ -15,6 +15,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from rftkit.chat.tool_results import reads_as_failure
 from rftkit.records import Json, Transcript
 from rftkit.runtime.apis import Api, chat, messages
+from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.options import RequestOptions
 from rftkit.tasks.rows import is_messages, within_limits
@@ -22,14 +23,24 @@ from rftkit.tasks.splits import digest_of
 from rftkit.transcripts.replies import Faults, mask_faulty
 from rftkit_adapters._request_reader import Refusal
 
-PROMPT_OPTIONS = ("chat_template_kwargs", "reasoning_effort", "thinking")
+# Every API that has these spells them alike. The others are translated.
+_SWITCHES = ("chat_template_kwargs", "reasoning_effort", "thinking")
+_CONSTRAINTS = ("response_format", "tool_choice", "parallel_tool_calls", "stop")
+PROMPT_OPTIONS = (*_SWITCHES, "output_config", *_CONSTRAINTS)
+"""The fields of a chat request, beside its messages and tools, that shape its prompt or reply."""
 
 _REWARD: TypeAdapter[float | None] = TypeAdapter(FiniteFloat | None)
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 _FIELDS = {
-    "chat": ("messages", "tools", "functions"),
-    "messages": ("system", "messages", "tools"),
-    "converse": ("system", "messages", "toolConfig"),
+    "chat": ("messages", "tools", "functions", *PROMPT_OPTIONS),
+    "messages": (
+        *("system", "messages", "tools", "tool_choice", "stop_sequences"),
+        *("output_config", "output_format", *_SWITCHES),
+    ),
+    "converse": (
+        *("system", "messages", "toolConfig", "inferenceConfig", "outputConfig"),
+        *("additionalModelRequestFields", *_SWITCHES),
+    ),
 }
 # Without a message after it, Anthropic's last reply would be read as the start of one.
 _NEXT = {"role": "user", "content": "."}
@@ -62,10 +73,11 @@ def parse_row(row: Json) -> tuple[Transcript, Faults]:
     }
     if not is_messages(row["messages"]):
         raise ValueError("it has no `messages`, a list of objects that each have a `role`")
-    options = {name: row[name] for name in PROMPT_OPTIONS if row.get(name) is not None}
-    conversation, tools = as_chat(row, _form_of(row))
+    conversation, tools, options = as_chat(row, _form_of(row))
     with refusals_as_reasons():
-        RequestOptions().parse(chat, {"messages": [_NEXT], **options}, lambda _: None)
+        RequestOptions().parse(
+            chat, {"messages": [_NEXT], "tools": tools, **options}, lambda _: None
+        )
     given = (message for message in row["messages"] if message["role"] == "assistant")
     ours = (message for message in conversation if message["role"] == "assistant")
     for original, message in zip(given, ours, strict=True):
@@ -73,7 +85,6 @@ def parse_row(row: Json) -> tuple[Transcript, Faults]:
             raise ValueError(f"a `weight` is {str(weight)[:20]!r}, and must be 0 or 1")
         if weight == 0:
             message["weight"] = 0
-    _word_failures(row["messages"], conversation)
     id_ = _id_of(row) or digest_of([conversation, tools])
     conversation, faults = mask_faulty(conversation, tools)
     model = row["model"] if isinstance(row.get("model"), str) else ""
@@ -102,8 +113,8 @@ def to_line(transcript: Transcript) -> bytes:
     return orjson.dumps(row | transcript.options, option=orjson.OPT_APPEND_NEWLINE)
 
 
-def as_chat(row: Json, form: str) -> tuple[list[Json], list[Json]]:
-    """The messages and tools of a row whose `form` is "chat", "messages" or "converse"."""
+def as_chat(row: Json, form: str) -> tuple[list[Json], list[Json], Json]:
+    """The messages, tools and options of a row whose `form` is "chat", "messages" or "converse"."""
     api: Api = chat if form == "chat" else messages
     body = {key: row.get(key) for key in _FIELDS[form]}
     with refusals_as_reasons():
@@ -112,10 +123,20 @@ def as_chat(row: Json, form: str) -> tuple[list[Json], list[Json]]:
             from rftkit_adapters._converse import to_messages
 
             body = to_messages(body)
-            body.pop("tool_choice", None)
         api.FIELDS.check(body)
         request = api.parse({**body, "messages": [*(body.get("messages") or ()), _NEXT]})
-    return request.messages[:-1], request.options.get("tools", [])
+    conversation = request.messages[:-1]
+    _word_failures(row["messages"], conversation)
+    return conversation, request.options.get("tools", []), options_of(body, request)
+
+
+def options_of(body: Json, request: ChatRequest) -> Json:
+    """The `PROMPT_OPTIONS` of a body in any API's form, given the `request` that was made of it."""
+    options = {name: body.get(name) for name in _SWITCHES}
+    if effort := (body.get("output_config") or {}).get("effort"):
+        options["output_config"] = {"effort": effort}
+    options |= {name: request.options.get(name) for name in _CONSTRAINTS}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 @contextmanager
