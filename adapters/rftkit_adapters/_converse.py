@@ -162,7 +162,10 @@ def _tools(config: Reader) -> Iterator[Json]:
 def _tool_choice(choice: Reader, own: Json) -> Json:
     """Anthropic's own `tool_choice` is how a Converse call turns parallel calls off."""
     kind = next(iter(choice.unread), None)
-    return own | {"type": kind, "name": choice.child(kind).take("name")} if kind else own
+    if kind is None:
+        return own
+    name = choice.child(kind).take("name")
+    return own | ({"type": kind, "name": name} if name else {"type": kind})
 
 
 def _output(config: Reader) -> Json:

@@ -64,8 +64,14 @@ def _call_fields(callback_arguments: Json) -> Json:
     given = callback_arguments.get("invocation_params") or {}
     fields = _fields.flattened(_fields.request_fields(given, warn=False))
     fields["tools"] = [convert_to_openai_tool(tool) for tool in given.get("tools") or ()] or None
-    structured = (callback_arguments.get("options") or {}).get("ls_structured_output_format")
-    if structured and not (fields["tools"] or "response_format" in fields):
+    choice = fields.get("tool_choice")
+    # Some models take LangChain's own spellings as they are.
+    if choice in ("any", True):
+        fields["tool_choice"] = "required"
+    elif isinstance(choice, str) and choice not in ("auto", "none", "required"):
+        fields["tool_choice"] = {"type": "function", "function": {"name": choice}}
+    structured = (callback_arguments.get("options") or {}).get("ls_structured_output_format") or {}
+    if structured.get("schema") and not (fields["tools"] or "response_format" in fields):
         # Each other provider has its own name for the field.
         schema = {"name": "output", "schema": structured["schema"]}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}

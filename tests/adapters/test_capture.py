@@ -366,7 +366,7 @@ async def replayed(captured):
     tasks = {"transcripts": str(captured), "validation_fraction": 0}
     train = {"steps": 1, "groups_per_step": 1, "group_size": 2}
     config = load_config({"model": "scripted", "tasks": tasks, "train": train})
-    async with FakeVllm() as vllm:
+    with FakeVllm() as vllm:
         await run_training(config, captured.parent / "run", ScriptedBackend(vllm), None)
     return vllm.requests[-1]
 
@@ -447,3 +447,41 @@ def test_a_call_of_a_tool_that_was_not_offered_is_not_learned(client, production
         rft_handler(ask)(name)
 
     assert [said(each)[0][1] for each in saved(captured, lambda _: None)] == ["add"]
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [("any", "required"), ("add", {"type": "function", "function": {"name": "add"}})],
+)
+def test_another_langchain_models_tool_choice_is_kept_in_chats_words(given, sent, captured):
+    from langchain_core.language_models import GenericFakeChatModel
+    from langchain_core.messages import AIMessage
+
+    from rftkit_adapters.langchain import wrap_model
+
+    calls = [{"id": "c", "name": "add", "args": {"a": 1}}]
+    reply = AIMessage("", tool_calls=calls, response_metadata={"finish_reason": "STOP"})
+    model = wrap_model(GenericFakeChatModel(messages=iter([reply])))
+
+    rft_handler(lambda _: model.invoke("Hi", tools=TOOLS, tool_choice=given))({})
+
+    assert [each.options for each in saved(captured)] == [{"tool_choice": sent}]
+
+
+@pytest.mark.parametrize("name", ["converse_stream", "invoke_model_with_response_stream"])
+def test_a_stream_that_is_left_at_its_start_costs_no_other_reply(name, production, captured):
+    client = bedrock_client(production.url)
+    body = json.dumps({"anthropic_version": "1", "messages": user("Ho")})
+    request = {"body": body} if "invoke" in name else {"messages": user([{"text": "Ho"}])}
+
+    @rft_handler
+    def handler(payload):
+        client.converse(modelId="prod", messages=user([{"text": "Hi"}]))
+        reply = getattr(client, name)(modelId="prod", **request)
+        next(iter(reply.get("stream") or reply["body"]))
+
+    handler({})
+    assert said(*saved(captured, lambda _: None)) == [
+        ("user", "Hi", []),
+        ("assistant", "hello", []),
+    ]
