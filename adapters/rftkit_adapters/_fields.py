@@ -9,7 +9,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from openai.lib._parsing import type_to_response_format_param
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 logger = logging.getLogger("rftkit")
@@ -68,6 +67,9 @@ def with_schema(request: Mapping[str, Any]) -> Mapping[str, Any]:
     """`request` with a `response_format` that is a class spelled as OpenAI's client sends it."""
     if not isinstance(wanted := request.get("response_format"), type):
         return request
+    # It is private, so only the capture of such a call may depend on it.
+    from openai.lib._parsing import type_to_response_format_param
+
     return {**request, "response_format": type_to_response_format_param(wanted)}
 
 

@@ -14,6 +14,7 @@ from rftkit.training.diagnostics.preflight import check
 from rftkit.training.warm_start.plan import plan_steps
 from rftkit.transcripts import read_transcripts
 from tests.support.fake_llm import COMPLETION_TOKENS, PROMPT_TOKENS, Error, FakeLLM
+from tests.support.runtime import ADD
 from tests.support.training import (
     CheckpointingBackend,
     ScriptedBackend,
@@ -84,6 +85,17 @@ async def test_grpo_follows_with_its_own_count_of_steps(tmp_path, backend, sixty
     assert [line.split(":")[0] for line in str(summary).splitlines()[1:4]] == [
         *("Before", "Warm start", "After")
     ]
+
+
+async def test_a_call_that_the_agent_forced_is_learned(tmp_path, backend):
+    made = {"id": "c", "function": {"name": "add", "arguments": "{}"}}
+    messages = [{"role": "user", "content": "Sum."}, {"role": "assistant", "tool_calls": [made]}]
+    row = {"messages": messages, "tools": [ADD], "tool_choice": "required"}
+    (tmp_path / "good.jsonl").write_text(json.dumps(row))
+    warm_start = {"transcripts": str(tmp_path / "good.jsonl"), "epochs": 1}
+    await run_with(tmp_path, backend, varied(), warm_start=warm_start, train={"steps": 0})
+    ((turn,),) = [batch.turns for batch in backend.supervised]
+    assert (turn.tools, turn.reply["tool_calls"][0]["function"]["name"]) == ([ADD], "add")
 
 
 async def test_with_no_steps_it_stops_there_and_more_can_follow(tmp_path, vllm, sixty):

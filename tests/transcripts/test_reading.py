@@ -26,7 +26,7 @@ OPENAI = {
         {"role": "assistant", "content": "Yes."},
     ],
     "tools": [{"type": "function", "function": {**SPEC, "parameters": SCHEMA}}],
-    "parallel_tool_calls": False,
+    "tool_choice": "required",
 }
 USE = {"name": "weather", "input": ARGUMENTS}
 ANTHROPIC = {
@@ -41,6 +41,7 @@ ANTHROPIC = {
         {"role": "assistant", "content": [{"type": "text", "text": "Yes."}]},
     ],
     "tools": [{**SPEC, "input_schema": SCHEMA}],
+    "tool_choice": {"type": "any"},
 }
 CONVERSE = {
     "schemaVersion": "bedrock-conversation-2024",
@@ -54,7 +55,10 @@ CONVERSE = {
         },
         {"role": "assistant", "content": [{"text": "Yes."}]},
     ],
-    "toolConfig": {"tools": [{"toolSpec": {**SPEC, "inputSchema": {"json": SCHEMA}}}]},
+    "toolConfig": {
+        "tools": [{"toolSpec": {**SPEC, "inputSchema": {"json": SCHEMA}}}],
+        "toolChoice": {"any": {}},
+    },
 }
 
 
@@ -79,12 +83,13 @@ def replies(transcripts):
 
 
 def test_one_conversation_is_one_transcript_in_every_api(tmp_path):
-    as_text = {key: json.dumps(OPENAI[key]) for key in ("messages", "tools")}
+    as_text = OPENAI | {key: json.dumps(OPENAI[key]) for key in ("messages", "tools")}
     found, warnings = read(tmp_path / "t.jsonl", OPENAI, ANTHROPIC, CONVERSE, as_text)
     assert found == [found[0]] * 4
     assert not warnings
     assert found[0].replies == [2, 4]
     assert found[0].tools == OPENAI["tools"]
+    assert found[0].options == {"tool_choice": "required"}
     assert found[0].messages[2]["tool_calls"][0]["function"] == CALL
 
 

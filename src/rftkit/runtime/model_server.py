@@ -69,12 +69,13 @@ class ModelServer:
     async def supervised_turns(self, transcript: Transcript, model: str) -> list[SupervisedTurn]:
         """The transcript's replies, each after the request that this server would get for it."""
         messages, turns = transcript.messages, []
-        call = chat.parse({"messages": messages[:1], **transcript.options})
+        fields = {"tools": transcript.tools, **transcript.options}
+        call = chat.parse({"messages": messages[:1], **fields})
         variables = self._options.variables(call)
         if self._one_call:
             messages = list(one_call_each(messages))
         plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
-        offered = {"tools": transcript.tools} if transcript.tools else {}
+        offered = {k: v for k, v in call.options.items() if k in ("tools", "tool_choice")}
         for at in replace(transcript, messages=messages).replies:
             body, in_prompt = await self._prepared({"model": model, **offered}, plain[:at])
             reply = as_text(plain[at]) if in_prompt else plain[at]
