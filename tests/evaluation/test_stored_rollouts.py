@@ -10,6 +10,7 @@ from rftkit.config.loading import load_config
 from rftkit.evaluation import measuring
 from rftkit.evaluation.comparison import evaluate
 from rftkit.rollouts.agent_identity import agent_identity
+from rftkit.rollouts.agent_outputs import written_in_a_rollout
 from rftkit.rollouts.outside import outside_model
 from rftkit.training.run import run
 from tests.support.gating import gating, save_adapter, trained_run
@@ -102,7 +103,7 @@ async def test_eval_uses_the_runs_validations_and_the_gates_rollouts(tmp_path, c
 
         await made.gate(agent=agent)
         before, _ = paid(made), capsys.readouterr()
-        on_test_tasks = load_config(config.model_dump(), [f"tasks.validation={config.tasks.test}"])
+        on_test_tasks = made.config({**config.tasks.model_dump(), "validation": config.tasks.test})
         options = {
             "agent": agent,
             "backends": made.backends,
@@ -115,6 +116,7 @@ async def test_eval_uses_the_runs_validations_and_the_gates_rollouts(tmp_path, c
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
+    (tmp_path := tmp_path / "project").mkdir()
     (tmp_path / "agent.py").write_text(AGENT)
     (tmp_path / "tools").mkdir()
     (tmp_path / "tools" / "__init__.py").write_text("def look_up(): ...")
@@ -126,29 +128,67 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
+def identity_of(project, *overrides):
+    config = load_config(project, overrides)
+    return agent_identity(config, None, written_in_a_rollout(project / "run"))
+
+
+@pytest.mark.parametrize("command", [None, ["python", "-m", "agent"], ["sh", "-c", "npm start"]])
 @pytest.mark.parametrize(
     ("change", "is_another"),
     [
-        ("agent.py", True),
-        ("tools/__init__.py", True),
-        ("prompt.txt", True),
-        ("SHOP_URL", True),
-        ("SHOP_KEY", False),
-        ("UNRELATED", False),
-        ("notes.txt", False),
-        ("plot.py", False),
+        *((name, True) for name in ("agent.py", "tools/__init__.py", "new/deep/module.js", ".env")),
+        *((name, True) for name in ("prompt.txt", "settings.yaml", "../prompts/system.md")),
+        *((name, True) for name in ("SHOP_URL", "MAX_TOKENS", "APP_LLM_NAME", "OTHER_MODEL")),
+        *((name, False) for name in ("SHOP_KEY", "UNRELATED", "notes.txt", "report.json")),
+        ("runs/default/tasks/code.py", False),
     ],
 )
 def test_an_agent_is_another_once_what_it_reads_has_changed(
-    project, monkeypatch, change, is_another
+    project, monkeypatch, command, change, is_another
 ):
-    before = agent_identity(load_config(project))
+    if command:
+        config = f'model = "m"\ntasks.train = "t.csv"\nagent.command = {command}'
+        (project / "rft.toml").write_text(config)
+    with (project / "agent.py").open("a") as file:
+        file.write('os.getenv("MAX_TOKENS"), os.listdir("../prompts"), Settings("APP_").llm_name')
+    before = identity_of(project)
     if change.isupper():
         monkeypatch.setenv(change, "changed")
     else:
+        (project / change).parent.mkdir(parents=True, exist_ok=True)
         with (project / change).open("a") as file:
             file.write("\n# changed")
-    assert (agent_identity(load_config(project, ["agent.timeout=9"])) != before) == is_another
+    assert (identity_of(project, "agent.timeout=9") != before) == is_another
+
+
+async def test_a_file_that_the_agent_writes_does_not_make_it_another(tmp_path):
+    await trained_run(tmp_path)
+    with gating(tmp_path, ONES[:3], ONES[:3]) as made:
+        inner = made.agent().__wrapped__
+
+        @rft_handler
+        async def agent(payload):
+            (tmp_path / "usage.json").write_text(str(paid(made)))
+            return await inner(payload)
+
+        for _ in range(2):
+            await made.gate(agent=agent)
+        assert paid(made) == (3, 3)
+        await asyncio.sleep(0.05)
+        (tmp_path / "usage.json").write_text("Edited by its owner.")
+        await asyncio.sleep(0.05)
+        await made.gate(agent=agent)
+    assert paid(made) == (6, 6)
+
+
+async def test_what_a_killed_gate_was_working_on_is_removed(tmp_path):
+    await trained_run(tmp_path)
+    (left := tmp_path / "run" / "measured" / ".work-killed").mkdir(parents=True)
+    (left / "store.lock").touch()
+    with gating(tmp_path, ONES[:1], ONES[:1]) as made:
+        await made.gate()
+    assert list(left.parent.glob(".work-*")) == []
 
 
 async def test_a_remote_agents_rollouts_are_kept_for_a_day(project, monkeypatch):

@@ -241,6 +241,19 @@ async def test_a_command_that_records_nothing_is_gated_with_its_own_provider(
     assert "unknown" in str(report)
 
 
+async def test_one_that_may_never_have_reached_its_model_gives_no_verdict_and_is_not_kept(
+    tmp_path, command, monkeypatch
+):
+    await trained_run(tmp_path)
+    with gating(tmp_path, ["1", "1"], ["0", "0"]) as made:
+        monkeypatch.setenv("OPENAI_BASE_URL", made.llm.url)
+        config = made.config(agent=command)
+        with pytest.raises(RunError, match="may never have reached its model"):
+            await made.gate(config=config, agent=None)
+        made.llm.always = "1"
+        assert (await made.gate(config=config, agent=None)).production.reward == 1
+
+
 async def test_it_is_refused_as_a_teacher_after_a_few_tasks(
     tmp_path, backend, llm, command, monkeypatch
 ):

@@ -9,13 +9,12 @@ from openai import AsyncOpenAI
 
 from rftkit import environment_failed, rft_handler
 from rftkit.backends import Checkpoints
-from rftkit.config.loading import load_config
 from rftkit.evaluation.gate.run import gate
 from rftkit.rollouts.outside import outside_model
 from rftkit_adapters.openai import wrap_client
 from tests.support.fake_llm import FakeLLM
 from tests.support.fake_vllm import FakeVllm
-from tests.support.training import ScriptedBackend, run_with, varied
+from tests.support.training import ScriptedBackend, in_folder, run_with, varied
 
 
 def save_adapter(run_dir, policy_step, link="best"):
@@ -75,7 +74,7 @@ class Gating:
         names = (name for name in ("train", "validation", "test") if self._has(name))
         files = {name: str(self.folder / f"{name}.jsonl") for name in names}
         tables["agent"] = {"retries": 0, **tables.get("agent", {})}
-        return load_config({"model": "scripted", "tasks": tasks or files, **tables})
+        return in_folder(self.folder, {"model": "scripted", "tasks": tasks or files, **tables})
 
     def backends(self, *_):
         return ScriptedBackend(self.vllm)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from contextlib import chdir
 
 from openai import AsyncOpenAI
 
@@ -121,7 +122,13 @@ def config_for(folder, prompts=("a",), validation=(), **tables):
         tasks["validation"] = write_tasks(folder / "validation.jsonl", validation)
     length = {} if "epochs" in tables.get("train", {}) else {"steps": 1}
     train = {**length, "groups_per_step": len(prompts), "group_size": 4, **tables.pop("train", {})}
-    return load_config({"model": "scripted", "tasks": tasks, "train": train, **tables})
+    return in_folder(folder, {"model": "scripted", "tasks": tasks, "train": train, **tables})
+
+
+def in_folder(folder, tables):
+    """A config as if its file were in `folder`, which is then its project and holds its runs."""
+    with chdir(folder):
+        return load_config(tables)
 
 
 async def run_with(folder, backend, handler, /, *prompts, **tables):

@@ -59,9 +59,11 @@ class CheckpointSnapshot:
 
 
 @contextmanager
-def checkpoint_snapshot(run_dir: Path, which: str) -> Iterator[CheckpointSnapshot]:
+def checkpoint_snapshot(
+    run_dir: Path, which: str, within: Path | None = None
+) -> Iterator[CheckpointSnapshot]:
     """Copies out a checkpoint: `which` is best, latest, or a step as training printed it."""
-    with tempfile.TemporaryDirectory(prefix="rftkit-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="rftkit-", dir=within) as scratch:
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 found = _take(run_dir, which, Path(scratch))

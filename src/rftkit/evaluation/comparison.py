@@ -95,7 +95,7 @@ async def _stages(
         stage = Stage(stages.WARM_START, before, warm.step)
         return [(stage, await measurer.checkpoint("tuned", model))]
     if warm:
-        with checkpoint_snapshot(run_dir, str(warm.step)) as first:
+        with checkpoint_snapshot(run_dir, str(warm.step), setup.scratch) as first:
             stage = Stage(stages.WARM_START, before, warm.step)
             staged.append((stage, await measurer.checkpoint("warm-started", first)))
         before = "the warm start"

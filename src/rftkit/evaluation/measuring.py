@@ -3,9 +3,9 @@
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from hashlib import file_digest
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
 from rftkit.evaluation.scoring import Place, Samples, comparing
 from rftkit.evaluation.validation import conditions_of
 from rftkit.records import FailedRollout, Policy, Rollout, Slot, Split, Task, Trajectory
-from rftkit.rollouts.agent_identity import agent_identity, is_remote
+from rftkit.rollouts.agent_identity import is_remote
 from rftkit.rollouts.executor import Filled
 from rftkit.rollouts.failures import explained, failure_alarms
 from rftkit.rollouts.outside import OutsideModel, require_deployed_agent
@@ -29,8 +29,6 @@ from rftkit.runtime.options import RequestOptions
 from rftkit.store import Store
 from rftkit.tasks.replay import is_replay
 from rftkit.tasks.splits import digest_of
-
-FOLDER = "measured"
 
 # With all tasks running at once, a rollout's time would be mostly queueing. So a few run alone.
 _MOST_ALONE = 21
@@ -46,7 +44,8 @@ Backends = Callable[[Config, Path], Backend]
 class Measured:
     """One model's rollouts. `attempts` has the last at each place, and `samples` those that count.
 
-    `seconds` are the times of the rollouts that ran alone.
+    `seconds` are the times of the rollouts that ran alone. `key` names the model, the agent and
+    the settings.
     """
 
     name: str
@@ -55,6 +54,7 @@ class Measured:
     attempts: Samples
     failures: list[FailedRollout]
     seconds: list[float]
+    key: str
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,9 @@ class Measurer:
     agent: Agent | None
     backends: Backends
     requests: RequestOptions | None
+    identity: str
     fresh: bool = False
     timed: bool = False
-    _identity: str = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_identity", agent_identity(self.config, self.agent))
 
     async def base(self) -> Measured:
         config = _with_train(self._agents_config, init_adapter=None)
@@ -126,7 +123,7 @@ class Measurer:
                 yield _Started(services, Policy(model.name, 0))
 
         providers = sorted(each for each in os.environ.items() if _PROVIDER_VARIABLE.match(each[0]))
-        key = [self._identity, model.name, model.address, ascii(providers)]
+        key = [self.identity, model.name, model.address, ascii(providers)]
         return await self._measure(_Model(name, model.name, key, start, model))
 
     def check(self, model: OutsideModel) -> None:
@@ -153,7 +150,7 @@ class Measurer:
             async with start_services(config, store, backend, self.agent, self.requests) as all_:
                 yield _Started(all_, all_.policy, backend)
 
-        conditions = conditions_of(self.config, self._identity)
+        conditions = conditions_of(self.config, self.identity)
         prompts = asdict(self.requests) if self.requests else config.model_options.model_dump()
         key = [conditions, config.model, weights, policy_step, prompts]
         validated = list(self._validated(policy_step, conditions, is_base=weights is None))
@@ -215,6 +212,8 @@ class Measurer:
         # If all of them missed, the fault was likelier in something that the agent depends on.
         if all(each.rollout.failure for each in kept.values()):
             return {}
+        if may_not_have_answered(list(kept.values())):
+            return {}
         oldest = time.localtime(min(each.rollout.started_at for each in kept.values()))
         self.progress.say(
             f"{model.name}: {len(kept):,} of {len(self._places()):,} rollouts are stored, the "
@@ -256,7 +255,18 @@ class Measurer:
             self.progress.warn(f"{model.name}: {alarm}")
         timed = (each.rollout for each in samples.values() if each.rollout.id in alone)
         seconds = [each.ended_at - each.started_at - each.waited for each in timed if each.ended_at]
-        return Measured(model.name, model.source, samples, attempts, failures, seconds)
+        key = digest_of(model.key)
+        return Measured(model.name, model.source, samples, attempts, failures, seconds, key)
+
+
+def may_not_have_answered(trajectories: Collection[Trajectory]) -> bool:
+    """Whether nothing shows that a model was reached: no call is recorded, and nothing is earned.
+
+    An agent that records nothing may hide a missing key behind its lowest reward.
+    """
+    rewards = {sum(each.rollout.rewards or ()) for each in trajectories}
+    is_unrecorded = not any(each.turns for each in trajectories)
+    return is_unrecorded and len(rewards) == 1 and max(rewards) <= 0
 
 
 def _ran_alone(rollouts: list[Rollout]) -> set[str]:

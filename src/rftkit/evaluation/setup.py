@@ -1,10 +1,9 @@
 """What `rftkit eval` begins with: the run's checkpoint, the config's tasks, and their checks."""
 
-import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,16 +12,20 @@ from rftkit.config.loading import run_folder
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import UsageError
-from rftkit.evaluation import measuring
 from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot, checkpoint_snapshot
 from rftkit.evaluation.measuring import Backends, Measurer
 from rftkit.evaluation.unseen_tasks import RunHistory
 from rftkit.records import Json, Split, Task
 from rftkit.rewards.judge.judge import Judge
+from rftkit.rollouts.agent_identity import agent_identity
+from rftkit.rollouts.agent_outputs import MEASURED, written_in_a_rollout
 from rftkit.rollouts.services import Agent, judge_for
 from rftkit.rollouts.task_loading import tasks_of
 from rftkit.store import Store
+from rftkit.store.ownership import LOCK_NAME, has_writer, sole_writer
 from rftkit.tasks import TaskSet
+
+_WORK = ".work-"
 
 
 @dataclass(frozen=True)
@@ -46,27 +49,25 @@ class Setup:
     tasks: TaskSet
     history: RunHistory
     warnings: list[str]
+    agent_identity: str
+    kept_in: Path
     scratch: Path
     progress: Progress
 
     def measurer(self, tasks: list[Task], split: Split, timed: bool = False) -> Measurer:
-        folder = self.run_dir or run_folder(self.config, None)
-        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
-        if not os.access(nearest, os.W_OK):
-            self.progress.warn(f"{folder} cannot be written to, so no rollout is kept.")
-            folder = self.scratch
         return Measurer(
             self.config,
             tasks,
             split,
             self.run_dir,
-            folder / measuring.FOLDER,
+            self.kept_in,
             Path(tempfile.mkdtemp(dir=self.scratch)),
             self.progress,
             self.options.agent,
             self.options.backends,
             # Every model gets the prompts that the tuned one was trained on.
             self.model.requests if self.model else None,
+            self.agent_identity,
             self.options.fresh,
             timed,
         )
@@ -82,12 +83,13 @@ async def set_up(
     recorded = _identity_of(run_dir, config)
     if run_dir:
         _require_adapters(run_dir, recorded, config)
+    folder = run_dir or run_folder(config, None)
+    identity = agent_identity(config, options.agent, written_in_a_rollout(folder))
     with (
-        tempfile.TemporaryDirectory(prefix="rftkit-eval-") as name,
-        checkpoint_snapshot(run_dir, step) if run_dir else nullcontext() as model,
         Progress() as progress,
+        _folders(folder, progress) as (kept_in, scratch),
+        checkpoint_snapshot(run_dir, step, scratch) if run_dir else nullcontext() as model,
     ):
-        scratch = Path(name)
         if not config.tasks.train and run_dir and (run_dir / "tasks").is_dir():
             shutil.copytree(run_dir / "tasks", scratch / "tasks")
         # The run's seed chose which tasks were held out.
@@ -100,7 +102,38 @@ async def set_up(
         for warning in warnings:
             progress.warn(warning)
         history = RunHistory.of(run_dir, config.root) if run_dir else RunHistory()
-        yield Setup(config, options, run_dir, model, tasks, history, warnings, scratch, progress)
+        yield Setup(
+            config,
+            options,
+            run_dir,
+            model,
+            tasks,
+            history,
+            warnings,
+            identity,
+            kept_in,
+            scratch,
+            progress,
+        )
+
+
+@contextmanager
+def _folders(run_dir: Path, progress: Progress) -> Iterator[tuple[Path, Path]]:
+    """One to keep rollouts in, and one to work in, which a later command removes if we cannot."""
+    kept_in = run_dir.absolute() / MEASURED
+    with ExitStack() as stack:
+        try:
+            kept_in.mkdir(mode=0o700, parents=True, exist_ok=True)
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix=_WORK, dir=kept_in))
+        except OSError as error:
+            progress.warn(f"No rollout is kept, as {kept_in} cannot be written: {error.strerror}.")
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix="rftkit-eval-"))
+            kept_in = Path(name)
+        stack.enter_context(sole_writer(Path(name)))
+        for lock in kept_in.glob(f"{_WORK}*/{LOCK_NAME}"):
+            if not has_writer(lock.parent):
+                shutil.rmtree(lock.parent, ignore_errors=True)
+        yield kept_in, Path(name)
 
 
 def _identity_of(run_dir: Path | None, config: Config) -> Json:

@@ -1,11 +1,11 @@
 """What each stage of training added: the warm start to the base, and GRPO to what came before."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rftkit.evaluation.scoring import Outcome, Place, floor_of, outcomes_of, task_means
-from rftkit.evaluation.statistics import Estimate, mean_of, rate_of
+from rftkit.evaluation.statistics import TAIL, Estimate, mean_of, rate_of
 from rftkit.records import Eval
 from rftkit.rewards.rules import RewardRules
 from rftkit.store import Store
@@ -81,8 +81,22 @@ def by_rewards(
     if (difference := mean_of(differences, stage.candidates)) is None:
         return None
     rewards = {outcome.reward for side in (after, before) for outcome in side.values()}
+    widest = max(1, max(rewards) - min(rewards))
+    if len(set(differences)) == 1:
+        difference = _with_room_for_exceptions(difference, widest)
+    elif difference.low is not None and difference.high is not None:
+        low, high = max(difference.low, -widest), min(difference.high, widest)
+        difference = replace(difference, low=low, high=high)
     measure: Measure = "success" if rewards <= {0, 1} else "reward"
     return _gain(stage, measure, difference, changed=sum(map(bool, differences)))
+
+
+def _with_room_for_exceptions(alike: Estimate, widest: float) -> Estimate:
+    """Student's interval has no width if all tasks agree, though others might not."""
+    unseen = 1 - TAIL ** (1 / alike.tasks)
+    low = alike.mean - unseen * (widest + alike.mean)
+    high = alike.mean + unseen * (widest - alike.mean)
+    return Estimate(alike.mean, low, high, alike.tasks)
 
 
 def by_wins(stage: Stage, shares: list[float]) -> StageGain | None:

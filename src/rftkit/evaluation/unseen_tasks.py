@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rftkit.records import Json, Task
+from rftkit.records import Task
 from rftkit.store import Store
 from rftkit.store.database import FILE_NAME
 from rftkit.tasks import TaskSet
@@ -17,8 +17,8 @@ from rftkit.transcripts.saved import load_transcripts
 
 _TRAINED_TRANSCRIPTS = ("warm_start/trained.jsonl", "tasks/replay-*-train.jsonl")
 _VALIDATED_TRANSCRIPTS = "tasks/replay-*-validation.jsonl"
-# A row's number makes no other task of it.
-_ROW_NUMBER = re.compile(r"((task|row|example|sample)[ _-]?)?(id|uuid|index|idx|number)|", re.I)
+# A row's own number makes no other task of it. A table's index may have no name.
+_IDENTIFIER = re.compile(r"(?i:(.*[ _-])?(id|uuid|index|idx|number|no)|unnamed.*)|.*[a-z]I[dD]|")
 _NEARLY_ALL = 0.9
 
 
@@ -118,21 +118,23 @@ def _key_function(trained: list[Task], held: list[Task], column: str) -> Callabl
     def by_prompt(task: Task) -> bytes:
         return _folded(task.row.get(column, task.row.get("prompt")))
 
-    def by_row(task: Task) -> bytes:
-        return _folded(_without_numbers(task.row))
+    def by_columns(names: set[str]) -> Callable[[Task], bytes]:
+        return lambda task: _folded({name: task.row.get(name) for name in names})
 
     # The held-out tasks have no say alone, or one task many times over would pass for many.
     prompts = list(map(by_prompt, trained))
     tells_apart = len(set(prompts)) > max(1, _NEARLY_ALL * len(prompts))
     if tells_apart or are_varied([*prompts, *map(by_prompt, held)]):
         return by_prompt
-    # Where rows differ in their number alone, that is the task, as a game's seed would be.
-    is_the_task = len({*map(by_row, trained)}) < _NEARLY_ALL * len(trained)
-    return (lambda task: _folded(task.row)) if is_the_task else by_row
-
-
-def _without_numbers(row: Json) -> Json:
-    return {name: cell for name, cell in row.items() if not _ROW_NUMBER.fullmatch(name)}
+    # A column that only one side has, as one added to slice by, makes no task new.
+    sides = [{name for task in side for name in task.row} for side in (trained, held) if side]
+    shared = set.intersection(*sides) if sides else set()
+    by_content = by_columns({name for name in shared if not _IDENTIFIER.fullmatch(name)})
+    # Where rows differ in little but an identifier, that is the task, as an order's would be.
+    is_the_task = len(set(map(by_content, trained))) < _NEARLY_ALL * len(
+        {_folded(task.row) for task in trained}
+    )
+    return by_columns(shared) if is_the_task else by_content
 
 
 def _folded(value: object) -> bytes:

@@ -9,7 +9,7 @@ import msgspec
 
 from rftkit.records import Rollout, Split, Trajectory
 from rftkit.store.database import Reader
-from rftkit.store.rollouts import IS_OPEN, rollout_from
+from rftkit.store.rollouts import INTERRUPTED, IS_OPEN, rollout_from
 from rftkit.store.turns import read_turns, turn_texts
 
 Order = Literal["newest", "oldest", "highest", "lowest"]
@@ -101,6 +101,15 @@ class Queries:
             "WHERE split IN (SELECT value FROM json_each(?))) ORDER BY id"
         )
         return [id_ for (id_,) in self._reader.rows(query, json.dumps(splits))]
+
+    def spans(self) -> list[tuple[float, float]]:
+        """When each rollout ran. One whose process was killed is taken to end with the last."""
+        return self._reader.rows(
+            "SELECT started_at, CASE WHEN ended_at IS NULL THEN "
+            "(SELECT max(coalesce(ended_at, started_at)) + 1 FROM rollouts) ELSE ended_at END "
+            "FROM rollouts WHERE cause IS NOT 'interrupted' OR error IS NOT ?",
+            INTERRUPTED.error,
+        )
 
     def validation_seconds(self) -> dict[int, float]:
         """From the first rollout's start to the last one's end, by step."""

@@ -16,6 +16,7 @@ from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import without_url_secrets
 from rftkit.rollouts.agent_identity import agent_identity
+from rftkit.rollouts.agent_outputs import written_in_a_rollout
 from rftkit.rollouts.backend_setup import (
     backend_for,
     require_overlap,
@@ -82,7 +83,7 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
         warm_start = await WarmStart.due(config, tasks, store, progress)
         _announce(config, tasks, store, backend, progress)
         prompts, requests = run_prompts(store, config)
-        agents_identity = agent_identity(config, agent)
+        agents_identity = agent_identity(config, agent, written_in_a_rollout(run_dir))
         async with (
             mirrored(url, store, progress.warn) if url else nullcontext() as mirror,
             _status_kept(store),

@@ -3,13 +3,13 @@
 import asyncio
 import json
 import shutil
-from pathlib import Path
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from rftkit.evaluation.gate.evidence import VALIDATED, evidence_for
+from rftkit.evaluation.gate.evidence import VALIDATED, Evidence, evidence_for, risk_of_try
 from rftkit.evaluation.gate.noninferiority import decide
 from rftkit.evaluation.unseen_tasks import REPEATED, REPLAYED, TRAINED, RunHistory
 from rftkit.records import Eval, Task
@@ -105,12 +105,52 @@ async def test_validation_tasks_that_chose_the_checkpoint_need_more_evidence(tmp
     assert (fresh.verdict, fresh.candidates) == ("pass", 1)
 
 
-async def test_trying_another_checkpoint_on_the_same_test_tasks_is_a_choice(tmp_path):
+async def test_each_try_after_one_that_did_not_pass_has_less_of_the_risk(tmp_path):
     await trained_run(tmp_path, train={"steps": 2})
     save_adapter(tmp_path / "run", 1, link="earlier")
-    with gating(tmp_path, ONES[:4], ONES[:4]) as made:
-        reports = [await made.gate(step=step) for step in ("2", "2", "1")]
-    assert [each.candidates for each in reports] == [1, 1, 2]
+    with gating(tmp_path, ["0", *ONES[1:]], ONES) as made:
+        tries = [{"limit": 3}, {"limit": 15}, {"limit": 15}, {"limit": 15, "fresh": True}]
+        reports = [await made.gate(**each) for each in (*tries, {"limit": 15, "step": "1"})]
+        reports += [await made.gate(), await made.gate()]
+    # The second try needs 22 tasks before it could pass, so those of 15 are trials again.
+    assert [each.try_number for each in reports] == [1, 1, 1, 2, 2, 2, 2]
+    assert [each.verdict for each in reports] == ["undecided"] * 5 + ["pass"] * 2
+    assert reports[3].difference.low < reports[2].difference.low
+    assert "this being try 2" in reports[-1].sentence
+
+
+@pytest.mark.parametrize("again", ["more tasks", "afresh"])
+def test_trying_until_it_passes_gains_a_worse_model_little(again):
+    """`pytest -s` prints the rate."""
+    dice, evidence = np.random.default_rng(0), Evidence("test", [], Counter())
+
+    def drawn(count):
+        return list(1.0 * (dice.random(count) < 0.85) - (dice.random(count) < 0.9))
+
+    def passes():
+        differences = []
+        for number in range(1, 6):
+            differences = [*differences, *drawn(100)] if again == "more tasks" else drawn(100)
+            if decide(differences, 1, 0.05, risk_of_try(evidence, number)).verdict == "pass":
+                return True
+        return False
+
+    rate = sum(passes() for _ in range(1000)) / 1000
+    print(f"\nFive tries, {again}: {rate:.1%}")
+    assert rate <= 0.05
+
+
+@pytest.mark.parametrize(
+    "row",
+    [lambda n: {"doc": f"Text {n}", "kind": n % 2}, lambda n: {"doc": "Text 0", "ticket_id": n}],
+    ids=["a column is added", "an identifier differs"],
+)
+async def test_under_a_shared_prompt_a_trained_task_is_known_by_its_content(folder, row):
+    rows = ({"prompt": "Sum up:", "doc": f"Text {n}", "ticket_id": 100 + n} for n in range(70))
+    (folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with gating(folder) as made:
+        made.test_tasks({"prompt": "Sum up:", **row(n)} for n in range(70))
+        assert (await made.gate()).left_out == {TRAINED: 70}
 
 
 def simulated_passes(tasks, checkpoints, has_test_tasks, stop_at, loss, runs):
@@ -128,7 +168,6 @@ def simulated_passes(tasks, checkpoints, has_test_tasks, stop_at, loss, runs):
                 history=RunHistory(validated=validation, checkpoints_validated=validated),
                 model=SimpleNamespace(policy_step=1, config={"train": {"stop_at": stop_at}}),
                 options=SimpleNamespace(limit=None),
-                run_dir=Path("no run"),
             )
             risks[validated] = evidence_for(setup).risk
         return risks[validated]

@@ -1,11 +1,11 @@
 """Chooses the tasks that may count in a gate, and the risk that its verdict may take on them."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rftkit.evaluation.gate.noninferiority import RISK
-from rftkit.evaluation.gate.report import prompt_of
-from rftkit.evaluation.gate.saved import saved_reports
+from rftkit.evaluation.gate.report import GateReport
 from rftkit.evaluation.setup import Setup
 from rftkit.evaluation.unseen_tasks import unseen
 from rftkit.records import Split, Task
@@ -52,30 +52,39 @@ def evidence_for(setup: Setup) -> Evidence:
     if not (tasks := tasks[: setup.options.limit]):
         return Evidence(split, [], left_out, obstacle=f"No held-out task counts. {_ADD_TASKS}")
 
-    candidates = 1 + _others_gated(setup, tasks)
-    may_have_stopped = False
-    if any(task.id in found.validated for task in tasks):
-        # A step that the user names was chosen with the same figures in view.
-        candidates = max(candidates, validated)
-        may_have_stopped = bool(setup.model and setup.model.config["train"].get("stop_at"))
-    return Evidence(split, tasks, left_out, candidates, shared_risk(candidates, may_have_stopped))
+    if not any(task.id in found.validated for task in tasks):
+        return Evidence(split, tasks, left_out)
+    # A step that the user names was chosen with the same figures in view, as `best` was.
+    candidates = max(1, validated)
+    may_have_stopped = bool(setup.model and setup.model.config["train"].get("stop_at"))
+    share = share_of_nth(candidates) if may_have_stopped else 1 / candidates
+    return Evidence(split, tasks, left_out, candidates, RISK * share)
 
 
-def shared_risk(candidates: int, may_have_stopped: bool) -> float:
-    """Bonferroni's share. A run that stops once it looks good has chosen its length as well.
+def share_of_nth(number: int) -> float:
+    """The nth chance's share of a risk, where one may go on until it looks good.
 
-    Then the nth checkpoint's share is 1 / (n (n + 1)), which adds up to 1 however many follow.
+    The shares add up to 1 however many follow.
     """
-    return RISK / (candidates * (candidates + 1) if may_have_stopped else candidates)
+    return 1 / (number * (number + 1))
 
 
-def _others_gated(setup: Setup, tasks: list[Task]) -> int:
-    """How many of the run's other checkpoints a gate has already tried on some of these tasks."""
-    assert setup.run_dir and setup.model
-    prompts = set(map(prompt_of, tasks))
-    tried = {
-        report.policy_step
-        for report in saved_reports(setup.run_dir).values()
-        if any(each.prompt in prompts for each in report.tasks)
-    }
-    return len(tried - {setup.model.policy_step})
+def risk_of_try(evidence: Evidence, number: int) -> float:
+    """The first try has the whole risk. All later ones together have half as much again."""
+    return evidence.risk if number == 1 else evidence.risk * share_of_nth(number)
+
+
+def number_of_try(now: GateReport, earlier: Iterable[GateReport]) -> int:
+    """Counts this gate, and those before it that did not pass on some of the same tasks.
+
+    Adding tasks, running them afresh, or training further until it passes are each another chance
+    to pass by luck. Asking again about the same rollouts is none.
+    """
+    prompts, tries = {each.prompt for each in now.tasks}, set()
+    for report in earlier:
+        if report.rollouts_id == now.rollouts_id:
+            break
+        is_related = any(each.prompt in prompts for each in report.tasks)
+        if is_related and report.production_id == now.production_id and report.was_a_try:
+            tries.add(report.rollouts_id)
+    return len(tries) + 1

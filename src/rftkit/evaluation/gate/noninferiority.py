@@ -36,25 +36,37 @@ class Decision:
 
 
 def decide(
-    differences: Sequence[float], widest: float, margin: float, risk: float = RISK
+    differences: Sequence[float],
+    widest: float,
+    margin: float,
+    risk: float = RISK,
+    next_risk: float = RISK,
 ) -> Decision:
-    """`widest` is the most that one task could differ by, and `risk` that of a wrong pass."""
+    """`widest` is the most that one task could differ by, and `risk` that of a wrong pass.
+
+    `next_risk` is what a later try with more tasks would have.
+    """
     values, count = np.array(differences, dtype=float), len(differences)
 
-    def bounds(tasks: int) -> tuple[float, float]:
+    def bounds(tasks: int, risk: float) -> tuple[float, float]:
         low = _lower_bound(values, -widest, tasks, risk)
         return low, -_lower_bound(-values, -widest, tasks, RISK)
 
-    def verdict_of(tasks: int) -> Verdict:
-        low, high = bounds(tasks)
+    def verdict_of(tasks: int, risk: float) -> Verdict:
+        low, high = bounds(tasks, risk)
         return "pass" if low > -margin else "fail" if high < -margin else "undecided"
 
-    difference = Estimate(float(values.mean()), *bounds(count), count)
-    if (verdict := verdict_of(count)) != "undecided":
+    difference = Estimate(float(values.mean()), *bounds(count, risk), count)
+    if (verdict := verdict_of(count, risk)) != "undecided":
         return Decision(verdict, difference, None)
     totals = range(count, MOST_TASKS)
-    more = bisect_left(totals, True, key=lambda tasks: verdict_of(tasks) != "undecided")
+    more = bisect_left(totals, True, key=lambda tasks: verdict_of(tasks, next_risk) != "undecided")
     return Decision(verdict, difference, more if more < len(totals) else None)
+
+
+def ties_would_pass(tasks: int, widest: float, margin: float, risk: float) -> bool:
+    """Whether so many tasks are enough for a model that does just as the other does on each."""
+    return _lower_bound(np.zeros(1), -widest, tasks, risk) > -margin
 
 
 def interval(differences: Sequence[float], widest: float) -> Estimate:

@@ -6,7 +6,7 @@ from statistics import fmean
 from rftkit.config.schema import Config
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.gate.noninferiority import Decision, decide
-from rftkit.evaluation.measuring import Measured
+from rftkit.evaluation.measuring import Measured, may_not_have_answered
 from rftkit.evaluation.scoring import (
     Place,
     Samples,
@@ -60,8 +60,8 @@ class Paired:
     def _scale(self) -> float:
         return 0.5 if self.judged else 1.0
 
-    def decide(self, margin: float, risk: float) -> Decision:
-        return decide(list(self.differences.values()), self.widest, margin, risk)
+    def decide(self, margin: float, risk: float, next_risk: float) -> Decision:
+        return decide(list(self.differences.values()), self.widest, margin, risk, next_risk)
 
     def completed(self, places: set[Place], favouring_tuned: bool) -> "Paired":
         """With each of `places` that a model lost taken to have gone one way."""
@@ -82,6 +82,12 @@ async def paired(
         # Anything would pass against it.
         raise RunError(
             explained(f"No rollout of {production.source} finished.", production.failures)
+        )
+    if not needs_judge(everything, rules) and may_not_have_answered(production.samples.values()):
+        raise RunError(
+            "Production earned nothing on any task, and none of its calls was recorded, so it may "
+            "never have reached its model. Check that the agent has its key and address. A command "
+            "gets those of an unusual provider only through agent.env."
         )
     if judge and needs_judge(everything, rules):
         won, _ = await wins(tuned.samples, _readable(production), judge, rules)

@@ -84,7 +84,9 @@ class GateReport:
 
     `lost` counts the others, and `left_out` the tasks that were not run, by reason. If it is
     `judged`, rewards are shares of wins against the other model. `obstacles` say why there is no
-    verdict, whatever the figures. With no task to run there are no figures.
+    verdict, whatever the figures. With no task to run there are no figures. It `was_a_try` if it
+    could have passed and did not. The ids tell whether two reports share their production and
+    their rollouts.
     """
 
     format: int = 1
@@ -107,6 +109,10 @@ class GateReport:
     warnings: list[str]
     left_out: dict[str, int] = field(default_factory=dict)
     candidates: int = 1
+    try_number: int = 1
+    was_a_try: bool = False
+    production_id: str = ""
+    rollouts_id: str = ""
     obstacles: list[str] = field(default_factory=list)
     fit: Fit | None = None
     advice: list[str] = field(default_factory=list)
@@ -133,8 +139,13 @@ class GateReport:
             f"The difference in {measure} is {found.mean:+.3f} on {found.tasks:,} {self.split} "
             f"tasks, with one-sided 95% bounds of {found.low:+.3f} and {found.high:+.3f}."
         )
+        chances = []
         if self.candidates > 1:
-            text += f" The lower one allows for {self.candidates} checkpoints tried on these tasks."
+            chances.append(f"{self.candidates} checkpoints that were validated on these tasks")
+        if self.try_number > 1:
+            chances.append(f"this being try {self.try_number} of the gate on them")
+        if chances:
+            text += f" The lower one allows for {', and for '.join(chances)}."
         return text
 
     @property
@@ -150,10 +161,14 @@ class GateReport:
             return self.obstacles
         if self.more_tasks is None:
             remedies = [f"It is so near the margin that {MOST_TASKS:,} tasks would not decide."]
+        elif self.more_tasks == 1:
+            remedies = ["One more task like these would decide."]
         else:
             remedies = [f"About {self.more_tasks:,} more tasks like these would decide."]
-        if self.candidates > 1:
-            remedies.append("Fewer would do if they were new ones, in tasks.test.")
+        if self.candidates > 1 or self.was_a_try:
+            remedies.append(
+                "A set of tasks that are all new, as tasks.test, would need fewer in all."
+            )
         return remedies
 
     def __str__(self) -> str:

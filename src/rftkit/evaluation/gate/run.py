@@ -12,11 +12,11 @@ import numpy as np
 from rftkit.config.schema import Config
 from rftkit.errors import RftError, RunError, UsageError
 from rftkit.evaluation.gate import gaps, slices
-from rftkit.evaluation.gate.evidence import Evidence, evidence_for
-from rftkit.evaluation.gate.noninferiority import Verdict
+from rftkit.evaluation.gate.evidence import Evidence, evidence_for, number_of_try, risk_of_try
+from rftkit.evaluation.gate.noninferiority import Verdict, ties_would_pass
 from rftkit.evaluation.gate.pairing import Paired, paired
 from rftkit.evaluation.gate.report import FORMAT, GateReport, Side, TaskResult, prompt_of
-from rftkit.evaluation.gate.saved import save_report
+from rftkit.evaluation.gate.saved import save_report, saved_reports
 from rftkit.evaluation.measuring import Backends, Measured
 from rftkit.evaluation.setup import EvalOptions, Setup, set_up
 from rftkit.records import Cause
@@ -28,6 +28,7 @@ from rftkit.rollouts.outside import OutsideModel
 from rftkit.rollouts.services import Agent
 from rftkit.rollouts.usage import tokens_of
 from rftkit.sdk.payload import PRODUCTION
+from rftkit.tasks.splits import digest_of
 
 # The tasks that are lost may be just those that a model cannot finish.
 _MOST_LOST = 0.05
@@ -111,18 +112,31 @@ async def _with_verdict(
     if not results:
         failures = [*tuned.failures, *production.failures]
         raise RunError(explained("No task was finished by both models.", failures))
-    decision, lost = pairs.decide(report.margin, evidence.risk), len(tasks) - len(results)
+    counted = [*tuned.samples.values(), *production.samples.values()]
+    report = replace(
+        report,
+        tasks=sorted(results, key=lambda each: each.tuned - each.production),
+        production_id=production.key,
+        rollouts_id=digest_of(sorted(each.rollout.id for each in counted)),
+    )
+    assert setup.run_dir is not None
+    number = number_of_try(report, saved_reports(setup.run_dir).values())
+    risk = risk_of_try(evidence, number)
+    # Too few tasks to pass an equal model are a trial of the set-up, and use up no try.
+    is_a_try = ties_would_pass(len(results), pairs.widest, report.margin, risk)
+    next_risk = risk_of_try(evidence, number + is_a_try)
+    decision, lost = pairs.decide(report.margin, risk, next_risk), len(tasks) - len(results)
     too_many_lost = lost > _MOST_LOST * len(tasks)
     obstacles = list(_cut_off(production, setup.config))
-    if too_many_lost:
+    if too_many_lost and not obstacles:
         obstacles.append(f"{lost:,} more were lost to failures, which is too many. {_RETRY}")
     elif not obstacles:
-        obstacles += _open_to_losses(pairs, tuned, production, decision.verdict, report, evidence)
+        obstacles += _open_to_losses(
+            pairs, tuned, production, decision.verdict, report.margin, risk
+        )
     verdict = "undecided" if obstacles else decision.verdict
     columns = by or (slices.columns_of_kinds(tasks) if verdict == "fail" else ())
     successes = pairs.successes or (None, None)
-    if pairs.threshold is None and not pairs.judged:
-        report = replace(report, warnings=[*report.warnings, ask_for_threshold([pairs.best])])
     report = replace(
         report,
         verdict=verdict,
@@ -134,14 +148,26 @@ async def _with_verdict(
         tuned=_side(tuned, fmean(each.tuned for each in results), successes[0]),
         production=_side(production, fmean(each.production for each in results), successes[1]),
         slices=[each for column in columns for each in slices.slices_by(column, tasks, pairs)],
-        tasks=sorted(results, key=lambda each: each.tuned - each.production),
         obstacles=obstacles,
+        try_number=number,
+        was_a_try=is_a_try and verdict != "pass" and not obstacles,
+        warnings=[*report.warnings, *_doubts(production, pairs)],
     )
     if verdict != "fail":
         return report
     if pairs.threshold is not None:
         report = replace(report, fit=await gaps.fit_of(setup, tuned, pairs.threshold))
     return replace(report, advice=gaps.advice_for(report, setup.config.warm_start is not None))
+
+
+def _doubts(production: Measured, pairs: Paired) -> Iterator[str]:
+    if pairs.threshold is None and not pairs.judged:
+        yield ask_for_threshold([pairs.best])
+    if not any(each.turns for each in production.samples.values()):
+        yield (
+            "None of production's calls was recorded. If the agent hides a provider's error behind "
+            "a low reward, that counts against production, so have it exit or raise instead."
+        )
 
 
 def _cut_off(production: Measured, config: Config) -> Iterator[str]:
@@ -167,8 +193,8 @@ def _open_to_losses(
     tuned: Measured,
     production: Measured,
     verdict: Verdict,
-    report: GateReport,
-    evidence: Evidence,
+    margin: float,
+    risk: float,
 ) -> Iterator[str]:
     """A verdict must hold however the rollouts that only one model lost would have gone.
 
@@ -178,7 +204,7 @@ def _open_to_losses(
         return
     places = tuned.samples.keys() | production.samples.keys()
     completed = pairs.completed(places, favouring_tuned=verdict == "fail")
-    if completed.decide(report.margin, evidence.risk).verdict != verdict:
+    if completed.decide(margin, risk, risk).verdict != verdict:
         lost = len(places - (pairs.tuned.keys() & pairs.production.keys()))
         yield f"Failures cost {lost:,} of the rollouts, which could change the verdict. {_RETRY}"
 
