@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import threading
 import time
 
@@ -12,6 +13,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 _CONTROL_IN_JSON = re.compile(rb"\x7f|\xc2[\x80-\x9f]")
 
 QUIET_SECONDS = 30.0
+TALLY_SECONDS = 5.0
 
 
 def printable(text: str) -> str:
@@ -39,6 +41,21 @@ def keep_logs_printable() -> None:
     """Covers the messages that Python prints for a logger with no handler."""
     if logging.lastResort:
         logging.lastResort.setFormatter(PrintableLog())
+
+
+class Tally:
+    """Says every few seconds how far a long read has come. A short one prints nothing."""
+
+    def __init__(self, things: str) -> None:
+        self._things = things
+        self._count = 0
+        self._due_at = time.monotonic() + TALLY_SECONDS
+
+    def add(self) -> None:
+        self._count += 1
+        if time.monotonic() >= self._due_at:
+            self._due_at = time.monotonic() + TALLY_SECONDS
+            print(one_line(f"Read {self._count:,} {self._things} so far."), file=sys.stderr)
 
 
 class Progress:

@@ -1,6 +1,7 @@
 """`rftkit transcripts` on captured calls: feedback from a table, the summary, and deleting."""
 
 import json
+import re
 
 import boto3
 import moto
@@ -45,7 +46,7 @@ def test_from_capture_to_feedback_and_deletion(source, tmp_path):
     result = command("feedback", source, table)
     assert "line 6: skipped, as '../x' is unknown" in result.stderr
     assert "line 7: skipped, as its reward" in result.stderr
-    assert f"no captured call: 1 ({late})" in result.stdout
+    assert re.search(f"no captured call.*{late}", result.output)
     assert rewards(source) == {good: 1, bad: 0, unrated: None}
     shown = [json.loads(line) for line in command("show", source).stdout.splitlines()]
     assert {(row["id"], row["model"]) for row in shown} == {(k, "prod") for k in rewards(source)}

@@ -39,12 +39,24 @@ def feedback(
     file: Annotated[str, Argument(help="A table with the columns id and reward.")],
     as_json: AsJson = False,
 ) -> None:
-    """Give captured calls their rewards from a table, and print the summary."""
+    """Give captured calls their rewards from a table. For a folder, also print the summary."""
     from rftkit.transcripts.captured import CapturedCalls
-    from rftkit.transcripts.feedback import add_feedback
+    from rftkit.transcripts.feedback import add_feedback, without_call
 
-    say(f"Stored feedback for {len(add_feedback(CapturedCalls(source), file, _warn)):,} calls.")
-    summary(source, as_json)
+    captured = CapturedCalls(source)
+    ids = add_feedback(captured, file, _warn)
+    say(f"Stored feedback for {len(ids):,} calls.")
+    if "://" not in source:
+        summary(source, as_json)
+        return
+    # On S3, the summary would cost a request for every call there.
+    if unknown := without_call(captured, ids):
+        _warn(
+            f"{len(unknown):,} of them have no captured call, such as {unknown[0]}. Their feedback "
+            "is kept, and counts if the call is saved later."
+        )
+    if as_json:
+        print(json.dumps({"unknown_ids": unknown}, indent=2))
 
 
 def summary(source: _Captured, as_json: AsJson = False) -> None:

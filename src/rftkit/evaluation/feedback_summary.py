@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rftkit.console import one_line
 from rftkit.evaluation.statistics import Estimate, mean_of, rate_of
 from rftkit.records import Json
-from rftkit.transcripts.captured import CapturedCalls, read_calls
+from rftkit.transcripts.captured import CapturedCalls
 
 _MOST_NAMED = 5
 
@@ -47,7 +47,7 @@ class FeedbackSummary:
 
 def summarize(captured: CapturedCalls, warn: Callable[[str], None]) -> FeedbackSummary:
     by_model = defaultdict(list)
-    for call in read_calls(captured.calls.values(), captured.storage, warn):
+    for call in captured.read(warn):
         name = " + ".join(sorted({_model_of(each) for each in call.record["calls"]}))
         by_model[name].append((bool(call.record["failed"]), call.reward))
     models = []

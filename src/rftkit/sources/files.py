@@ -32,12 +32,15 @@ class Files:
     """Files by their `s3://` addresses or their paths from `root`. `kind` is what they hold."""
 
     def __init__(self, root: Path, kind: Kind) -> None:
-        self._root = root
+        self._prefix = "" if root == Path() else str(root)
         self._kind = kind
 
     def location(self, name: str) -> str:
         """The name as it would be given from the working directory."""
-        return name if "://" in name else str(self._root / Path(name).expanduser())
+        if "://" in name:
+            return name
+        # There may be a million of them, and pathlib is slow.
+        return os.path.join(self._prefix, os.path.expanduser(name))  # noqa: PTH111, PTH118
 
     def is_run(self, name: str) -> bool:
         return os.path.isfile(os.path.join(self.location(name), FILE_NAME))  # noqa: PTH113, PTH118
@@ -53,6 +56,20 @@ class Files:
             yield from self._paths(name, is_wanted)
         else:
             yield name
+
+    def children(self, folder: str) -> Iterator[str]:
+        """The names directly in a folder or under a prefix. Those of folders end in a slash."""
+        if not folder.startswith(s3.SCHEME):
+            yield from (f"{name}/" if is_dir else name for name, is_dir in self._entries(folder))
+            return
+        bucket, key = s3.bucket_and_key(folder)
+        prefix = _as_prefix(key)
+        with _asking_s3(f"list {folder}", "s3:ListBucket"):
+            pages = self._client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
+                keys = [each["Prefix"] for each in page.get("CommonPrefixes", ())]
+                keys += [each["Key"] for each in page.get("Contents", ())]
+                yield from (each.removeprefix(prefix) for each in keys)
 
     @contextmanager
     def open(self, name: str) -> Iterator[io.BufferedReader]:
@@ -70,15 +87,17 @@ class Files:
     def _client(self) -> Any:
         return s3.open_client()
 
-    def _paths(self, folder: str, is_wanted: Callable[[str], bool]) -> Iterator[str]:
+    def _entries(self, folder: str) -> list[tuple[str, bool]]:
         try:
             with os.scandir(self.location(folder)) as listed:
-                entries = sorted((each.name, each.is_dir(follow_symlinks=False)) for each in listed)
+                return sorted((each.name, each.is_dir(follow_symlinks=False)) for each in listed)
         except OSError as error:
             raise UsageError(f"Cannot list {self.location(folder)}: {error.strerror}.") from None
+
+    def _paths(self, folder: str, is_wanted: Callable[[str], bool]) -> Iterator[str]:
         # Making a Path of each name would take longer than listing them.
         prefix = str(Path(folder, "_")).removesuffix("_")
-        for name, is_folder in entries:
+        for name, is_folder in self._entries(folder):
             if is_folder and not name.startswith("."):
                 yield from self.under(prefix + name, is_wanted)
             elif is_wanted(name):
@@ -86,7 +105,7 @@ class Files:
 
     def _objects(self, address: str, is_wanted: Callable[[str], bool]) -> Iterator[str]:
         bucket, key = s3.bucket_and_key(address)
-        folder = key and key.rstrip("/") + "/"
+        folder = _as_prefix(key)
         is_empty = True
         with _asking_s3(f"list {address}", "s3:ListBucket"):
             pages = self._client.get_paginator("list_objects_v2")
@@ -129,6 +148,10 @@ class Files:
             raise UsageError(
                 f"Cannot read the {self._kind} file {path}: {error.strerror}."
             ) from None
+
+
+def _as_prefix(key: str) -> str:
+    return key.rstrip("/") + "/" if key else ""
 
 
 @contextmanager

@@ -120,9 +120,7 @@ def _items(cursor: Cursor, report: Report) -> Parsed:
     line = cursor.line
     while not cursor.take("]"):
         if not cursor.next_character():
-            raise report.error_on_line(
-                line, "the array has no closing ']'. Was the file cut short?"
-            )
+            raise report.error_on_line(line, "the array is not closed. Was the file cut short?")
         line, value = _placed(cursor)
         yield line, value
 
@@ -164,9 +162,7 @@ def _read_large_object(cursor: Cursor, parser: Parser) -> Parsed:
     if holder is None:
         yield from _rows_of_first(members, line, cursor, report)
     elif members and holder not in _WRAPPERS:
-        raise report.error_on_line(
-            line, f"{holder!r} is not all that the object holds. {_SAVE_ROWS}"
-        )
+        raise report.error_on_line(line, f"{holder!r} is not all that it holds. {_SAVE_ROWS}")
 
 
 def _keys(cursor: Cursor) -> Iterator[str]:

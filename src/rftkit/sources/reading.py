@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from rftkit.console import Tally
 from rftkit.errors import UsageError
 from rftkit.sources.arrow import HUB, read_dataset, read_parquet
 from rftkit.sources.csv_files import read_csv
@@ -47,6 +48,7 @@ class Source:
         self.address = address
         self.files = Files(root, kind)
         self._kind = kind
+        self._tally = Tally(f"rows of {address}")
 
     def names(self, is_wanted: Callable[[str], bool] = is_data) -> Iterator[str]:
         """Its files, in the order of their names. A run or a dataset counts as one."""
@@ -55,7 +57,7 @@ class Source:
     def rows(self, report: Report) -> Parsed:
         """The values in the one of its `names` that `report` is about, however large that is."""
         try:
-            yield from self._streamed(report)
+            yield from self._counted(self._streamed(report))
         except MemoryError:
             raise UsageError(
                 f"{report.name} has a row that does not fit in memory. Save it as JSON Lines, "
@@ -72,10 +74,15 @@ class Source:
         """
         name = self.address
         if name.startswith(HUB):
-            yield from read_dataset(name, split, report)
+            yield from self._counted(read_dataset(name, split, report))
             return
         with self.files.open(name) as stream, seekable(stream, partial(check_size, name=name)) as f:
-            yield from self._any_format(f, report, key_column, encoding)
+            yield from self._counted(self._any_format(f, report, key_column, encoding))
+
+    def _counted(self, rows: Parsed) -> Parsed:
+        for row in rows:
+            self._tally.add()
+            yield row
 
     def _streamed(self, report: Report) -> Parsed:
         name = report.name

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import batched
+from itertools import islice
 from pathlib import Path
 
+from rftkit.console import Tally
 from rftkit.errors import UsageError
 from rftkit.records import Json, Transcript
 from rftkit.sdk.capture import record
@@ -23,7 +24,7 @@ from rftkit.sdk.capture.storage import (
     storage_for,
 )
 from rftkit.sdk.results import as_number
-from rftkit.sources import Source
+from rftkit.sources.files import Files
 from rftkit.tasks.splits import digest_of
 from rftkit.transcripts.calls import chat_calls
 from rftkit.transcripts.replies import Faults
@@ -61,27 +62,58 @@ def _what_was_said(request: Json, completion: Json) -> str:
 
 
 class CapturedCalls:
-    """The calls and feedback in a folder or under an S3 prefix, by id."""
+    """The calls and feedback in a folder or under an S3 prefix, by id.
+
+    Where they lie as capture left them, one id's files are found without listing the others.
+    """
 
     def __init__(self, source: str, root: Path = Path()) -> None:
-        opened = Source(source, "transcript", root)
-        self._source = opened.files.location(source)
+        self._source = Files(root, "transcript").location(source)
+        self._files = Files(Path(), "transcript")
         self.storage = storage_for(self._source)
         if "://" not in source and not Path(self._source).is_dir():
             raise UsageError(f"{source} is not a folder. Name the one that RFT_CAPTURE names.")
-        names = list(
-            opened.files.under(self._source, lambda n: bool(id_in(n) or id_in(n, FEEDBACK)))
-        )
-        self.calls = {id_: name for name in names if (id_ := id_in(name))}
-        self.feedback = {id_: name for name in names if (id_ := id_in(name, FEEDBACK))}
+
+    @cached_property
+    def calls(self) -> dict[str, str]:
+        return {id_: name for name in self._names if (id_ := id_in(name))}
+
+    @cached_property
+    def feedback(self) -> dict[str, str]:
+        return {id_: name for name in self._names if (id_ := id_in(name, FEEDBACK))}
+
+    def read(self, warn: Callable[[str], None]) -> Iterator[CapturedCall]:
+        return read_listed(self._names, self._source, warn)
 
     def feedback_name(self, id_: str) -> str | None:
         """The place beside its call. None if it has no call here, and would not be saved here."""
-        if id_ in self.calls:
-            return self.calls[id_].removesuffix(CALL) + FEEDBACK
+        if self._holds_only_days:
+            return name_of(self._source, id_, FEEDBACK)
         if self._folder_name == day_of(id_):
             return f"{self._source.rstrip('/')}/{id_}{FEEDBACK}"
+        if id_ in self.calls:
+            return self.calls[id_].removesuffix(CALL) + FEEDBACK
         return name_of(self._source, id_, FEEDBACK) if self._is_root else None
+
+    def has_call(self, id_: str) -> bool:
+        name = self.feedback_name(id_)
+        return (
+            name is not None and _get(self.storage, name.removesuffix(FEEDBACK) + CALL) is not None
+        )
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self._files.under(self._source, is_captured))
+
+    @cached_property
+    def _holds_only_days(self) -> bool:
+        found = False
+        for name in self._files.children(self._source):
+            if name.endswith("/") and is_day(name[:-1]):
+                found = True
+            elif is_captured(name) or (name.endswith("/") and not name.startswith(".")):
+                return False
+        return found
 
     @cached_property
     def _folder_name(self) -> str:
@@ -101,13 +133,19 @@ class CapturedCalls:
         """Delete a call and its feedback. False if there was neither."""
         if not is_id(id_):
             return False
-        try:
-            for name in filter(None, {self.feedback_name(id_), self.feedback.get(id_)}):
-                for each in (name.removesuffix(FEEDBACK) + CALL, name):
+        places = {
+            self.feedback_name(id_),
+            None if self._holds_only_days else self.feedback.get(id_),
+        }
+        was_there = False
+        for name in filter(None, places):
+            for each in (name.removesuffix(FEEDBACK) + CALL, name):
+                was_there = was_there or _get(self.storage, each) is not None
+                try:
                     self.storage.delete(each)
-        except OSError as error:
-            raise UsageError(f"Cannot delete {each}: {error.strerror or error}.") from None
-        return id_ in self.calls or id_ in self.feedback
+                except OSError as error:
+                    raise UsageError(f"Cannot delete {each}: {error.strerror or error}.") from None
+        return was_there
 
 
 def id_in(name: str, suffix: str = CALL) -> str | None:
@@ -116,20 +154,80 @@ def id_in(name: str, suffix: str = CALL) -> str | None:
     return stem if found == suffix and is_id(stem) else None
 
 
+def is_captured(name: str) -> bool:
+    return bool(id_in(name) or id_in(name, FEEDBACK))
+
+
+def read_listed(
+    names: Iterable[str], source: str, warn: Callable[[str], None]
+) -> Iterator[CapturedCall]:
+    """The calls among the files of `source`, in order. Only feedback that is listed is fetched."""
+
+    def paired() -> Iterator[tuple[str, bool]]:
+        rated = set()  # "ID.feedback" comes before "ID.json".
+        for name in names:
+            if name.endswith(FEEDBACK):
+                rated.add(name.removesuffix(FEEDBACK) + CALL)
+            else:
+                yield name, name in rated or name == source
+                rated.discard(name)
+
+    tally = Tally(f"calls of {source}")
+    for call in _read_all(paired(), storage_for(source), warn):
+        tally.add()
+        yield call
+
+
 def read_calls(
     names: Iterable[str], storage: Storage, warn: Callable[[str], None]
 ) -> Iterator[CapturedCall]:
-    """The calls in these files, fetched several at a time. A damaged one is named to `warn`."""
+    """The calls in these files, each with its feedback as that is now."""
+    return _read_all(((name, True) for name in names), storage, warn)
+
+
+def _read_all(
+    files: Iterator[tuple[str, bool]], storage: Storage, warn: Callable[[str], None]
+) -> Iterator[CapturedCall]:
+    """Each of `files` says whether its call may have feedback. A damaged one is named to `warn`."""
     skips = Skips(warn)
-    with ThreadPoolExecutor(storage.threads) as pool:
-        for batch in batched(names, _BATCH):
-            for name, work in [(name, pool.submit(_read, name, storage)) for name in batch]:
-                try:
-                    if call := work.result():
-                        yield call
-                except ValueError as error:
-                    skips.add(name, error)
+    for name, data, feedback in _fetched(files, storage):
+        if data is None:  # It has just been deleted.
+            continue
+        try:
+            yield _parsed(name, data, feedback)
+        except ValueError as error:
+            skips.add(name, error)
     skips.close()
+
+
+def _fetched(
+    files: Iterator[tuple[str, bool]], storage: Storage
+) -> Iterator[tuple[str, bytes | None, bytes | None]]:
+    """Fetches ever more at once, so that a caller who stops early has paid for few others."""
+
+    def fetch(file: tuple[str, bool]) -> tuple[str, bytes | None, bytes | None]:
+        name, may_be_rated = file
+        feedback = _get(storage, name.removesuffix(CALL) + FEEDBACK) if may_be_rated else None
+        return name, _get(storage, name), feedback
+
+    if storage.threads == 1:
+        yield from map(fetch, files)
+        return
+    at_once = 1
+    with ThreadPoolExecutor(storage.threads) as pool:
+        while batch := list(islice(files, at_once)):
+            yield from pool.map(fetch, batch)
+            at_once = min(2 * at_once, _BATCH)
+
+
+def _get(storage: Storage, name: str) -> bytes | None:
+    try:
+        return storage.get(name)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {name}: {error.strerror or error}. Captured calls are private to the "
+            "user that wrote them."
+        ) from None
 
 
 class Skips:
@@ -148,16 +246,7 @@ class Skips:
             self._warn(f"{self._count:,} captured calls were skipped in all.")
 
 
-def _read(name: str, storage: Storage) -> CapturedCall | None:
-    try:
-        data, feedback = storage.get(name), storage.get(name.removesuffix(CALL) + FEEDBACK)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot read {name} or its feedback: {error.strerror or error}. Captured calls are "
-            "private to the user that wrote them."
-        ) from None
-    if data is None:  # It has just been deleted.
-        return None
+def _parsed(name: str, data: bytes, feedback: bytes | None) -> CapturedCall:
     try:
         content = json.loads(data)
         reward = None if feedback is None else as_number(json.loads(feedback)["reward"])

@@ -40,6 +40,12 @@ def add_feedback(captured: CapturedCalls, table: str, warn: Callable[[str], None
     return list(rows)
 
 
+def without_call(captured: CapturedCalls, ids: list[str]) -> list[str]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        are_there = list(pool.map(captured.has_call, ids))
+    return [id_ for id_, is_there in zip(ids, are_there, strict=True) if not is_there]
+
+
 def _rows(table: str, report: Report, captured: CapturedCalls) -> Iterator[tuple[str, str, float]]:
     """The id of each usable row, the file that its reward goes to, and that reward."""
     for place, value in Source(table, "feedback").table(report, "id"):

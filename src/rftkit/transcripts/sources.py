@@ -1,17 +1,16 @@
 """Finds the transcripts in a file, a folder, a run's folder, captured calls or S3."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, filterfalse, tee
 from pathlib import Path
 
 from rftkit.errors import UsageError
 from rftkit.records import Transcript
-from rftkit.sdk.capture.storage import storage_for
 from rftkit.sources import Parsed, Report, Source
-from rftkit.sources.reading import SUFFIXES
+from rftkit.sources.reading import SUFFIXES, is_data
 from rftkit.sources.rows import is_messages
-from rftkit.transcripts.captured import Skips, id_in, read_calls
+from rftkit.transcripts.captured import CapturedCall, Skips, is_captured, read_listed
 from rftkit.transcripts.formats import from_row
 from rftkit.transcripts.replies import Faults, describe_faults
 from rftkit.transcripts.rollouts import from_export
@@ -26,25 +25,51 @@ def read_transcripts(
     transcript that can be used is a `UsageError`.
     """
     faults = Faults() if faults is None else faults
-    opened = Source(source, "transcript", root)
-    names = list(opened.names())
     found = False
-    files = (
-        each
-        for name in names
-        if not id_in(name)
-        for each in transcripts_in_file(opened, name, warn, faults)
-    )
-    captured = [opened.files.location(name) for name in names if id_in(name)]
-    for transcript in chain(files, _captured(captured, warn, faults) if captured else ()):
+    for transcript in transcripts_of(read_source(source, warn, root, faults), warn, faults):
         found = True
         yield transcript
     if not found:
-        raise UsageError(
-            f"{source} has no usable transcript. One is a JSON object whose `messages` hold an "
-            "assistant's reply, or a rollout that did not fail. In a folder, they are read from "
-            f"files that end in {', '.join(SUFFIXES)}. {describe_faults(faults)}".rstrip()
-        )
+        raise nothing_usable(source, faults)
+
+
+def read_source(
+    source: str, warn: Callable[[str], None], root: Path, faults: Faults
+) -> Iterator[Transcript | CapturedCall]:
+    """What is in `source`. Captured calls are left untranslated, as only some may be needed."""
+    opened = Source(source, "transcript", root)
+    first, for_files, for_calls = tee(opened.names(lambda n: is_data(n) or is_captured(n)), 3)
+    files = (
+        each
+        for name in filterfalse(is_captured, for_files)
+        for each in transcripts_in_file(opened, name, warn, faults)
+    )
+    calls = _calls(opened, filter(is_captured, for_calls), warn)
+    # Whichever kind is listed first is read first, so that the listing need not run ahead.
+    return chain(calls, files) if is_captured(next(first, "")) else chain(files, calls)
+
+
+def transcripts_of(
+    found: Iterable[Transcript | CapturedCall], warn: Callable[[str], None], faults: Faults
+) -> Iterator[Transcript]:
+    skips = Skips(warn)
+    for each in found:
+        if isinstance(each, Transcript):
+            yield each
+            continue
+        try:
+            yield from each.transcripts(faults)
+        except ValueError as error:
+            skips.add(each.name, error)
+    skips.close()
+
+
+def nothing_usable(source: str, faults: Faults) -> UsageError:
+    return UsageError(
+        f"{source} has no usable transcript. One is a JSON object whose `messages` hold an "
+        "assistant's reply, or a rollout that did not fail. In a folder, they are read from "
+        f"files that end in {', '.join(SUFFIXES)}. {describe_faults(faults)}".rstrip()
+    )
 
 
 def transcripts_in_file(
@@ -58,16 +83,12 @@ def transcripts_in_file(
             warn(warning)
 
 
-def _captured(
-    names: list[str], warn: Callable[[str], None], faults: Faults
-) -> Iterator[Transcript]:
-    skips = Skips(warn)
-    for call in read_calls(names, storage_for(names[0]), warn):
-        try:
-            yield from call.transcripts(faults)
-        except ValueError as error:
-            skips.add(call.name, error)
-    skips.close()
+def _calls(
+    source: Source, names: Iterator[str], warn: Callable[[str], None]
+) -> Iterator[CapturedCall]:
+    if first := next(names, None):
+        located = map(source.files.location, chain([first], names))
+        yield from read_listed(located, source.files.location(source.address), warn)
 
 
 def _transcripts(rows: Parsed, report: Report, faults: Faults) -> Iterator[Transcript]:

@@ -3,6 +3,7 @@
 `rftkit.transcripts` translates them when they are read, so production does not pay for that.
 """
 
+import functools
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rftkit.sdk.capture.endings import is_whole
+from rftkit.sdk.capture.repeats import Noted, Texts, restored, with_repeats, without_repeats
 from rftkit.sdk.capture.storage import new_id
 from rftkit.sdk.capture.usage import usage_of
 
@@ -53,7 +55,7 @@ class ModelCall:
     """
 
     api: Api
-    request: str
+    request: Noted
     reply: Callable[[], Json | None]
     started_at: float
     ended_at: float
@@ -66,8 +68,15 @@ class Capture:
 
     def __init__(self) -> None:
         self.id, self.started_at = new_id(), time.time()
-        self.size, self.failed, self.problem = 0, False, ""
+        self.failed = False
+        self.problem = ""
         self.calls: list[ModelCall] = []
+        self._texts = Texts()
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        return self._texts.size
 
     def add(
         self,
@@ -83,18 +92,21 @@ class Capture:
         at which the request was sent.
         """
         now = time.time()
-        call = ModelCall(api, "", reply, started_at or now, now)
+        call = ModelCall(api, {}, reply, started_at or now, now)
         if self.problem:
             return call
         try:
-            call.request = snapshot(_prompt_fields(request() if callable(request) else request))
+            call.request = self._texts.note(
+                _prompt_fields(request() if callable(request) else request)
+            )
         except Exception as error:
             self.problem = f"a request cannot be read ({type(error).__name__})"
             return call
-        self.size += len(call.request)
         self.calls.append(call)
         if self.size > MAX_BYTES:
-            self.calls, self.problem = [], f"its requests hold more than {MAX_BYTES >> 20} MiB"
+            self.calls = []
+            self._texts = Texts()
+            self.problem = f"its requests hold more than {MAX_BYTES >> 20} MiB"
         return call
 
     def note_failure(self, error: Exception) -> float | None:
@@ -107,7 +119,12 @@ class Capture:
     def calls_so_far(self) -> tuple[list[Json], bool]:
         """The calls that have a reply, each once, and whether more of any reply may still come."""
         noted = list(self.calls)
-        saved = {call: _saved(call, reply) for call in noted if (reply := call.reply()) is not None}
+        parse = functools.cache(json.loads)
+        saved = {
+            call: _saved(call, restored(call.request, parse), reply)
+            for call in noted
+            if (reply := call.reply()) is not None
+        }
         is_open = len(saved) < len(noted) or any(
             call.is_streaming and saved[call]["ending"] is None for call in saved
         )
@@ -123,35 +140,19 @@ class Capture:
             return False
 
     def record(self, calls: list[Json]) -> Json:
-        """The content of its file. What a request repeats of the one before is written once."""
-        requests: list[Json] = [{}, *(call["request"] for call in calls)]
+        """The content of its file. What its requests repeat is written once."""
         return {
             "rftkit_capture": FORMAT,
             "id": self.id,
             "started_at": self.started_at,
             "failed": self.failed,
-            "calls": [call | _added(*requests[n : n + 2]) for n, call in enumerate(calls)],
+            "calls": list(without_repeats(calls)),
         }
 
 
 def whole_calls(record: Json) -> Iterator[Json]:
     """The model calls of a record, with what they repeat put back."""
-    request: Json = {}
-    for call in record["calls"]:
-        own = call["request"]
-        request = own | {name: request[name] + own[name] for name in call["extends"]}
-        yield {**call, "request": request}
-
-
-def snapshot(value: object) -> str:
-    """JSON text, which the agent cannot change afterwards. Its messages may be pydantic models."""
-    return json.dumps(value, default=_as_json)
-
-
-def _as_json(value: Any) -> object:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", exclude_none=True)
-    return dict(value) if isinstance(value, Mapping) else f"<{type(value).__name__}>"
+    return with_repeats(record["calls"])
 
 
 def _prompt_fields(request: Mapping[str, Any]) -> Json:
@@ -164,8 +165,7 @@ def _prompt_fields(request: Mapping[str, Any]) -> Json:
     return fields
 
 
-def _saved(call: ModelCall, response: Json) -> Json:
-    request = json.loads(call.request)
+def _saved(call: ModelCall, request: Json, response: Json) -> Json:
     reply, ending = _reply_and_ending(call.api, response)
     routed_to = (response.get("trace") or {}).get("promptRouter", {}).get("invokedModelId")
     return {
@@ -213,15 +213,3 @@ def _calls_a_tool(item: Json) -> bool:
         or item.get("type") == "function_call"
         or any("toolUse" in block or block.get("type") == "tool_use" for block in blocks)
     )
-
-
-def _added(before: Json, request: Json) -> Json:
-    extended = [
-        name
-        for name, old in before.items()
-        if isinstance(old, list | str)
-        and isinstance(request.get(name), type(old))
-        and request[name][: len(old)] == old
-    ]
-    added = {name: request[name][len(before[name]) :] for name in extended}
-    return {"request": request | added, "extends": extended}
