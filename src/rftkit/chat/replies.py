@@ -9,6 +9,9 @@ from rftkit.records import Json, SupervisedTurn
 
 _USER = {"role": "user", "content": "u"}
 _MARK = {"role": "assistant", "content": "\u2603"}
+# Enough characters to hold the markers that end a prompt.
+_TAIL = 100
+_WELL_WITHIN = 0.9
 
 
 def turn_tokens(
@@ -21,6 +24,17 @@ def turn_tokens(
     """
     start = template.source(turn.messages, turn.tools, turn.variables, for_reply=True)
     prompt = template.encode(start)
+    return prompt, _reply_tokens(template, turn, start, prompt, end_tokens)
+
+
+def _reply_tokens(
+    template: ChatTemplate,
+    turn: SupervisedTurn,
+    start: str,
+    prompt: list[int],
+    end_tokens: Collection[int],
+) -> list[int]:
+    """Only the end of `prompt` matters, which shows whether a thought has begun."""
     written = _written(template, turn, start, prompt)
     ends = [at for at, token in enumerate(written) if token in end_tokens]
     if not ends:
@@ -30,7 +44,19 @@ def turn_tokens(
     else:
         del written[ends[0] + 1 :]
     _require_read_back(template, turn, prompt, written)
-    return prompt, written
+    return written
+
+
+def is_well_within(
+    template: ChatTemplate, turn: SupervisedTurn, end_tokens: Collection[int], window: int
+) -> bool:
+    """Whether the turn clearly fits in the window. It raises as `turn_tokens` does.
+
+    It does not tokenise the whole prompt, which is most of the time that a turn takes.
+    """
+    start = template.source(turn.messages, turn.tools, turn.variables, for_reply=True)
+    reply = _reply_tokens(template, turn, start, template.encode(start[-_TAIL:]), end_tokens)
+    return template.rough_length(start) + len(reply) < _WELL_WITHIN * window
 
 
 def _written(

@@ -39,6 +39,7 @@ _RESULT = {"role": "tool", "content": "Rx", "tool_call_id": _CALL["id"], "name":
 _TOOL_ROUND: list[Json] = [_USER, _CALLING, _RESULT]
 # Enough to hold the marker that ends a prompt, even at one byte a token.
 _TAIL_TOKENS = 40
+_SHORT_LINE = 24
 # What a template raises, by design or not, on messages that it was not written for.
 _REFUSALS = (TemplateError, TypeError)
 
@@ -79,6 +80,9 @@ class ChatTemplate:
         self._encode = lru_cache(maxsize=64)(
             lambda text: tuple(tokenizer.encode(text, add_special_tokens=False))
         )
+        self._count = lru_cache(maxsize=1024)(
+            lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+        )
 
     def but(self, **changes: Any) -> "ChatTemplate":
         return ChatTemplate(self.tokenizer, replace(self.format, **changes))
@@ -109,6 +113,15 @@ class ChatTemplate:
 
     def encode(self, source: str) -> list[int]:
         return list(self._encode(source))
+
+    def rough_length(self, source: str) -> int:
+        """About how many tokens it has, and seldom fewer. Lines that come again cost no time."""
+        lines = source.split("\n")
+        # No token is shorter than a byte, so a short line is not worth a call of the tokenizer.
+        counts = (
+            self._count(line) if len(line) > _SHORT_LINE else len(line.encode()) for line in lines
+        )
+        return sum(counts) + len(lines)
 
     def text(self, tokens: Sequence[int]) -> str:
         """A reply's text, with no control tokens but those that mark its calls and thinking."""

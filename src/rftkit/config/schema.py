@@ -23,7 +23,7 @@ from rftkit.rewards.judge.judge import JudgeSettings
 from rftkit.rewards.rules import RewardRules
 from rftkit.runtime.options import variable_name_problem
 from rftkit.tasks import TaskSettings
-from rftkit.tasks.settings import ModelNames
+from rftkit.tasks.settings import MAX_TRANSCRIPTS, ModelNames
 
 
 class _Table(BaseModel):
@@ -64,6 +64,7 @@ class WarmStartSettings(_Table):
     min_reward: float | None = None
     require_reward: bool = False
     unrated_from: ModelNames | None = None
+    max_transcripts: int = Field(default=MAX_TRANSCRIPTS, ge=1)
     epochs: int = Field(default=2, ge=1, le=1000)
     batch_size: int | None = Field(default=None, ge=1, le=4096)
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
@@ -82,6 +83,7 @@ class EvalSettings(_Table):
     success_threshold: float | None = None
     every: int = Field(default=10, ge=1)
     samples: int = Field(default=1, ge=1, le=1024)
+    max_tasks: int = Field(default=500, ge=1)
 
 
 class SamplingSettings(_Table):

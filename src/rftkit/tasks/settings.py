@@ -15,6 +15,7 @@ from pydantic import (
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 ModelNames = _Text | Annotated[list[_Text], Field(min_length=1)]
+MAX_TRANSCRIPTS = 5000
 _JOB_WITH_TOOLS = "Answer users' requests with the help of tools."
 
 
@@ -56,6 +57,7 @@ class TaskSettings(BaseModel):
     min_reward: float | None = None
     require_reward: bool = False
     unrated_from: ModelNames | None = None
+    max_transcripts: int = Field(default=MAX_TRANSCRIPTS, ge=1)
 
     description: _Text | None = None
     mcp: str | list[str] | None = None

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ from rftkit.training.reporting.summary import Summary
 from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.resume import identity, rewind, run_prompts
 from rftkit.training.status import set_status
+from rftkit.training.validation_sample import validation_sample
 from rftkit.training.warm_start import WarmStart
 from rftkit.transcripts.replay_tasks import forget_replay_tasks
 
@@ -95,6 +97,8 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
                 prompt_format=prompts,
                 chat_format=services.chat_format,
             )
+            validated = await validation_sample(tasks.validation, config, store, progress.say)
+            tasks = replace(tasks, validation=validated)
             loop = Loop(
                 config, tasks, store, services, progress, mirror, warm_start, agents_identity
             )

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import takewhile
-
-from rftkit.records import Transcript
+from typing import NamedTuple
 
 _JOINER = " + "
 _SNAPSHOT = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|latest)$")
@@ -15,18 +15,27 @@ _CLEAR_LEAD = 1.5
 _MOST_NAMED = 8
 
 
+class Authorship(NamedTuple):
+    """Who wrote a transcript, and when. One is kept for each in a source, however many."""
+
+    model: str
+    asked_model: str
+    captured_at: float | None
+
+
 def joined(models: Iterable[str | None]) -> str:
     """The `model` of a transcript whose replies these wrote."""
     return _JOINER.join(dict.fromkeys(filter(None, models)))
 
 
-def authors_of(model: str) -> set[str]:
+@lru_cache(maxsize=1024)
+def authors_of(model: str) -> frozenset[str]:
     """The models in a transcript's `model`, without their providers and their snapshots' dates."""
     names = filter(None, model.lower().split(_JOINER))
-    return {_SNAPSHOT.sub("", name.rpartition("/")[2]) for name in names}
+    return frozenset(_SNAPSHOT.sub("", name.rpartition("/")[2]) for name in names)
 
 
-def replaced_model(transcripts: Sequence[Transcript]) -> str | None:
+def replaced_model(transcripts: Sequence[Authorship]) -> str | None:
     """The model that was there first, or else that clearly answered most. None if unclear."""
     stand_ins = _stand_ins(transcripts)
     answers = [
@@ -47,7 +56,7 @@ def replaced_model(transcripts: Sequence[Transcript]) -> str | None:
     return busiest if most >= _CLEAR_LEAD * next_most else None
 
 
-def describe_models(transcripts: Sequence[Transcript]) -> str:
+def describe_models(transcripts: Sequence[Authorship]) -> str:
     counts = Counter(each.model for each in transcripts if each.model)
     parts = [f"{name} ({count:,})" for name, count in counts.most_common(_MOST_NAMED)]
     if len(counts) > _MOST_NAMED:
@@ -55,7 +64,7 @@ def describe_models(transcripts: Sequence[Transcript]) -> str:
     return ", ".join(parts)
 
 
-def _stand_ins(transcripts: Sequence[Transcript]) -> set[str]:
+def _stand_ins(transcripts: Sequence[Authorship]) -> set[str]:
     """Models that answered in the place of one that also answers by its own name."""
     pairs = {(each.asked_model, each.model) for each in transcripts}
     named = [(authors_of(asked), authors_of(served)) for asked, served in pairs]

@@ -56,6 +56,12 @@ class CapturedCall:
         started = self.record.get("started_at")
         return [replace(each, source=self.name, captured_at=started) for each in found]
 
+    def models(self) -> list[tuple[str, str]]:
+        """Each model that answered and the one that was asked for, found without translating."""
+        calls = [] if self.record["failed"] else self.record["calls"]
+        pairs = ((str(each["served_by"] or each["model"]), str(each["model"])) for each in calls)
+        return list(dict.fromkeys(pairs))
+
 
 def _what_was_said(request: Json, completion: Json) -> str:
     return digest_of([request | {"model": None}, completion["choices"]])

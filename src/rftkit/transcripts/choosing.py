@@ -3,31 +3,60 @@
 `replies.py` has the half of the rule that is about single replies, which reading applies.
 """
 
-from collections import Counter
+import random
+import sys
+import tempfile
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from rftkit.chat.markers import holding, turn_marker_in
 from rftkit.errors import UsageError
 from rftkit.records import Transcript
-from rftkit.rewards.success import pass_mark, reaches
-from rftkit.transcripts.authors import authors_of, describe_models, replaced_model
+from rftkit.rewards.success import USUAL_TOP, pass_mark, reaches
+from rftkit.transcripts.authors import Authorship, authors_of, describe_models, replaced_model
+from rftkit.transcripts.captured import CapturedCall
 from rftkit.transcripts.held_out import HeldOutPrompts
 from rftkit.transcripts.replies import Faults, describe_faults, mask_faulty
-from rftkit.transcripts.sources import read_transcripts
+from rftkit.transcripts.sampling import Draw
+from rftkit.transcripts.sources import nothing_usable, read_source, transcripts_of
 
 _MOST_NAMED = 20
+_SCRATCH_IN_MEMORY = 32 * 2**20
 
 
 @dataclass(frozen=True)
 class Criteria:
-    """The settings of one `table` of the config. `least` is the reward that passes, if set."""
+    """The settings of one `table` of the config. `least` is the reward that passes, if set.
+
+    Of more than `most` good transcripts, `seed` draws a sample.
+    """
 
     table: str
     least: float | None
     requires_reward: bool
     unrated_from: str | list[str] | None
+    most: int
+    seed: int
+
+
+class _Kind(NamedTuple):
+    """All that decides whether a transcript is good. `passes` is None if it has no reward."""
+
+    passes: bool | None
+    model: str
+
+
+@dataclass
+class _Census:
+    """What is known of a whole source. `authorships` are of those that name a model."""
+
+    kinds: Counter[_Kind] = field(default_factory=Counter)
+    authorships: list[Authorship] = field(default_factory=list)
+    rewards: set[float] = field(default_factory=set)
 
 
 class Chooser:
@@ -44,29 +73,85 @@ class Chooser:
         self._skipped = 0
 
     def read(self, source: str, root: Path) -> list[Transcript]:
-        """Those that are rated good, or are unrated and by the model that is being replaced."""
-        found = list(read_transcripts(source, self._warn, root, self.faults))
-        rewards = [each.reward for each in found if each.reward is not None]
-        self._least = pass_mark(
-            self._criteria.least,
-            rewards,
-            f"which transcripts of {source} are good",
-            f"{self._criteria.table}.min_reward",
-        )
-        trusted = self._trusted_models(found)
-        kept = []
-        for each in found:
-            if reason := self._reason_against(each, trusted):
-                self.left_out[reason] += 1
-            else:
-                kept.append(each)
-        unrated = sum(each.reward is None for each in kept)
-        if unrated and rewards:
-            self._warn(
-                f"{unrated:,} of {len(found):,} transcripts have no reward, and are taken as good. "
-                f"To leave them out, set {self._criteria.table}.require_reward = true."
+        """Those that are rated good, or are unrated and by the model that is being replaced.
+
+        What is good is judged by the whole source, even where only a sample of it is returned.
+        """
+        criteria = self._criteria
+        with tempfile.SpooledTemporaryFile(_SCRATCH_IN_MEMORY) as scratch:
+            draw = Draw[Transcript | CapturedCall](criteria.most, criteria.seed, scratch)
+            census = self._count(source, root, draw)
+            self._least = pass_mark(
+                criteria.least,
+                census.rewards,
+                f"which transcripts of {source} are good",
+                f"{criteria.table}.min_reward",
             )
+            trusted = self._trusted_models(census)
+            good = Counter[_Kind]()
+            for kind, count in census.kinds.items():
+                if reason := self._reason_against(kind, trusted):
+                    self.left_out[reason] += count
+                else:
+                    good[kind] = count
+            drawn = transcripts_of(draw.sample(good), self._warn, self.faults)
+            # One captured call may hold the conversations of several models.
+            kept = [each for each in drawn if not self._reason_against(self._kind(each), trusted)]
+        kept = self._at_most(kept)
+        self._say_how_many(good, census, len(kept))
         return kept
+
+    def _count(self, source: str, root: Path, draw: Draw[Transcript | CapturedCall]) -> _Census:
+        found = read_source(source, self._warn, root, self.faults)
+        start = deque(islice(found, self._criteria.most + 1))
+        is_large = len(start) > self._criteria.most
+        found = chain((start.popleft() for _ in range(len(start))), found)
+        census = _Census()
+        # Translating a call takes far longer than reading it, so of many only the sample's are.
+        for each in found if is_large else transcripts_of(found, self._warn, self.faults):
+            authorships = _authorships(each)
+            kinds = [_Kind(self._passes(each.reward), own.model) for own in authorships]
+            census.kinds.update(kinds)
+            census.authorships += [own for own in authorships if own.model]
+            if kinds and each.reward is not None:
+                census.rewards.add(each.reward)
+            draw.add(each, {kind for kind in kinds if kind.passes is not False})
+        if not census.kinds:
+            raise nothing_usable(source, self.faults)
+        return census
+
+    def _passes(self, reward: float | None) -> bool | None:
+        """If no reward is set as the least and it is not the usual one, `pass_mark` refuses."""
+        least = self._criteria.least
+        return None if reward is None else reaches(reward, USUAL_TOP if least is None else least)
+
+    def _kind(self, transcript: Transcript) -> _Kind:
+        return _Kind(self._passes(transcript.reward), transcript.model)
+
+    def _at_most(self, transcripts: list[Transcript]) -> list[Transcript]:
+        """A sample of calls gives more transcripts than that, if some hold several."""
+        if len(transcripts) <= self._criteria.most:
+            return transcripts
+        chosen = random.Random(self._criteria.seed).sample(
+            range(len(transcripts)), self._criteria.most
+        )
+        return [transcripts[at] for at in sorted(chosen)]
+
+    def _say_how_many(self, good: Counter[_Kind], census: _Census, kept: int) -> None:
+        table = self._criteria.table
+        unrated = sum(count for kind, count in good.items() if kind.passes is None)
+        if unrated and census.rewards:
+            self._warn(
+                f"{unrated:,} of {census.kinds.total():,} transcripts have no reward, and are "
+                f"taken as good. To leave them out, set {table}.require_reward = true."
+            )
+        if good.total() > self._criteria.most:
+            self.left_out["sample"] += good.total() - kept
+            self._warn(
+                f"Taking a random sample of {kept:,} of the {good.total():,} good transcripts, "
+                f"by train.seed = {self._criteria.seed}. To use more, raise "
+                f"{table}.max_transcripts."
+            )
 
     def usable(
         self, transcripts: Sequence[Transcript], held_out: HeldOutPrompts
@@ -99,6 +184,7 @@ class Chooser:
             "reward": f"with a reward under {self._least:g} ({table}.min_reward)",
             "unrated": f"with no reward ({table}.require_reward)",
             "model": f"with no reward from another model ({table}.unrated_from)",
+            "sample": f"outside the sample ({table}.max_transcripts)",
             "markers": "with a turn marker in their text",
             "unfit": "that the model cannot take",
         }
@@ -107,20 +193,21 @@ class Chooser:
         sentences = [f"{heading}: {', '.join(parts)}."] if parts else []
         return " ".join([*sentences, describe_faults(self.faults)]).strip()
 
-    def _reason_against(self, transcript: Transcript, trusted: set[str]) -> str | None:
-        if transcript.reward is not None:
-            return None if reaches(transcript.reward, self._least) else "reward"
+    def _reason_against(self, kind: _Kind, trusted: set[str]) -> str | None:
+        if kind.passes is not None:
+            return None if kind.passes else "reward"
         if self._criteria.requires_reward:
             return "unrated"
-        return None if authors_of(transcript.model) <= trusted else "model"
+        return None if authors_of(kind.model) <= trusted else "model"
 
-    def _trusted_models(self, transcripts: list[Transcript]) -> set[str]:
+    def _trusted_models(self, census: _Census) -> set[str]:
         """The models whose unrated transcripts are taken as good."""
-        named = [each for each in transcripts if each.model]
+        named = census.authorships
         if not named:
             return set()
         self.models = f"The transcripts are from {describe_models(named)}."
-        if self._criteria.requires_reward or all(each.reward is not None for each in named):
+        has_unrated = any(kind.model and kind.passes is None for kind in census.kinds)
+        if self._criteria.requires_reward or not has_unrated:
             return set()
         setting = f"{self._criteria.table}.unrated_from"
         given = self._criteria.unrated_from or replaced_model(named)
@@ -137,6 +224,17 @@ class Chooser:
                 raise UsageError(f"{setting} names {name}, which wrote none. {self.models}")
         self.models += f" Those with no reward are used only from {', '.join(names)}."
         return {author for name in names for author in authors_of(name)}
+
+
+def _authorships(found: Transcript | CapturedCall) -> list[Authorship]:
+    """A captured call that is not translated counts as a transcript for each of its models."""
+    if isinstance(found, Transcript):
+        pairs = [(found.model, found.asked_model)]
+        at = found.captured_at
+    else:
+        pairs = found.models()
+        at = found.record.get("started_at")
+    return [Authorship(sys.intern(model), sys.intern(asked), at) for model, asked in pairs]
 
 
 def as_chosen_now(saved: list[Transcript], held_out: HeldOutPrompts) -> list[Transcript]:

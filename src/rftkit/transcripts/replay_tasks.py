@@ -10,12 +10,13 @@ from rftkit.errors import UsageError
 from rftkit.records import Json, Task, Transcript
 from rftkit.tasks import TaskSet, TaskSettings, read_rows
 from rftkit.tasks.replay import RECORDED, can_check
+from rftkit.tasks.settings import MAX_TRANSCRIPTS
 from rftkit.tasks.splits import digest_of, hold_out
 from rftkit.tasks.taskset import with_ids
 from rftkit.transcripts.choosing import Chooser, Criteria, as_chosen_now
 from rftkit.transcripts.held_out import HeldOutPrompts
 from rftkit.transcripts.saved import load_transcripts, save_transcripts
-from rftkit.transcripts.withdrawals import Withdrawals, describe_withdrawn
+from rftkit.transcripts.withdrawals import Withdrawals, call_of, describe_withdrawn
 
 _VALIDATION_FRACTION = 0.1
 _CHOOSING = {"transcripts", "min_reward", "require_reward", "validation", "validation_fraction"}
@@ -40,7 +41,15 @@ def load_replay_tasks(
     if is_saved:
         sides = list(map(load_transcripts, paths))
     else:
-        sides = _split(_good(settings, root, tasks, least, has_judge, warnings), settings, seed)
+        criteria = Criteria(
+            "tasks",
+            least,
+            settings.require_reward,
+            settings.unrated_from,
+            settings.max_transcripts,
+            seed,
+        )
+        sides = _split(_good(settings, root, tasks, criteria, has_judge, warnings), settings, seed)
         for path, side in zip(paths, sides, strict=True):
             save_transcripts(path, side)
     held, train = map(_turns, sides, paths)
@@ -75,6 +84,8 @@ def _paths(settings: TaskSettings, run_dir: Path, seed: int) -> list[Path]:
     choosing = settings.model_dump(include=_CHOOSING)
     if settings.unrated_from:
         choosing["unrated_from"] = settings.unrated_from
+    if settings.max_transcripts != MAX_TRANSCRIPTS:
+        choosing["max_transcripts"] = settings.max_transcripts
     name = f"replay-{digest_of([choosing, seed])}"
     return [run_dir / "tasks" / f"{name}-{split}.jsonl" for split in ("validation", "train")]
 
@@ -95,11 +106,10 @@ def _good(
     settings: TaskSettings,
     root: Path,
     tasks: TaskSet,
-    least: float | None,
+    criteria: Criteria,
     has_judge: bool,
     warnings: list[str],
 ) -> list[Transcript]:
-    criteria = Criteria("tasks", least, settings.require_reward, settings.unrated_from)
     chooser = Chooser(criteria, warnings.append)
     passed = chooser.read(str(settings.transcripts), root)
     good = chooser.usable(passed, HeldOutPrompts(tasks, (_asked(each, 1) for each in passed)))
@@ -137,8 +147,8 @@ def _split(
     if fraction is None:
         fraction = 0 if settings.validation else _VALIDATION_FRACTION
     # A call with a sub-agent gives several transcripts, which go where its first one does.
-    first: dict[str, Transcript] = {}
-    leaders = [first.setdefault(each.source, each) for each in transcripts]
+    first: dict[tuple[str, str], Transcript] = {}
+    leaders = [first.setdefault((each.source, call_of(each.id)), each) for each in transcripts]
     rows = [{"prompt": _asked(each, 1), "start": _asked(each, 2)} for each in leaders]
     try:
         held = hold_out(rows, "prompt", fraction, seed) if fraction else set()

@@ -25,7 +25,7 @@ class Withdrawals:
 
     def among(self, ids: Iterable[str]) -> set[str]:
         """Those of these transcripts' ids whose calls may no longer be trained on."""
-        calls = {id_: call for id_ in ids if is_id(call := _call_of(id_))}
+        calls = {id_: call for id_ in ids if is_id(call := call_of(id_))}
         if not calls or self._was_a_copy:
             return set()
         with self._lock:
@@ -71,7 +71,7 @@ class Withdrawals:
     def _copies(self) -> dict[str, float | None]:
         """The calls that the source has as rows, such as `rftkit transcripts show` prints."""
         return {
-            _call_of(each.id): each.reward
+            call_of(each.id): each.reward
             for name in self._names
             if not id_in(name)
             for each in transcripts_in_file(self._opened, name, _ignore, Faults())
@@ -85,7 +85,7 @@ def describe_withdrawn(count: int, source: str) -> str:
     )
 
 
-def _call_of(transcript_id: str) -> str:
+def call_of(transcript_id: str) -> str:
     """The transcripts of a call that held several conversations are numbered after a slash."""
     return transcript_id.partition("/")[0]
 

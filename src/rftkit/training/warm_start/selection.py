@@ -30,6 +30,8 @@ class Selection:
             config.min_reward(settings),
             settings.require_reward,
             settings.unrated_from,
+            settings.max_transcripts,
+            config.train.seed,
         )
         self.chooser = Chooser(criteria, progress.warn)
 
@@ -49,6 +51,7 @@ class Selection:
     async def fit_to_model(self, services: Services) -> None:
         """Leave out, whole, each transcript that is too long or that the model cannot write."""
         fitting = []
+        self._progress.phase("fitting", len(self.kept))
         for chunk in batched(self.kept, _CHUNK):
             model = services.policy.model
             turns = [await services.runtime.supervised_turns(each, model) for each in chunk]
@@ -58,6 +61,7 @@ class Selection:
                     self.chooser.skip(transcript, "unfit", found[-1])
                 else:
                     fitting.append(transcript)
+                self._progress.rollout_done()
         self.kept = fitting
 
     def require_some(self) -> None:

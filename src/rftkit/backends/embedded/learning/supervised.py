@@ -9,7 +9,7 @@ from rftkit.backends.embedded.learning.targets import Targets
 from rftkit.backends.embedded.sampling.distribution import Distribution
 from rftkit.chat.formats import BadRequest
 from rftkit.chat.markers import holding, texts_of
-from rftkit.chat.replies import turn_tokens
+from rftkit.chat.replies import is_well_within, turn_tokens
 from rftkit.chat.templates import ChatTemplate
 from rftkit.records import SupervisedTurn
 
@@ -32,6 +32,8 @@ class TurnEncoder:
         ):
             return holding(marker)
         try:
+            if is_well_within(self.template, turn, self.end_tokens, self.window):
+                return None
             length = sum(map(len, self.tokens_of(turn)))
         except BadRequest as error:
             return str(error)[0].lower() + str(error)[1:].rstrip(".")
