@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rftkit.chat.formats import BadRequest
-from rftkit.chat.replies import turn_tokens
+from rftkit.chat.replies import is_well_within, turn_tokens
 from rftkit.chat.templates import chat_template_for
 from rftkit.records import SupervisedTurn
 from tests.support.real_templates import ONE_OF_EACH_FAMILY, real
@@ -31,7 +31,11 @@ def written(template, messages, reply, **variables):
     """The reply as the server would read it, and the token that ends it."""
     vocabulary = template.tokenizer.get_vocab()
     ends = {vocabulary[name] for name in ENDS if name in vocabulary}
-    prompt, tokens = turn_tokens(template, SupervisedTurn(messages, [ADD], variables, reply), ends)
+    turn = SupervisedTurn(messages, [ADD], variables, reply)
+    prompt, tokens = turn_tokens(template, turn, ends)
+    length = len(prompt) + len(tokens)
+    assert is_well_within(template, turn, ends, 4 * length)
+    assert not is_well_within(template, turn, ends, length)
     assert prompt == template.prompt(messages, [ADD], variables)
     assert [token in ends for token in tokens] == [False] * (len(tokens) - 1) + [True]
     read = template.parse(prompt, template.text(tokens[:-1]), [ADD])

@@ -24,11 +24,15 @@ def agent(payload):
 """
 
 
-def project_of_the_release(folder, release):
+def unpack_the_release(folder, release):
     archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"It needs the project's history back to {release}.")
     subprocess.run(["tar", "-x", "src", "adapters"], input=archive.stdout, cwd=folder, check=True)
+
+
+def project_of_the_release(folder, release):
+    unpack_the_release(folder, release)
     save_model(folder / "model")
     (folder / "agent.py").write_text(AGENT)
     (folder / "rft.toml").write_text(f'{shipping.CONFIG}agent.target = "agent.py:agent"')

@@ -93,10 +93,8 @@ class CapturedCalls:
 
     def feedback_name(self, id_: str) -> str | None:
         """The place beside its call. None if it has no call here, and would not be saved here."""
-        if self._holds_only_days:
-            return name_of(self._source, id_, FEEDBACK)
-        if self._folder_name == day_of(id_):
-            return f"{self._source.rstrip('/')}/{id_}{FEEDBACK}"
+        if name := self._usual_feedback_name(id_):
+            return name
         if id_ in self.calls:
             return self.calls[id_].removesuffix(CALL) + FEEDBACK
         return name_of(self._source, id_, FEEDBACK) if self._is_root else None
@@ -106,6 +104,12 @@ class CapturedCalls:
         return (
             name is not None and _get(self.storage, name.removesuffix(FEEDBACK) + CALL) is not None
         )
+
+    def _usual_feedback_name(self, id_: str) -> str | None:
+        """Its place, if that follows from the id with no listing of the calls."""
+        if self._folder_name == day_of(id_):
+            return f"{self._source.rstrip('/')}/{id_}{FEEDBACK}"
+        return name_of(self._source, id_, FEEDBACK) if self._holds_only_days else None
 
     @cached_property
     def _names(self) -> list[str]:
@@ -139,10 +143,8 @@ class CapturedCalls:
         """Delete a call and its feedback. False if there was neither."""
         if not is_id(id_):
             return False
-        places = {
-            self.feedback_name(id_),
-            None if self._holds_only_days else self.feedback.get(id_),
-        }
+        usual = self._usual_feedback_name(id_)
+        places = {usual} if usual else {self.feedback_name(id_), self.feedback.get(id_)}
         was_there = False
         for name in filter(None, places):
             for each in (name.removesuffix(FEEDBACK) + CALL, name):
