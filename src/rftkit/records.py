@@ -176,7 +176,7 @@ class Transcript:
     An assistant message with `"weight": 0` is history, and is not learned from. `source` says
     where the transcript was read, as in "good.jsonl, line 37". `options` are the other fields of
     its calls that shape a prompt, such as `chat_template_kwargs`. `model` wrote it, if known,
-    where the agent had asked for `asked_model`.
+    where the agent had asked for `asked_model`. `usage` sums the tokens of its calls, if known.
     """
 
     id: str
@@ -188,6 +188,7 @@ class Transcript:
     source: str = field(default="", compare=False)
     asked_model: str = field(default="", compare=False)
     captured_at: float | None = field(default=None, compare=False)
+    usage: dict[str, int] = field(default_factory=dict, compare=False)
 
     @property
     def replies(self) -> list[int]:

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import asdict
 from itertools import islice
 from typing import Annotated
 
@@ -13,23 +12,39 @@ from rftkit.console import printable_json
 from rftkit.errors import UsageError
 
 _Captured = Annotated[str, Argument(help="The folder or s3:// prefix that RFT_CAPTURE names.")]
+_Source = Annotated[
+    str, Argument(help="A file, a folder, a run's folder, s3://bucket/prefix or hf://name.")
+]
+_RewardFrom = Annotated[
+    str | None,
+    Option(help="The traces' score that is the reward. Write =-NAME if a low score is good."),
+]
 
 
 def show(
-    source: Annotated[
-        str, Argument(help="A file, a folder, a run's folder or s3://bucket/prefix.")
-    ],
+    source: _Source,
     limit: Annotated[int | None, Option(min=1, help="Print only this many.")] = None,
+    group: Annotated[
+        list[str] | None, Option(help="Print only this group of `summary`. It may be repeated.")
+    ] = None,
+    reward_from: _RewardFrom = None,
 ) -> None:
     """Print transcripts as training reads them, as JSON Lines."""
     from rftkit.transcripts import read_transcripts, to_line
+    from rftkit.transcripts.logs.scores import ask_for_score
     from rftkit.transcripts.replies import Faults, describe_faults
+    from rftkit.transcripts.tally import Tally
 
     faults = Faults()
-    transcripts = read_transcripts(source, _warn, faults=faults)
+    tally = Tally()
+    transcripts = read_transcripts(
+        source, _warn, faults=faults, groups=group or (), reward_from=reward_from, tally=tally
+    )
     lines = map(to_line, islice(transcripts, limit))
     sys.stdout.buffer.writelines(map(printable_json, lines))
     sys.stdout.flush()
+    if tally.score is None:
+        _warn(ask_for_score(tally.scores, "--reward-from"))
     if faults:
         say(describe_faults(faults))
 
@@ -47,16 +62,13 @@ def feedback(
     summary(source, as_json)
 
 
-def summary(source: _Captured, as_json: AsJson = False) -> None:
-    """Count the captured calls of each model, with their mean feedback and its interval."""
+def summary(source: _Source, as_json: AsJson = False, reward_from: _RewardFrom = None) -> None:
+    """Say what a source holds, by model and system prompt, with its rewards."""
     from rftkit.console import printable
-    from rftkit.evaluation.feedback_summary import summarize
-    from rftkit.transcripts.captured import CapturedCalls
+    from rftkit.evaluation.source_summary import SourceSummary
 
-    found = summarize(CapturedCalls(source), _warn)
-    if not (found.models or found.unknown_ids):
-        raise UsageError(f"{source} holds no captured call. Name the place that RFT_CAPTURE names.")
-    print(json.dumps(asdict(found), indent=2) if as_json else printable(str(found)))
+    found = SourceSummary(source, _warn, reward_from)
+    print(json.dumps(found.as_json(), indent=2) if as_json else printable(str(found)))
 
 
 def delete(

@@ -23,7 +23,7 @@ from rftkit.rewards.judge.judge import JudgeSettings
 from rftkit.rewards.rules import RewardRules
 from rftkit.runtime.options import variable_name_problem
 from rftkit.tasks import TaskSettings
-from rftkit.tasks.settings import ModelNames
+from rftkit.tasks.settings import OneOrMore
 
 
 class _Table(BaseModel):
@@ -63,7 +63,9 @@ class WarmStartSettings(_Table):
     max_tasks: int = Field(default=1000, ge=1)
     min_reward: float | None = None
     require_reward: bool = False
-    unrated_from: ModelNames | None = None
+    unrated_from: OneOrMore | None = None
+    group: OneOrMore | None = None
+    reward_from: str | None = Field(default=None, min_length=1)
     epochs: int = Field(default=2, ge=1, le=1000)
     batch_size: int | None = Field(default=None, ge=1, le=4096)
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
@@ -72,6 +74,8 @@ class WarmStartSettings(_Table):
     def _has_a_source(self) -> "WarmStartSettings":
         if not (self.transcripts or self.model):
             raise ValueError("it needs `transcripts`, a teacher as `model`, or both")
+        if not self.transcripts and (self.group or self.reward_from):
+            raise ValueError("`group` and `reward_from` choose among `transcripts`")
         if not self.model and (self.api_base or self.api_key_env):
             raise ValueError("`api_base` and `api_key_env` belong to a teacher: name it as `model`")
         return self

@@ -1,13 +1,12 @@
 """The feedback on captured calls for each model, which is how a canary is read."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from rftkit.console import one_line
 from rftkit.evaluation.statistics import Estimate, mean_of, rate_of
 from rftkit.records import Json
-from rftkit.transcripts.captured import CapturedCalls, read_calls
+from rftkit.transcripts.captured import CapturedCall
 
 _MOST_NAMED = 5
 
@@ -45,17 +44,23 @@ class FeedbackSummary:
         return "\n".join(lines)
 
 
-def summarize(captured: CapturedCalls, warn: Callable[[str], None]) -> FeedbackSummary:
-    by_model = defaultdict(list)
-    for call in read_calls(captured.calls.values(), captured.storage, warn):
+class FeedbackCounts:
+    """Is shown each captured call, and keeps only its outcome."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[str, list[tuple[bool, float | None]]] = defaultdict(list)
+
+    def add(self, call: CapturedCall) -> None:
         name = " + ".join(sorted({_model_of(each) for each in call.record["calls"]}))
-        by_model[name].append((bool(call.record["failed"]), call.reward))
-    models = []
-    for name, calls in sorted(by_model.items()):
-        rewards = [reward for _, reward in calls if reward is not None]
-        failed = sum(failed for failed, _ in calls)
-        models.append(ModelFeedback(name, len(calls), failed, len(rewards), _estimate(rewards)))
-    return FeedbackSummary(models, sorted(captured.feedback.keys() - captured.calls.keys()))
+        self._outcomes[name].append((bool(call.record["failed"]), call.reward))
+
+    def summary(self, unknown_ids: list[str]) -> FeedbackSummary:
+        models = []
+        for name, calls in sorted(self._outcomes.items()):
+            rewards = [reward for _, reward in calls if reward is not None]
+            failed = sum(failed for failed, _ in calls)
+            models.append(ModelFeedback(name, len(calls), failed, len(rewards), _estimate(rewards)))
+        return FeedbackSummary(models, unknown_ids)
 
 
 def _model_of(call: Json) -> str:

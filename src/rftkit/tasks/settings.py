@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-ModelNames = _Text | Annotated[list[_Text], Field(min_length=1)]
+OneOrMore = _Text | Annotated[list[_Text], Field(min_length=1)]
 _JOB_WITH_TOOLS = "Answer users' requests with the help of tools."
 
 
@@ -55,7 +55,9 @@ class TaskSettings(BaseModel):
     transcripts: _Text | None = None
     min_reward: float | None = None
     require_reward: bool = False
-    unrated_from: ModelNames | None = None
+    unrated_from: OneOrMore | None = None
+    group: OneOrMore | None = None
+    reward_from: _Text | None = None
 
     description: _Text | None = None
     mcp: str | list[str] | None = None
@@ -111,9 +113,10 @@ class TaskSettings(BaseModel):
             name = "train" if other is self.train else "mcp" if self.mcp else "description"
             raise ValueError(f"`transcripts` and `{name}` both give the tasks: remove one")
         is_choosing = self.min_reward is not None or self.require_reward or self.unrated_from
-        if is_choosing and not self.transcripts:
+        if (is_choosing or self.group or self.reward_from) and not self.transcripts:
             raise ValueError(
-                "`min_reward`, `require_reward` and `unrated_from` choose among `transcripts`"
+                "`min_reward`, `require_reward`, `unrated_from`, `group` and `reward_from` choose "
+                "among `transcripts`"
             )
         if self.mcp_tools and not self.mcp:
             raise ValueError("`mcp_tools` needs `mcp`, the server that has them")

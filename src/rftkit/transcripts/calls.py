@@ -7,13 +7,9 @@ from rftkit.chat.messages import calls_are_well_formed
 from rftkit.records import Json
 from rftkit.runtime.apis import responses
 from rftkit.sdk.capture import endings
-from rftkit.transcripts.formats import as_chat, options_of, refusals_as_reasons
+from rftkit.transcripts.formats import FIELDS, as_chat, options_of, refusals_as_reasons
 
 _ASKED = {"role": "user", "content": "."}
-_RESPONSES_FIELDS = (
-    *("input", "instructions", "previous_response_id", "conversation", "prompt", "reasoning"),
-    *("tools", "tool_choice", "parallel_tool_calls", "text", "chat_template_kwargs"),
-)
 
 
 def chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
@@ -28,13 +24,20 @@ def chat_calls(calls: Iterable[Json]) -> Iterator[tuple[Json, Json]]:
             history, tools, options = as_chat(request, api)
             messages = [*history, as_chat({"messages": [asked, *call["reply"]]}, api)[0][-1]]
         *history, reply = messages
-        if isinstance(effort := request.get("reasoning"), dict) and effort.get("effort"):
-            options["reasoning_effort"] = effort["effort"]
+        options |= effort_of(request)
         is_prefill = api in ("messages", "converse") and history[-1]["role"] == "assistant"
         options["continue_final_message"] = is_prefill or request.get("continue_final_message")
         choice = {"message": reply, "finish_reason": finish_reason(_ending_of(call), reply)}
         asked = {"model": call["model"], "messages": history, "tools": tools, **options}
-        yield asked, {"model": call["served_by"], "choices": [choice]}
+        yield asked, {"model": call["served_by"], "choices": [choice], "usage": call.get("usage")}
+
+
+def effort_of(request: Json) -> Json:
+    """Chat's option for the effort that a request gives as Responses and OpenRouter take it."""
+    reasoning = request.get("reasoning")
+    if isinstance(reasoning, dict) and reasoning.get("effort"):
+        return {"reasoning_effort": reasoning["effort"]}
+    return {}
 
 
 def finish_reason(ending: str | None, reply: Json) -> str | None:
@@ -60,7 +63,7 @@ def _ending_of(call: Json) -> str | None:
 def _from_responses(
     call: Json, earlier: dict[str, list[Json]]
 ) -> tuple[list[Json], list[Json], Json]:
-    body = {name: call["request"].get(name) for name in _RESPONSES_FIELDS}
+    body = {name: call["request"].get(name) for name in FIELDS["responses"]}
     with refusals_as_reasons():
         responses.FIELDS.check(body)
         responses.FIELDS.check(output := {"input": call["reply"] or [{"role": "assistant"}]})

@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,8 +14,10 @@ from rftkit.records import Transcript
 from rftkit.rewards.success import pass_mark, reaches
 from rftkit.transcripts.authors import authors_of, describe_models, replaced_model
 from rftkit.transcripts.held_out import HeldOutPrompts
+from rftkit.transcripts.logs.scores import ask_for_score, describe_scores
 from rftkit.transcripts.replies import Faults, describe_faults, mask_faulty
 from rftkit.transcripts.sources import read_transcripts
+from rftkit.transcripts.tally import Tally
 
 _MOST_NAMED = 20
 
@@ -28,6 +30,8 @@ class Criteria:
     least: float | None
     requires_reward: bool
     unrated_from: str | list[str] | None
+    group: str | list[str] | None = None
+    reward_from: str | None = None
 
 
 class Chooser:
@@ -45,7 +49,7 @@ class Chooser:
 
     def read(self, source: str, root: Path) -> list[Transcript]:
         """Those that are rated good, or are unrated and by the model that is being replaced."""
-        found = list(read_transcripts(source, self._warn, root, self.faults))
+        found = list(self._transcripts(source, root))
         rewards = [each.reward for each in found if each.reward is not None]
         self._least = pass_mark(
             self._criteria.least,
@@ -106,6 +110,27 @@ class Chooser:
         parts = [f"{counts[code]:,} {words}" for code, words in reasons.items() if counts[code]]
         sentences = [f"{heading}: {', '.join(parts)}."] if parts else []
         return " ".join([*sentences, describe_faults(self.faults)]).strip()
+
+    def _transcripts(self, source: str, root: Path) -> Iterator[Transcript]:
+        """Those of the chosen groups. Scores must not be passed over without the user's word."""
+        group = self._criteria.group or []
+        tally = Tally()
+        yield from read_transcripts(
+            source,
+            self._warn,
+            root,
+            self.faults,
+            groups=[group] if isinstance(group, str) else group,
+            reward_from=self._criteria.reward_from,
+            tally=tally,
+        )
+        if tally.score is None:
+            raise UsageError(ask_for_score(tally.scores, f"{self._criteria.table}.reward_from"))
+        if tally.scores.keys() - {tally.score} and not self._criteria.reward_from:
+            self._warn(
+                f"Of the scores {describe_scores(tally.scores)}, only {tally.score} is the reward. "
+                f"To use another, set {self._criteria.table}.reward_from."
+            )
 
     def _reason_against(self, transcript: Transcript, trusted: set[str]) -> str | None:
         if transcript.reward is not None:

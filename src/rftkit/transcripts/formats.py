@@ -5,7 +5,7 @@ conversation would have in a rollout, and so the same prompt.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,11 +14,11 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from rftkit.chat.tool_results import reads_as_failure
 from rftkit.records import Json, Transcript
-from rftkit.runtime.apis import Api, chat, messages
+from rftkit.runtime.apis import Api, chat, messages, responses
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.options import RequestOptions
-from rftkit.sources.rows import is_messages, within_limits
+from rftkit.sources.rows import within_limits
 from rftkit.tasks.splits import digest_of
 from rftkit.transcripts.replies import Faults, mask_faulty
 from rftkit_adapters._request_reader import Refusal
@@ -31,7 +31,7 @@ PROMPT_OPTIONS = (*_SWITCHES, "output_config", *_CONSTRAINTS)
 
 _REWARD: TypeAdapter[float | None] = TypeAdapter(FiniteFloat | None)
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
-_FIELDS = {
+FIELDS = {
     "chat": ("messages", "tools", "functions", *PROMPT_OPTIONS),
     "messages": (
         *("system", "messages", "tools", "tool_choice", "stop_sequences"),
@@ -41,10 +41,18 @@ _FIELDS = {
         *("system", "messages", "toolConfig", "inferenceConfig", "outputConfig"),
         *("additionalModelRequestFields", *_SWITCHES),
     ),
+    "responses": (
+        *("input", "instructions", "previous_response_id", "conversation", "prompt", "reasoning"),
+        *("tools", "tool_choice", "parallel_tool_calls", "text", "chat_template_kwargs"),
+    ),
 }
+"""The fields that are read of a request, in each API."""
+
+_APIS: dict[str, Api] = {"chat": chat, "responses": responses}
 # Without a message after it, Anthropic's last reply would be read as the start of one.
 _NEXT = {"role": "user", "content": "."}
 _NOTHING_LEFT = {
+    "unfinished": "its reply was cut off, refused or not finished",
     "malformed": "a tool call has no name, or arguments that are not a JSON object",
     "not_offered": "it calls a tool that is not among its `tools`",
     "failed": "its tool calls failed, and it has no other reply",
@@ -52,28 +60,31 @@ _NOTHING_LEFT = {
 }
 
 
-def from_row(row: Json, faults: Faults) -> Transcript:
+Mend = Callable[[list[Json]], list[Json]]
+"""Changes a conversation after it is translated, and before it is named or judged."""
+
+
+def from_row(row: Json, faults: Faults, mend: Mend) -> Transcript:
     """Raises `ValueError` with the reason, if the row is not a conversation with a reply to learn.
 
     Replies that stay as history for a fault of theirs are counted in `faults`.
     """
-    transcript, found = parse_row(row)
+    transcript, found = parse_row(row, mend)
     faults.update(found)
     if not transcript.replies:
-        reasons = [_NOTHING_LEFT[fault] for fault in found]
-        raise ValueError(reasons[0] if reasons else "it has no assistant reply to learn from")
+        raise ValueError(why_nothing_is_left(found))
     return transcript
 
 
-def parse_row(row: Json) -> tuple[Transcript, Faults]:
+def why_nothing_is_left(faults: Faults) -> str:
+    reasons = (_NOTHING_LEFT[fault] for fault in faults)
+    return next(reasons, "it has no assistant reply to learn from")
+
+
+def parse_row(row: Json, mend: Mend = list) -> tuple[Transcript, Faults]:
     """The row's conversation, which may have no reply left to learn, and its replies' faults."""
-    # Data sets often keep these as text, since their shape varies.
-    row = within_limits(row) | {
-        key: _parsed(row, key) for key in ("messages", "tools", "toolConfig")
-    }
-    if not is_messages(row["messages"]):
-        raise ValueError("it has no `messages`, a list of objects that each have a `role`")
-    conversation, tools, options = as_chat(row, _form_of(row))
+    within_limits(row)
+    conversation, tools, options = as_chat(row, api_of(row))
     with refusals_as_reasons():
         RequestOptions().parse(
             chat, {"messages": [_NEXT], "tools": tools, **options}, lambda _: None
@@ -81,14 +92,14 @@ def parse_row(row: Json) -> tuple[Transcript, Faults]:
     given = (message for message in row["messages"] if message["role"] == "assistant")
     ours = (message for message in conversation if message["role"] == "assistant")
     for original, message in zip(given, ours, strict=True):
-        if (weight := original.get("weight")) not in (None, 0, 1):
-            raise ValueError(f"a `weight` is {str(weight)[:20]!r}, and must be 0 or 1")
-        if weight == 0:
+        if original.get("weight") == 0:
             message["weight"] = 0
+    conversation = mend(conversation)
     id_ = _id_of(row) or digest_of([conversation, tools])
     conversation, faults = mask_faulty(conversation, tools)
     model = row["model"] if isinstance(row.get("model"), str) else ""
-    return Transcript(id_, conversation, tools, _reward_of(row), options, model), faults
+    reward = reward_in(row.get("reward"))
+    return Transcript(id_, conversation, tools, reward, options, model), faults
 
 
 def _word_failures(given: list[Json], conversation: list[Json]) -> None:
@@ -114,9 +125,9 @@ def to_line(transcript: Transcript) -> bytes:
 
 
 def as_chat(row: Json, form: str) -> tuple[list[Json], list[Json], Json]:
-    """The messages, tools and options of a row whose `form` is "chat", "messages" or "converse"."""
-    api: Api = chat if form == "chat" else messages
-    body = {key: row.get(key) for key in _FIELDS[form]}
+    """The messages, tools and options of a row whose `form` is one of those in `FIELDS`."""
+    api = _APIS.get(form, messages)
+    body = {key: row.get(key) for key in FIELDS[form]}
     with refusals_as_reasons():
         if form == "converse":
             # Only now, as it imports OpenAI's client, which would delay every run's start.
@@ -124,6 +135,9 @@ def as_chat(row: Json, form: str) -> tuple[list[Json], list[Json], Json]:
 
             body = to_messages(body)
         api.FIELDS.check(body)
+        if form == "responses":
+            request = api.parse(body)
+            return request.messages, request.options.get("tools", []), options_of(body, request)
         request = api.parse({**body, "messages": [*(body.get("messages") or ()), _NEXT]})
     conversation = request.messages[:-1]
     _word_failures(row["messages"], conversation)
@@ -148,11 +162,12 @@ def refusals_as_reasons() -> Iterator[None]:
         raise ValueError(str(error).rstrip(".").replace(" in a rollout", "")) from None
 
 
-def _form_of(row: Json) -> str:
+def api_of(row: Json) -> str:
+    """Whether a row's messages are in the form of "chat", "messages" or "converse"."""
     contents = [row.get("system"), *(message.get("content") for message in row["messages"])]
     blocks = [b for each in contents if isinstance(each, list) for b in each if isinstance(b, dict)]
-    tools = row["tools"] if isinstance(row["tools"], list) else []
-    if row["toolConfig"] or (blocks and not any(block.get("type") for block in blocks)):
+    tools = row["tools"] if isinstance(row.get("tools"), list) else []
+    if row.get("toolConfig") or (blocks and not any(block.get("type") for block in blocks)):
         return "converse"
     is_anthropics = (
         row.get("system")
@@ -162,7 +177,8 @@ def _form_of(row: Json) -> str:
     return "messages" if is_anthropics else "chat"
 
 
-def _parsed(row: Json, key: str) -> Any:
+def parsed(row: Json, key: str) -> Any:
+    """Data sets often keep a field as text, since its shape varies."""
     if not isinstance(value := row.get(key), str):
         return value
     try:
@@ -175,8 +191,8 @@ def _id_of(row: Json) -> str:
     return str(row["id"]) if isinstance(row.get("id"), str | int) else ""
 
 
-def _reward_of(row: Json) -> float | None:
+def reward_in(reward: Any) -> float | None:
     try:
-        return _REWARD.validate_python(reward := row.get("reward"))
+        return _REWARD.validate_python(reward)
     except ValidationError:
         raise ValueError(f"its `reward` is {str(reward)[:20]!r}, and must be a number") from None

@@ -18,6 +18,7 @@ from rftkit.transcripts.saved import load_transcripts, save_transcripts
 from rftkit.transcripts.withdrawals import Withdrawals, describe_withdrawn
 
 _VALIDATION_FRACTION = 0.1
+_CHOOSING_IF_SET = {"unrated_from", "group", "reward_from"}
 _CHOOSING = {"transcripts", "min_reward", "require_reward", "validation", "validation_fraction"}
 
 
@@ -73,8 +74,7 @@ def forget_replay_tasks(run_dir: Path) -> None:
 def _paths(settings: TaskSettings, run_dir: Path, seed: int) -> list[Path]:
     """Other settings would choose others. They get other files, so that undoing a change works."""
     choosing = settings.model_dump(include=_CHOOSING)
-    if settings.unrated_from:
-        choosing["unrated_from"] = settings.unrated_from
+    choosing |= settings.model_dump(include=_CHOOSING_IF_SET, exclude_none=True)
     name = f"replay-{digest_of([choosing, seed])}"
     return [run_dir / "tasks" / f"{name}-{split}.jsonl" for split in ("validation", "train")]
 
@@ -99,7 +99,14 @@ def _good(
     has_judge: bool,
     warnings: list[str],
 ) -> list[Transcript]:
-    criteria = Criteria("tasks", least, settings.require_reward, settings.unrated_from)
+    criteria = Criteria(
+        "tasks",
+        least,
+        settings.require_reward,
+        settings.unrated_from,
+        settings.group,
+        settings.reward_from,
+    )
     chooser = Chooser(criteria, warnings.append)
     passed = chooser.read(str(settings.transcripts), root)
     good = chooser.usable(passed, HeldOutPrompts(tasks, (_asked(each, 1) for each in passed)))

@@ -1,12 +1,14 @@
 """Turns a rollout's model calls into transcripts."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from rftkit.chat.messages import content_text, parsed_arguments
 from rftkit.records import Json, Trajectory, Transcript
+from rftkit.sdk.capture.usage import usage_of
 from rftkit.transcripts.authors import joined
 from rftkit.transcripts.formats import PROMPT_OPTIONS, parse_row
 from rftkit.transcripts.replies import Faults, calls_of, failed_calls, is_whole
@@ -49,7 +51,8 @@ def from_calls(
         faults.update(own)
         if transcript.replies:
             served, asked = joined(row["served"]), joined(row["asked"])
-            found.append(replace(transcript, model=served, asked_model=asked))
+            usage = dict(row["usage"])
+            found.append(replace(transcript, model=served, asked_model=asked, usage=usage))
     if len(found) == 1:
         return found
     return [replace(each, id=f"{id_}/{number}") for number, each in enumerate(found, 1)]
@@ -69,10 +72,11 @@ def _rows(calls: list[tuple[Json, Json]], faults: Faults) -> list[Json]:
         shared = {name: fields.get(name) for name in ("tools", *PROMPT_OPTIONS)}
         row = next((r for r in reversed(rows) if _continues(r, history, shared)), None)
         if row is None:
-            row = {"messages": [], **shared, "asked": [], "served": []}
+            row = {"messages": [], **shared, "asked": [], "served": [], "usage": Counter()}
             rows.append(row)
         row["asked"].append(request.get("model"))
         row["served"].append(response.get("model") or request.get("model"))
+        row["usage"].update(usage_of(response.get("usage")))
         # The agent's copy of an earlier reply is what later prompts held.
         weights = [message["weight"] for message in row["messages"]]
         weights += [0] * (len(history) - len(weights))

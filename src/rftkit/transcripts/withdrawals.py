@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from rftkit.sdk.capture.storage import Storage, is_id, storage_for
 from rftkit.sources import Source
 from rftkit.sources.reading import is_data
 from rftkit.transcripts.captured import id_in, read_calls
+from rftkit.transcripts.reading import Reader
 from rftkit.transcripts.replies import Faults
-from rftkit.transcripts.sources import transcripts_in_file
+from rftkit.transcripts.tally import Tally
 
 
 class Withdrawals:
@@ -70,12 +72,13 @@ class Withdrawals:
     @cached_property
     def _copies(self) -> dict[str, float | None]:
         """The calls that the source has as rows, such as `rftkit transcripts show` prints."""
-        return {
-            _call_of(each.id): each.reward
-            for name in self._names
-            if not id_in(name)
-            for each in transcripts_in_file(self._opened, name, _ignore, Faults())
-        }
+        with closing(Reader(self._opened, Faults(), Tally())) as reader:
+            return {
+                _call_of(each.id): each.reward
+                for name in self._names
+                if not id_in(name)
+                for each in reader.file(name, _ignore)
+            }
 
 
 def describe_withdrawn(count: int, source: str) -> str:

@@ -30,6 +30,8 @@ class Selection:
             config.min_reward(settings),
             settings.require_reward,
             settings.unrated_from,
+            settings.group,
+            settings.reward_from,
         )
         self.chooser = Chooser(criteria, progress.warn)
 

@@ -1,0 +1,33 @@
+"""Turns a data set's row into a transcript, in whichever trainer's spelling it is."""
+
+from rftkit.records import Json, Transcript
+from rftkit.sources.rows import within_limits
+from rftkit.transcripts.formats import from_row, parsed
+from rftkit.transcripts.replies import Faults
+from rftkit.transcripts.spellings import langchain, marks, messages, requests
+from rftkit.transcripts.spellings.values import with_names_folded
+
+_READ = frozenset({*requests.FIELDS, "id", "reward", "model", "schemaVersion"})
+# What an API adds to a message, which says nothing of how to learn it.
+_HARMLESS = frozenset({"id", "type", "annotations", "cache_control", "provider_specific_fields"})
+_MAY_BE_TEXT = ("messages", "tools", "functions", "toolConfig")
+_EMPTY: tuple[object, ...] = (None, "", [], {})
+
+
+def from_conversation(row: Json, faults: Faults) -> tuple[Transcript, list[str]]:
+    """The transcript, and the fields that were not read. Raises `ValueError` as `from_row` does."""
+    row = within_limits(row) | {name: parsed(row, name) for name in _MAY_BE_TEXT}
+    if not messages.are_messages(row["messages"]):
+        raise ValueError("it has no `messages`, a list of objects that each have a `role`")
+    row = marks.with_reward(marks.with_masks_on_messages(row))
+    unread = [name for name in row if name not in _READ and row[name] not in _EMPTY]
+    unread += [f"messages.{name}" for each in row["messages"] for name in _unread_in(each)]
+    return from_row(requests.plain_request(row), faults, messages.mended), unread
+
+
+def _unread_in(message: Json) -> list[str]:
+    if langchain.is_langchains(message) or messages.is_responses_item(message):
+        return []
+    folded = with_names_folded(message, messages.FIELDS)
+    names = [name for name in folded if name not in messages.FIELDS and name not in _HARMLESS]
+    return [name for name in names if folded[name] not in _EMPTY]

@@ -1,0 +1,16 @@
+"""Our own rollouts, from a run's folder or from `rftkit export`."""
+
+from collections.abc import Iterator
+
+from rftkit.records import Json
+from rftkit.transcripts.forms.items import Item, Rollout
+
+NAME = "rftkit's rollouts"
+
+
+def recognises(row: Json) -> bool:
+    return "turns" in row and not row.keys() & {"messages", "conversations", "prompt"}
+
+
+def read(row: Json) -> Iterator[Item]:
+    yield Rollout(row)

@@ -1,0 +1,117 @@
+"""Langfuse's traces, observations and scores: from its API, its pages and its blob exports."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rftkit.records import Json
+from rftkit.transcripts.forms import spans
+from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_SPAN, Failure, Item, Passed, Score
+from rftkit.transcripts.spellings.values import (
+    as_text,
+    first_of,
+    list_in,
+    object_in,
+    seconds_of,
+)
+
+NAME = "Langfuse"
+
+_CAPITAL = re.compile("[A-Z]")
+_BARE_TRACE = Passed("Langfuse traces without their observations, which hold the model calls")
+
+
+def recognises(row: Json) -> bool:
+    if "observations" in row and ("trace" in row or "timestamp" in row):
+        return True
+    if not row.keys() & {"traceId", "trace_id", "projectId", "project_id", "dataType", "data_type"}:
+        return False
+    row = _snake_case(row)
+    return _is_observation(row) or _is_score(row) or {"bookmarked", "timestamp"} <= row.keys()
+
+
+def read(row: Json) -> Iterator[Item]:
+    row = _snake_case(row)
+    if _is_score(row):
+        yield _score(row, "")
+    elif _is_observation(row):
+        yield from _observation(row, {})
+    else:
+        trace = row | _snake_case(object_in(row.get("trace")))
+        observations = _objects(row.get("observations"))
+        if not observations:
+            yield _BARE_TRACE
+        for observation in observations:
+            yield from _observation(observation, trace)
+        yield from _scores(trace, as_text(trace.get("id")))
+
+
+def _snake_case(row: Json) -> Json:
+    """The API writes `traceId` where the blob exports write `trace_id`."""
+    return {_CAPITAL.sub(r"_\g<0>", name).lower(): value for name, value in row.items()}
+
+
+def _is_observation(row: Json) -> bool:
+    return {"trace_id", "start_time"} <= row.keys() and str(row.get("type")).isupper()
+
+
+def _is_score(row: Json) -> bool:
+    return {"name", "data_type"} <= row.keys()
+
+
+def _objects(value: object) -> list[Json]:
+    """A list of traces has only the ids of each one's observations and scores."""
+    return [_snake_case(each) for each in list_in(value) if isinstance(each, dict)]
+
+
+def _scores(holder: Json, trace: str) -> Iterator[Score]:
+    for score in _objects(holder.get("scores")):
+        yield _score(score, trace)
+    # A table's export has an object of them, with a list of values for each name.
+    for name, values in object_in(holder.get("scores")).items():
+        for at, value in enumerate(values if isinstance(values, list) else [values]):
+            yield Score(trace, name, value, part=f"{holder.get('id')}/{at}")
+
+
+def _score(score: Json, trace: str) -> Score:
+    # A category's number is 0 unless its configuration gives one.
+    is_word = score.get("data_type") == "CATEGORICAL" and not score.get("config_id")
+    return Score(
+        as_text(first_of(score, "trace_id", "session_id")) or trace,
+        score["name"],
+        first_of(score, "string_value", "value") if is_word else score.get("value"),
+        seconds_of(first_of(score, "updated_at", "timestamp")),
+        as_text(score.get("observation_id")),
+    )
+
+
+def _observation(observation: Json, trace: Json) -> Iterator[Item]:
+    trace_id = as_text(observation.get("trace_id") or trace.get("id"))
+    parent = as_text(observation.get("parent_observation_id"))
+    has_failed = observation.get("level") == "ERROR"
+    attributes = object_in(object_in(observation.get("metadata")).get("attributes"))
+    yield from _scores(observation, trace_id)
+    if has_failed and not parent:
+        yield Failure(trace_id)
+    if observation.get("type") != "GENERATION":
+        yield from spans.agents_tools(attributes, trace_id)
+        yield OTHER_SPAN
+    elif has_failed:
+        yield FAILED_CALL
+    else:
+        call = spans.call_of(attributes, [], observation.get("input"), observation.get("output"))
+        parameters = object_in(observation.get("model_parameters"))
+        counts = object_in(observation.get("usage_details") or observation.get("usage"))
+        model = first_of(observation, "model", "provided_model_name")
+        yield replace(
+            call,
+            id=as_text(observation.get("id")),
+            trace=trace_id,
+            parent=parent,
+            session=as_text(observation.get("session_id") or trace.get("session_id")),
+            started=seconds_of(observation.get("start_time")),
+            ended=seconds_of(observation.get("end_time")),
+            settings=call.settings if attributes else spans.langfuse_settings(parameters),
+            served=call.served or as_text(model),
+            usage=spans.langfuse_usage(counts),
+        )
