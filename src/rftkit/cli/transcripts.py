@@ -31,20 +31,20 @@ def show(
 ) -> None:
     """Print transcripts as training reads them, as JSON Lines."""
     from rftkit.transcripts import read_transcripts, to_line
+    from rftkit.transcripts.findings import Findings
     from rftkit.transcripts.logs.scores import ask_for_score
     from rftkit.transcripts.replies import Faults, describe_faults
-    from rftkit.transcripts.tally import Tally
 
     faults = Faults()
-    tally = Tally()
+    findings = Findings()
     transcripts = read_transcripts(
-        source, _warn, faults=faults, groups=group or (), reward_from=reward_from, tally=tally
+        source, _warn, faults=faults, groups=group or (), reward_from=reward_from, findings=findings
     )
     lines = map(to_line, islice(transcripts, limit))
     sys.stdout.buffer.writelines(map(printable_json, lines))
     sys.stdout.flush()
-    if tally.score is None:
-        _warn(ask_for_score(tally.scores, "--reward-from"))
+    if findings.score is None:
+        _warn(ask_for_score(findings.scores, "--reward-from"))
     if faults:
         say(describe_faults(faults))
 
@@ -54,12 +54,24 @@ def feedback(
     file: Annotated[str, Argument(help="A table with the columns id and reward.")],
     as_json: AsJson = False,
 ) -> None:
-    """Give captured calls their rewards from a table, and print the summary."""
+    """Give captured calls their rewards from a table. For a folder, also print the summary."""
     from rftkit.transcripts.captured import CapturedCalls
-    from rftkit.transcripts.feedback import add_feedback
+    from rftkit.transcripts.feedback import add_feedback, without_call
 
-    say(f"Stored feedback for {len(add_feedback(CapturedCalls(source), file, _warn)):,} calls.")
-    summary(source, as_json)
+    captured = CapturedCalls(source)
+    ids = add_feedback(captured, file, _warn)
+    say(f"Stored feedback for {len(ids):,} calls.")
+    if "://" not in source:
+        summary(source, as_json)
+        return
+    # On S3, the summary would cost a request for every call there.
+    if unknown := without_call(captured, ids):
+        _warn(
+            f"{len(unknown):,} of them have no captured call, such as {unknown[0]}. Their feedback "
+            "is kept, and counts if the call is saved later."
+        )
+    if as_json:
+        print(json.dumps({"unknown_ids": unknown}, indent=2))
 
 
 def summary(source: _Source, as_json: AsJson = False, reward_from: _RewardFrom = None) -> None:

@@ -23,7 +23,7 @@ from rftkit.rewards.judge.judge import JudgeSettings
 from rftkit.rewards.rules import RewardRules
 from rftkit.runtime.options import variable_name_problem
 from rftkit.tasks import TaskSettings
-from rftkit.tasks.settings import OneOrMore
+from rftkit.tasks.settings import MAX_TRANSCRIPTS, OneOrMore
 
 
 class _Table(BaseModel):
@@ -66,6 +66,7 @@ class WarmStartSettings(_Table):
     unrated_from: OneOrMore | None = None
     group: OneOrMore | None = None
     reward_from: str | None = Field(default=None, min_length=1)
+    max_transcripts: int = Field(default=MAX_TRANSCRIPTS, ge=1)
     epochs: int = Field(default=2, ge=1, le=1000)
     batch_size: int | None = Field(default=None, ge=1, le=4096)
     learning_rate: float = Field(default=1e-3, gt=0, le=1)
@@ -86,6 +87,7 @@ class EvalSettings(_Table):
     success_threshold: float | None = None
     every: int = Field(default=10, ge=1)
     samples: int = Field(default=1, ge=1, le=1024)
+    max_tasks: int = Field(default=500, ge=1)
 
 
 class SamplingSettings(_Table):

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from rftkit.console import one_line
 from rftkit.evaluation.feedback_summary import FeedbackCounts
 from rftkit.records import Json, Transcript
 from rftkit.sdk.capture.storage import FEEDBACK
 from rftkit.sources import Source
-from rftkit.transcripts.captured import id_in
+from rftkit.transcripts.captured import CapturedCall, id_in, is_captured
+from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.groups import group_of, system_prompt_of
 from rftkit.transcripts.logs.scores import ask_for_score, describe_scores
 from rftkit.transcripts.replies import Faults, describe_faults
-from rftkit.transcripts.sources import CAPTURED, all_transcripts, nothing_usable
-from rftkit.transcripts.tally import Tally
+from rftkit.transcripts.sources import CAPTURED, nothing_usable, read_source, transcripts_of
 
 _MOST_GROUPS = 10_000
 _MOST_SHOWN = 20
@@ -69,31 +70,28 @@ class SourceSummary:
     """Reads a source once, and keeps only counts."""
 
     def __init__(self, source: str, warn: Callable[[str], None], reward_from: str | None) -> None:
-        self._tally = Tally()
+        self._findings = Findings()
         self._faults = Faults()
         self._groups: dict[str, Group] = {}
-        opened = Source(source, "transcript")
-        counts = FeedbackCounts()
-        found = all_transcripts(opened, warn, self._faults, self._tally, reward_from, counts.add)
-        for transcript in found:
+        self._counts = FeedbackCounts()
+        found = read_source(source, warn, Path(), self._faults, self._findings, (), reward_from)
+        for transcript in transcripts_of(map(self._counted, found), warn, self._faults):
             self._group_for(transcript).add(transcript)
-        is_captured = self._tally.forms.keys() <= {CAPTURED}
-        self._feedback = counts.summary(_unknown_ids(opened) if is_captured else [])
-        for warning in self._tally.warnings():
-            warn(warning)
+        has_only_calls = self._findings.forms.keys() <= {CAPTURED}
+        self._feedback = self._counts.summary(_unknown_ids(source) if has_only_calls else [])
         if not (self._groups or self._feedback.models or self._feedback.unknown_ids):
-            raise nothing_usable(source, self._faults, self._tally)
+            raise nothing_usable(source, self._faults, self._findings)
 
     def as_json(self) -> Json:
-        tally = self._tally
+        findings = self._findings
         return {
-            "forms": tally.forms,
+            "forms": findings.forms,
             "groups": list(map(asdict, self._largest_first())),
-            "scores": tally.scores,
-            "reward_from": tally.score if tally.scores else None,
-            "passed_over": tally.passed,
-            "skipped": list(map(asdict, tally.skipped.values())),
-            "unread_fields": tally.unread,
+            "scores": findings.scores,
+            "reward_from": findings.score if findings.scores else None,
+            "passed_over": findings.passed,
+            "skipped": list(map(asdict, findings.skipped.values())),
+            "unread_fields": findings.unread,
             "unlearned_replies": self._faults,
             **asdict(self._feedback),
         }
@@ -104,9 +102,14 @@ class SourceSummary:
             parts.append(str(self._feedback))
         prompts = {group.system_prompt for group in self._groups.values()}
         # The table of a canary says it all, if one agent made every call.
-        if len(prompts) > 1 or self._tally.forms.keys() - {CAPTURED}:
+        if len(prompts) > 1 or self._findings.forms.keys() - {CAPTURED}:
             parts += [self._table(), "\n".join(filter(None, self._sentences()))]
         return "\n\n".join(parts)
+
+    def _counted(self, found: Transcript | CapturedCall) -> Transcript | CapturedCall:
+        if isinstance(found, CapturedCall):
+            self._counts.add(found)
+        return found
 
     def _group_for(self, transcript: Transcript) -> Group:
         name = group_of(transcript)
@@ -133,15 +136,13 @@ class SourceSummary:
         return "\n".join(lines)
 
     def _sentences(self) -> list[str]:
-        tally = self._tally
-        forms = ", ".join(f"{name} ({count:,})" for name, count in tally.forms.most_common())
+        findings = self._findings
+        forms = ", ".join(f"{name} ({count:,})" for name, count in findings.forms.most_common())
         sentences = [f"Rows by form: {forms}."]
-        if tally.passed:
-            held = ", ".join(f"{count:,} {what}" for what, count in tally.passed.most_common())
-            sentences.append(f"Passed over: {held}.")
-        if skipped := sum(each.count for each in tally.skipped.values()):
+        sentences.append(findings.describe_passed())
+        if skipped := sum(each.count for each in findings.skipped.values()):
             sentences.append(f"Skipped: {skipped:,}, for the reasons in the warnings.")
-        sentences += [describe_faults(self._faults), one_line(_about_scores(tally))]
+        sentences += [describe_faults(self._faults), one_line(_about_scores(findings))]
         if len(self._groups) > 1:
             sentences.append(
                 "To use one group, name it as `group` in [warm_start] or [tasks], or as --group."
@@ -149,16 +150,16 @@ class SourceSummary:
         return sentences
 
 
-def _unknown_ids(source: Source) -> list[str]:
+def _unknown_ids(source: str) -> list[str]:
     """Those that have feedback, but no captured call."""
-    names = list(source.names(lambda name: bool(id_in(name) or id_in(name, FEEDBACK))))
+    names = list(Source(source, "transcript").names(is_captured))
     rated = {id_ for name in names if (id_ := id_in(name, FEEDBACK))}
     return sorted(rated.difference(map(id_in, names)))
 
 
-def _about_scores(tally: Tally) -> str:
-    if tally.score is None:
-        return ask_for_score(tally.scores, "`reward_from` or --reward-from")
-    if not tally.scores:
+def _about_scores(findings: Findings) -> str:
+    if findings.score is None:
+        return ask_for_score(findings.scores, "`reward_from` or --reward-from")
+    if not findings.scores:
         return ""
-    return f"Scores: {describe_scores(tally.scores)}. The reward is from: {tally.score}."
+    return f"Scores: {describe_scores(findings.scores)}. The reward is from: {findings.score}."

@@ -15,6 +15,7 @@ from pydantic import (
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 OneOrMore = _Text | Annotated[list[_Text], Field(min_length=1)]
+MAX_TRANSCRIPTS = 5000
 _JOB_WITH_TOOLS = "Answer users' requests with the help of tools."
 
 
@@ -58,6 +59,7 @@ class TaskSettings(BaseModel):
     unrated_from: OneOrMore | None = None
     group: OneOrMore | None = None
     reward_from: _Text | None = None
+    max_transcripts: int = Field(default=MAX_TRANSCRIPTS, ge=1)
 
     description: _Text | None = None
     mcp: str | list[str] | None = None

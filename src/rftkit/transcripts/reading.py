@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from rftkit.console import Tally
 from rftkit.errors import UsageError
 from rftkit.records import Json, Transcript
 from rftkit.sources import Parsed, Report, Source
 from rftkit.transcripts.conversations import from_conversation
+from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.formats import reward_in
 from rftkit.transcripts.forms import completion, form_of, items, pairs
 from rftkit.transcripts.logs.exchanges import Garbled, exchange_of
@@ -21,7 +23,6 @@ from rftkit.transcripts.rollouts import from_export
 from rftkit.transcripts.spellings import marks, requests
 from rftkit.transcripts.spellings.messages import are_messages
 from rftkit.transcripts.spellings.values import with_names_folded
-from rftkit.transcripts.tally import Tally
 
 _NAMES = frozenset(
     {
@@ -36,13 +37,13 @@ _MOST_NAMED = 8
 class Reader:
     """Reads a source's files. Logged calls are held back until `traces` is asked, after the last.
 
-    What is not read is counted in `tally`, and replies that are not learned in `faults`.
+    What is not read is counted in `findings`, and replies that are not learned in `faults`.
     """
 
-    def __init__(self, source: Source, faults: Faults, tally: Tally) -> None:
+    def __init__(self, source: Source, faults: Faults, findings: Findings) -> None:
         self._source = source
         self._faults = faults
-        self._tally = tally
+        self._findings = findings
         self._spool = Spool()
 
     def close(self) -> None:
@@ -63,12 +64,14 @@ class Reader:
 
     def traces(self, reward_from: str | None) -> Iterator[Transcript]:
         """The logged calls' transcripts. `reward_from` names the score that is their reward."""
-        self._tally.scores = scores = self._spool.scores
-        self._tally.score = chosen_score(scores, reward_from)
-        chosen = self._tally.score or NO_SCORE
+        self._findings.scores = scores = self._spool.scores
+        self._findings.score = chosen_score(scores, reward_from)
+        chosen = self._findings.score or NO_SCORE
         is_reversed = chosen not in scores and chosen.startswith("-")
+        tally = Tally(f"traces of {self._source.address}")
         with _spooling():
-            for trace in self._spool.traces(chosen[is_reversed:]):
+            for trace in self._spool.traces(chosen[1:] if is_reversed else chosen):
+                tally.add()
                 rewards = [1 - value if is_reversed else value for value in trace.scores]
                 rewards += [call.reward for call in trace.calls if call.reward is not None]
                 with self._skipping(trace.calls[0].place, "a trace"):
@@ -104,14 +107,14 @@ class Reader:
             raise ValueError(f"it has no `messages`, and no other form has just {names}")
         found = list(form.read(row))
         if not any(isinstance(item, items.Inner) for item in found):
-            self._tally.forms[form.NAME] += 1
+            self._findings.forms[form.NAME] += 1
         return found
 
     def _take(self, item: items.Item, file: str, place: str) -> list[Transcript]:
         match item:
             case items.Conversation(row):
                 transcript, unread = from_conversation(row, self._faults)
-                self._tally.not_read(unread)
+                self._findings.not_read(unread)
                 return [transcript]
             case items.Rollout(row):
                 return self._rollout(row)
@@ -124,15 +127,15 @@ class Reader:
             case items.Tools(trace, tools):
                 self._spool.add_tools(trace, tools)
             case items.Passed(what):
-                self._tally.passed[what] += 1
+                self._findings.passed[what] += 1
             case items.Unread(names):
-                self._tally.not_read(names)
+                self._findings.not_read(names)
         return []
 
     def _rollout(self, row: Json) -> list[Transcript]:
         found = from_export(row, self._faults)
         if not found:
-            self._tally.passed["rollouts that failed or have no reply to learn"] += 1
+            self._findings.passed["rollouts that failed or have no reply to learn"] += 1
         return found
 
     def _call(self, call: items.Call, file: str, place: str) -> None:
@@ -149,7 +152,7 @@ class Reader:
     def _score(self, score: items.Score) -> None:
         value = number_in(score.value)
         if value is None:
-            self._tally.not_read([f"{score.name} (a score that is no number)"])
+            self._findings.not_read([f"{score.name} (a score that is no number)"])
         elif score.target:
             self._spool.add_score(score, value)
 
@@ -171,9 +174,9 @@ class Reader:
         try:
             yield
         except ValueError as error:
-            self._tally.skip(place, str(error))
+            self._findings.skip(place, str(error))
         except _MISSHAPEN:
-            self._tally.skip(place, f"one of its fields is missing, or is not as in {expected}")
+            self._findings.skip(place, f"one of its fields is missing, or is not as in {expected}")
 
 
 @contextmanager

@@ -11,9 +11,9 @@ from rftkit.sdk.capture.storage import Storage, is_id, storage_for
 from rftkit.sources import Source
 from rftkit.sources.reading import is_data
 from rftkit.transcripts.captured import id_in, read_calls
+from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.reading import Reader
 from rftkit.transcripts.replies import Faults
-from rftkit.transcripts.tally import Tally
 
 
 class Withdrawals:
@@ -27,7 +27,7 @@ class Withdrawals:
 
     def among(self, ids: Iterable[str]) -> set[str]:
         """Those of these transcripts' ids whose calls may no longer be trained on."""
-        calls = {id_: call for id_ in ids if is_id(call := _call_of(id_))}
+        calls = {id_: call for id_ in ids if is_id(call := call_of(id_))}
         if not calls or self._was_a_copy:
             return set()
         with self._lock:
@@ -72,9 +72,9 @@ class Withdrawals:
     @cached_property
     def _copies(self) -> dict[str, float | None]:
         """The calls that the source has as rows, such as `rftkit transcripts show` prints."""
-        with closing(Reader(self._opened, Faults(), Tally())) as reader:
+        with closing(Reader(self._opened, Faults(), Findings())) as reader:
             return {
-                _call_of(each.id): each.reward
+                call_of(each.id): each.reward
                 for name in self._names
                 if not id_in(name)
                 for each in reader.file(name, _ignore)
@@ -88,7 +88,7 @@ def describe_withdrawn(count: int, source: str) -> str:
     )
 
 
-def _call_of(transcript_id: str) -> str:
+def call_of(transcript_id: str) -> str:
     """The transcripts of a call that held several conversations are numbered after a slash."""
     return transcript_id.partition("/")[0]
 

@@ -13,6 +13,7 @@ from rftkit.transcripts.spellings.values import as_text, first_of, object_in, se
 NAME = "OpenTelemetry"
 
 _BATCHES = ("resourceSpans", "resource_spans", "batches")
+_SCOPES = ("scopeSpans", "scope_spans")
 _ERRORS = (2, "STATUS_CODE_ERROR", "ERROR")
 _EVALUATION = "gen_ai.evaluation"
 _DROPPED = (
@@ -22,7 +23,7 @@ _DROPPED = (
 
 
 def recognises(row: Json) -> bool:
-    if any(isinstance(row.get(name), list) for name in _BATCHES):
+    if any(isinstance(row.get(name), list) for name in (*_BATCHES, *_SCOPES)):
         return True
     if "context.span_id" in row:
         return True
@@ -30,11 +31,10 @@ def recognises(row: Json) -> bool:
 
 
 def read(row: Json) -> Iterator[Item]:
-    batches = first_of(row, *_BATCHES)
-    if batches is None:
+    if not row.keys() & {*_BATCHES, *_SCOPES}:
         yield from _span(row)
-    for batch in batches or ():
-        for scope in first_of(batch, "scopeSpans", "scope_spans") or ():
+    for batch in first_of(row, *_BATCHES) or [row]:
+        for scope in first_of(batch, *_SCOPES) or ():
             for span in scope.get("spans") or ():
                 yield from _span(span)
 

@@ -35,7 +35,7 @@ class Skipped:
 
 
 @dataclass
-class Tally:
+class Findings:
     """`forms` counts rows, `unread` fields, and `passed` what holds no reply, such as tools' spans.
 
     `scores` counts traces' scores by name. `score` is the one that became the reward, and None if
@@ -62,6 +62,10 @@ class Tally:
         for name in dict.fromkeys(names):
             has_room = name in self.unread or len(self.unread) < _MOST_KINDS
             self.unread[name if has_room else _OTHER_FIELDS] += 1
+
+    def describe_passed(self) -> str:
+        held = ", ".join(f"{count:,} {what}" for what, count in self.passed.most_common())
+        return f"Passed over: {held}." if held else ""
 
     def warnings(self) -> list[str]:
         warnings = list(map(str, self.skipped.values()))
