@@ -19,7 +19,9 @@ from rftkit.records import Transcript
 from rftkit.rewards.success import USUAL_TOP, pass_mark, reaches
 from rftkit.transcripts.authors import Authorship, authors_of, describe_models, replaced_model
 from rftkit.transcripts.captured import CapturedCall
+from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.held_out import HeldOutPrompts
+from rftkit.transcripts.logs.scores import ask_for_score, describe_scores
 from rftkit.transcripts.replies import Faults, describe_faults, mask_faulty
 from rftkit.transcripts.sampling import Draw
 from rftkit.transcripts.sources import nothing_usable, read_source, transcripts_of
@@ -41,6 +43,8 @@ class Criteria:
     unrated_from: str | list[str] | None
     most: int
     seed: int
+    group: str | list[str] | None
+    reward_from: str | None
 
 
 class _Kind(NamedTuple):
@@ -102,7 +106,12 @@ class Chooser:
         return kept
 
     def _count(self, source: str, root: Path, draw: Draw[Transcript | CapturedCall]) -> _Census:
-        found = read_source(source, self._warn, root, self.faults)
+        findings = Findings()
+        group = self._criteria.group or []
+        groups = [group] if isinstance(group, str) else group
+        found = read_source(
+            source, self._warn, root, self.faults, findings, groups, self._criteria.reward_from
+        )
         start = deque(islice(found, self._criteria.most + 1))
         is_large = len(start) > self._criteria.most
         found = chain((start.popleft() for _ in range(len(start))), found)
@@ -117,8 +126,20 @@ class Chooser:
                 census.rewards.add(each.reward)
             draw.add(each, {kind for kind in kinds if kind.passes is not False})
         if not census.kinds:
-            raise nothing_usable(source, self.faults)
+            raise nothing_usable(source, self.faults, findings)
+        self._check_scores(findings)
         return census
+
+    def _check_scores(self, findings: Findings) -> None:
+        """A trace that some score marks as bad must not be taken as unrated in silence."""
+        setting = f"{self._criteria.table}.reward_from"
+        if findings.score is None:
+            raise UsageError(ask_for_score(findings.scores, setting))
+        if len(findings.scores) > 1 and not self._criteria.reward_from:
+            self._warn(
+                f"Of the scores {describe_scores(findings.scores)}, only {findings.score} is the "
+                f"reward. To use another, set {setting}."
+            )
 
     def _passes(self, reward: float | None) -> bool | None:
         """If no reward is set as the least and it is not the usual one, `pass_mark` refuses."""

@@ -19,6 +19,7 @@ from rftkit.transcripts.saved import load_transcripts, save_transcripts
 from rftkit.transcripts.withdrawals import Withdrawals, call_of, describe_withdrawn
 
 _VALIDATION_FRACTION = 0.1
+_CHOOSING_IF_SET = {"unrated_from", "group", "reward_from"}
 _CHOOSING = {"transcripts", "min_reward", "require_reward", "validation", "validation_fraction"}
 
 
@@ -48,6 +49,8 @@ def load_replay_tasks(
             settings.unrated_from,
             settings.max_transcripts,
             seed,
+            settings.group,
+            settings.reward_from,
         )
         sides = _split(_good(settings, root, tasks, criteria, has_judge, warnings), settings, seed)
         for path, side in zip(paths, sides, strict=True):
@@ -82,8 +85,7 @@ def forget_replay_tasks(run_dir: Path) -> None:
 def _paths(settings: TaskSettings, run_dir: Path, seed: int) -> list[Path]:
     """Other settings would choose others. They get other files, so that undoing a change works."""
     choosing = settings.model_dump(include=_CHOOSING)
-    if settings.unrated_from:
-        choosing["unrated_from"] = settings.unrated_from
+    choosing |= settings.model_dump(include=_CHOOSING_IF_SET, exclude_none=True)
     if settings.max_transcripts != MAX_TRANSCRIPTS:
         choosing["max_transcripts"] = settings.max_transcripts
     name = f"replay-{digest_of([choosing, seed])}"

@@ -1,52 +1,79 @@
 """Finds the transcripts in a file, a folder, a run's folder, captured calls or S3."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, filterfalse, tee
 from pathlib import Path
 
 from rftkit.errors import UsageError
 from rftkit.records import Transcript
-from rftkit.sources import Parsed, Report, Source
+from rftkit.sources import Source
 from rftkit.sources.reading import SUFFIXES, is_data
-from rftkit.sources.rows import is_messages
 from rftkit.transcripts.captured import CapturedCall, Skips, is_captured, read_listed
-from rftkit.transcripts.formats import from_row
+from rftkit.transcripts.findings import Findings
+from rftkit.transcripts.forms.bedrock import is_body_file
+from rftkit.transcripts.groups import group_of
+from rftkit.transcripts.reading import Reader
 from rftkit.transcripts.replies import Faults, describe_faults
-from rftkit.transcripts.rollouts import from_export
+
+CAPTURED = "Captured calls"
 
 
 def read_transcripts(
-    source: str, warn: Callable[[str], None], root: Path = Path(), faults: Faults | None = None
+    source: str,
+    warn: Callable[[str], None],
+    root: Path = Path(),
+    faults: Faults | None = None,
+    *,
+    groups: Sequence[str] = (),
+    reward_from: str | None = None,
+    findings: Findings | None = None,
 ) -> Iterator[Transcript]:
-    """Each transcript in `source`, a file at a time. A bad one is skipped, and named to `warn`.
+    """Each transcript in `source`, or in its `groups`. A bad one is skipped, and named to `warn`.
 
     Replies that are not learned for a fault of theirs are counted in `faults`. A source with no
     transcript that can be used is a `UsageError`.
     """
     faults = Faults() if faults is None else faults
-    found = False
-    for transcript in transcripts_of(read_source(source, warn, root, faults), warn, faults):
-        found = True
+    findings = Findings() if findings is None else findings
+    found = read_source(source, warn, root, faults, findings, groups, reward_from)
+    is_empty = True
+    for transcript in transcripts_of(found, warn, faults):
+        is_empty = False
         yield transcript
-    if not found:
-        raise nothing_usable(source, faults)
+    if is_empty:
+        raise nothing_usable(source, faults, findings)
 
 
 def read_source(
-    source: str, warn: Callable[[str], None], root: Path, faults: Faults
+    source: str,
+    warn: Callable[[str], None],
+    root: Path,
+    faults: Faults,
+    findings: Findings,
+    groups: Sequence[str] = (),
+    reward_from: str | None = None,
 ) -> Iterator[Transcript | CapturedCall]:
-    """What is in `source`. Captured calls are left untranslated, as only some may be needed."""
+    """What is in `source`. Captured calls are left untranslated, as only some may be needed.
+
+    `reward_from` names the score that is a trace's reward.
+    """
     opened = Source(source, "transcript", root)
     first, for_files, for_calls = tee(opened.names(lambda n: is_data(n) or is_captured(n)), 3)
-    files = (
-        each
-        for name in filterfalse(is_captured, for_files)
-        for each in transcripts_in_file(opened, name, warn, faults)
-    )
-    calls = _calls(opened, filter(is_captured, for_calls), warn)
-    # Whichever kind is listed first is read first, so that the listing need not run ahead.
-    return chain(calls, files) if is_captured(next(first, "")) else chain(files, calls)
+    reader = Reader(opened, faults, findings)
+    files = _in_files(reader, filterfalse(is_captured, for_files), warn, reward_from)
+    calls = _calls(opened, filter(is_captured, for_calls), warn, findings)
+    try:
+        # Whichever kind is listed first is read first, so that the listing need not run ahead.
+        found: Iterator[Transcript | CapturedCall] = (
+            chain(calls, files) if is_captured(next(first, "")) else chain(files, calls)
+        )
+        if groups:
+            found = _in_groups(transcripts_of(found, warn, faults), groups, source)
+        yield from found
+    finally:
+        reader.close()
+        for warning in findings.warnings():
+            warn(warning)
 
 
 def transcripts_of(
@@ -64,45 +91,48 @@ def transcripts_of(
     skips.close()
 
 
-def nothing_usable(source: str, faults: Faults) -> UsageError:
-    return UsageError(
-        f"{source} has no usable transcript. One is a JSON object whose `messages` hold an "
-        "assistant's reply, or a rollout that did not fail. In a folder, they are read from "
-        f"files that end in {', '.join(SUFFIXES)}. {describe_faults(faults)}".rstrip()
-    )
+def nothing_usable(source: str, faults: Faults, findings: Findings) -> UsageError:
+    sentences = [f"{source} has no usable transcript."]
+    if findings.passed:
+        sentences.append(findings.describe_passed())
+    else:
+        sentences.append(
+            "One is a JSON object whose `messages` hold an assistant's reply, a logged model "
+            "call, or a rollout that did not fail. In a folder, they are read from files that "
+            f"end in {', '.join(SUFFIXES)}."
+        )
+    return UsageError(" ".join([*sentences, describe_faults(faults)]).rstrip())
 
 
-def transcripts_in_file(
-    source: Source, name: str, warn: Callable[[str], None], faults: Faults
+def _in_files(
+    reader: Reader, names: Iterator[str], warn: Callable[[str], None], reward_from: str | None
 ) -> Iterator[Transcript]:
-    report = Report(name)
-    try:
-        yield from _transcripts(source.rows(report), report, faults)
-    finally:
-        for warning in report.warnings():
-            warn(warning)
+    for name in filterfalse(is_body_file, names):
+        yield from reader.file(name, warn)
+    yield from reader.traces(reward_from)
 
 
 def _calls(
-    source: Source, names: Iterator[str], warn: Callable[[str], None]
+    source: Source, names: Iterator[str], warn: Callable[[str], None], findings: Findings
 ) -> Iterator[CapturedCall]:
     if first := next(names, None):
         located = map(source.files.location, chain([first], names))
-        yield from read_listed(located, source.files.location(source.address), warn)
+        for call in read_listed(located, source.files.location(source.address), warn):
+            findings.forms[CAPTURED] += 1
+            yield call
 
 
-def _transcripts(rows: Parsed, report: Report, faults: Faults) -> Iterator[Transcript]:
-    for place, row in rows:
-        try:
-            row = {"messages": row} if is_messages(row) else row
-            if not isinstance(row, dict):
-                raise ValueError("it is not an object with `messages`")
-            if "rftkit_capture" in row:
-                raise ValueError("it is a captured call, whose file must keep its own name")
-            is_export = "turns" in row and "messages" not in row
-            found = from_export(row, faults) if is_export else [from_row(row, faults)]
-        except ValueError as error:
-            report.skip(place, str(error))
-            continue
-        for transcript in found:
-            yield replace(transcript, source=f"{report.name}, {report.unit} {place}")
+def _in_groups(
+    transcripts: Iterable[Transcript], groups: Sequence[str], source: str
+) -> Iterator[Transcript]:
+    missing = set(groups)
+    for transcript in transcripts:
+        group = group_of(transcript)
+        if group in groups:
+            missing.discard(group)
+            yield transcript
+    if missing:
+        raise UsageError(
+            f"{source} has no group {', '.join(sorted(missing))}. "
+            f"`rftkit transcripts summary {source}` lists its groups."
+        )

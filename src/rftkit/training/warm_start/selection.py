@@ -32,6 +32,8 @@ class Selection:
             settings.unrated_from,
             settings.max_transcripts,
             config.train.seed,
+            settings.group,
+            settings.reward_from,
         )
         self.chooser = Chooser(criteria, progress.warn)
 
