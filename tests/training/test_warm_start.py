@@ -1,5 +1,6 @@
 """A run that begins with a warm start, over a scripted model."""
 
+import asyncio
 import json
 
 import boto3
@@ -295,3 +296,18 @@ def test_the_plan_has_each_transcript_once_an_epoch_and_never_a_rate_of_zero(cou
     assert all(0 < batch.learning_rate <= 1e-3 for batch in batches)
     assert len(batches) >= min(100, 2 * count)
     assert all(1 <= len(step) <= 25 for step in steps)
+
+
+async def test_checks_time_includes_the_whole_warm_start(tmp_path, vllm, sixty):
+    class Slow(ScriptedBackend):
+        async def train_supervised(self, batches):
+            await asyncio.sleep(0.05 * len(batches))
+            return await super().train_supervised(batches)
+
+    backend = Slow(vllm)
+    config = config_for(tmp_path, warm_start=sixty | {"epochs": 10})
+    report = await check(config, agent=varied(), backends=lambda *_: backend, audit=False)
+
+    assert len(backend.supervised) == 8
+    assert report.warm_start_seconds >= 0.05 * 600
+    assert " for the warm start, then about " in str(report)

@@ -80,7 +80,8 @@ class Summary:
             lines.append(f"Teacher: {describe_teacher(teacher)}")
         if tokens := (totals := self.record.get("totals", {})).get("judge_prompt_tokens"):
             tokens += totals["judge_completion_tokens"]
-            lines.append(f"Judge:   {tokens:,} tokens, ${totals['judge_cost']:.4f}")
+            cost = f"${totals['judge_cost']:.4f}" if totals["judge_cost"] else "at an unknown price"
+            lines.append(f"Judge:   {tokens:,} tokens, {cost}")
         if self.adapter:
             lines.append(f"Adapter: {self.adapter}")
         return "\n".join(lines)
