@@ -61,6 +61,7 @@ def response(call, answer):
     completion["choices"] = [choice]
     request = responses.parse({"input": "."})
     whole = responses.reply(request, completion)
+    whole |= {name: call.body[name] for name in ("instructions", "tools") if name in call.body}
     if "ending" in answer:
         whole["status"] = answer["ending"] and "incomplete"
         whole["incomplete_details"] = answer["ending"] and {"reason": answer["ending"]}

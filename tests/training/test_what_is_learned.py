@@ -13,7 +13,9 @@ from rftkit.training.run import run
 from rftkit.transcripts import to_line
 from rftkit.transcripts.authors import replaced_model
 from rftkit.transcripts.captured import CapturedCalls
+from rftkit.transcripts.groups import group_of
 from tests.support.capturing import captured, flush, saved
+from tests.support.conversations import read, write
 from tests.support.fake_llm import CutOff, FakeLLM
 from tests.support.fake_vllm import Reply, call
 from tests.support.runtime import ADD
@@ -302,3 +304,33 @@ async def test_a_warm_start_makes_no_update_once_all_its_calls_are_gone(tmp_path
     learner.after_a_step(lambda: shutil.rmtree(captured))
     await learner.train(captured, 50)
     assert [step.policy_step for step in recorded(tmp_path).steps] == [1, 1]
+
+
+async def test_rows_that_are_labelled_bad_are_not_learned(learner, tmp_path):
+    rows = [{"prompt": f"is {label}", "completion": "a", "label": label} for label in (True, False)]
+    assert await learner.train(write(tmp_path / "t.jsonl", *rows)) == {"is True"}
+
+
+async def test_one_group_of_a_source_can_be_chosen(learner, tmp_path):
+    rows = [{"system": job, "prompt": "Go.", "completion": "a"} for job in ("Ship.", "Rhyme.")]
+    [_, second], _ = read(tmp_path / "t.jsonl", *rows)
+    with pytest.raises(UsageError, match="has no group g123"):
+        await learner.train(tmp_path / "t.jsonl", group="g123")
+    assert await learner.train(tmp_path / "t.jsonl", group=group_of(second)) == {"Rhyme."}
+
+
+async def test_scores_whose_meaning_is_unclear_need_a_setting(learner, tmp_path):
+    rows = [
+        {
+            "id": text,
+            "run_type": "llm",
+            "inputs": {"messages": [{"role": "user", "content": text}]},
+            "outputs": {"role": "assistant", "content": "a"},
+            "feedback_stats": {"toxicity": {"avg": toxicity}},
+        }
+        for text, toxicity in [("kind", 0), ("rude", 1)]
+    ]
+    source = write(tmp_path / "runs.jsonl", *rows)
+    with pytest.raises(UsageError, match=rf"toxicity \(2\).* {learner.table}.reward_from"):
+        await learner.train(source)
+    assert await learner.train(source, reward_from="-toxicity") == {"kind"}

@@ -188,7 +188,7 @@ def _unwrapped(document: Json, line: int, report: Report) -> Parsed:
         for key, cell in document.items()
         if isinstance(cell, list)
         and (key in _WRAPPERS or (len(cells) == 1 and key != "prompt"))
-        and not is_messages(cell)
+        and not _is_conversation(cell)
     ]
     if lists and "prompt" not in document:
         if len(lists) > 1:
@@ -200,9 +200,19 @@ def _unwrapped(document: Json, line: int, report: Report) -> Parsed:
     return [(line, document)]
 
 
+def _is_conversation(cell: Any) -> bool:
+    """Whether these are messages in chat's form or in ShareGPT's, and so all one row's."""
+    are_turns = isinstance(cell, list) and bool(cell) and all(map(_is_turn, cell))
+    return are_turns or is_messages(cell)
+
+
+def _is_turn(item: Any) -> bool:
+    return isinstance(item, dict) and {"from", "value"} <= item.keys()
+
+
 def _are_columns(cells: list[Any]) -> bool:
     """Whether these are objects keyed by row number, or lists of one length."""
     if all(isinstance(cell, dict) and cell and all(map(str.isdigit, cell)) for cell in cells):
         return bool(cells)
     sizes = {len(cell) if isinstance(cell, list) else 0 for cell in cells}
-    return len(sizes) == 1 and sizes.pop() > 1 and not any(map(is_messages, cells))
+    return len(sizes) == 1 and sizes.pop() > 1 and not any(map(_is_conversation, cells))

@@ -31,16 +31,16 @@ class Form(Protocol):
     def read(self, row: Json) -> Iterable[Item]: ...
 
 
-# A row has the first form that recognises it, so the more particular ones come first.
+# A row has the first form that recognises it. A row with `messages` may have any other field.
 FORMS: tuple[Form, ...] = (
+    litellm,
+    chat,
     export,
     otlp,
     bedrock,
     langfuse,
     langsmith,
-    litellm,
     pairs,
-    chat,
     sharegpt,
     completion,
     pages,

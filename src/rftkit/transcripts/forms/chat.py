@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rftkit.records import Json
+from rftkit.transcripts.forms import pairs
 from rftkit.transcripts.forms.items import Conversation, Item
 from rftkit.transcripts.spellings.messages import are_messages
 from rftkit.transcripts.spellings.values import decoded
@@ -13,12 +14,13 @@ _LISTS = ("conversation", "conversations", "chat", "dialog", "dialogue")
 
 
 def recognises(row: Json) -> bool:
-    return _list_of(row) is not None
+    return _list_of(row) is not None and not pairs.recognises(row)
 
 
 def read(row: Json) -> Iterator[Item]:
     name = _list_of(row)
-    yield Conversation({"messages" if key == name else key: row[key] for key in row})
+    rest = {key: value for key, value in row.items() if key not in (name, "messages")}
+    yield Conversation({**rest, "messages": row[str(name)]})
 
 
 def _list_of(row: Json) -> str | None:

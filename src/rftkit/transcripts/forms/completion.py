@@ -12,6 +12,7 @@ NAME = "Prompts and completions"
 
 PROMPTS = ("prompt", "instruction", "query", "input")
 ANSWERS = ("completion", "chosen", "response", "output")
+_SYSTEM_PROMPTS = ("system", "system_prompt", "instructions")
 
 
 def recognises(row: Json) -> bool:
@@ -28,10 +29,15 @@ def read(row: Json) -> Iterator[Item]:
         prompt = "\n".join(filter(None, [prompt, row.pop("input")]))
     answer = _messages(row.pop(_name_in(row, ANSWERS)), "assistant")
     history = _messages(prompt, "user")
-    if answer[0].get("role") != "assistant":
+    if answer[0].get("role") in ("system", "user"):
         # Some data sets of preferences repeat the prompt in each answer.
         *history, last = answer
         answer = [last]
+    for name in ("thinking", "reasoning", "reasoning_content"):
+        if isinstance(row.get(name), str):
+            answer[0] = {**answer[0], "reasoning_content": row.pop(name)}
+    if name := _name_in(row, _SYSTEM_PROMPTS):
+        row["system"] = row.pop(name)
     # Trainers learn only the completion, and the earlier rounds of Alpaca's `history`.
     history = [{**message, "weight": 0} for message in history]
     earlier = [
@@ -48,6 +54,6 @@ def _name_in(row: Json, names: tuple[str, ...]) -> str:
 
 def _messages(value: Any, role: str) -> list[Json]:
     inner = decoded(value)
-    if are_messages(inner) or inner == []:
+    if are_messages(inner) or value == []:
         return list(inner)
     return [value] if is_message(value) else [{"role": role, "content": value}]

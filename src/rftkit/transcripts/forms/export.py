@@ -9,7 +9,7 @@ NAME = "rftkit's rollouts"
 
 
 def recognises(row: Json) -> bool:
-    return "turns" in row and not row.keys() & {"messages", "conversations", "prompt"}
+    return "turns" in row and "conversations" not in row
 
 
 def read(row: Json) -> Iterator[Item]:

@@ -38,13 +38,23 @@ def call_of(attributes: Json, events: list[tuple[str, Json]], request: Any, resp
         session=as_text(attributes.get("gen_ai.conversation.id")),
         settings={
             "model": attributes.get("gen_ai.request.model"),
-            "tools": list_in(attributes.get(TOOLS)) or nested(attributes, "llm.request.functions"),
+            "tools": _tools(attributes),
             "max_tokens": attributes.get("gen_ai.request.max_tokens"),
             "stop": list_in(attributes.get("gen_ai.request.stop_sequences")),
         },
         served=as_text(attributes.get("gen_ai.response.model")),
         ending=endings[0] if endings else None,
         usage=usage,
+    )
+
+
+def _tools(attributes: Json) -> Any:
+    """Older releases of OpenLLMetry and of Pydantic AI have names of their own for them."""
+    parameters = object_in(attributes.get("model_request_parameters"))
+    return (
+        list_in(attributes.get(TOOLS))
+        or nested(attributes, "llm.request.functions")
+        or [*parameters.get("function_tools", ()), *parameters.get("output_tools", ())]
     )
 
 

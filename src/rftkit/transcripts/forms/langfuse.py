@@ -22,12 +22,12 @@ _BARE_TRACE = Passed("Langfuse traces without their observations, which hold the
 
 
 def recognises(row: Json) -> bool:
-    if "observations" in row and ("trace" in row or "timestamp" in row):
+    if row.keys() & {"observations", "bookmarked"} and row.keys() & {"trace", "timestamp"}:
         return True
-    if not row.keys() & {"traceId", "trace_id", "projectId", "project_id", "dataType", "data_type"}:
+    if not row.keys() & {"traceId", "trace_id", "dataType", "data_type"}:
         return False
     row = _snake_case(row)
-    return _is_observation(row) or _is_score(row) or {"bookmarked", "timestamp"} <= row.keys()
+    return _is_observation(row) or _is_score(row)
 
 
 def read(row: Json) -> Iterator[Item]:
@@ -91,9 +91,9 @@ def _observation(observation: Json, trace: Json) -> Iterator[Item]:
     has_failed = observation.get("level") == "ERROR"
     attributes = object_in(object_in(observation.get("metadata")).get("attributes"))
     yield from _scores(observation, trace_id)
-    if has_failed and not parent:
-        yield Failure(trace_id)
     if observation.get("type") != "GENERATION":
+        if has_failed and not parent:
+            yield Failure(trace_id)
         yield from spans.agents_tools(attributes, trace_id)
         yield OTHER_SPAN
     elif has_failed:

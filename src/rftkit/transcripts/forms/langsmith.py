@@ -43,7 +43,7 @@ def _run(run: Json, outer_trace: str) -> Iterator[Item]:
     error = as_text(run.get("error"))
     if error and id_ == trace:
         yield Failure(trace)
-    if run["run_type"] != "llm":
+    if run["run_type"] not in ("llm", "chat_model"):
         yield OTHER_SPAN
     elif error:
         yield FAILED_CALL

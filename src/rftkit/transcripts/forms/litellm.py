@@ -12,7 +12,7 @@ _CHATS = ("completion", "responses", "messages", "pass_through")
 
 
 def recognises(row: Json) -> bool:
-    return "call_type" in row and "response" in row
+    return {"call_type", "response", "startTime"} <= row.keys()
 
 
 def read(row: Json) -> Iterator[Item]:

@@ -11,7 +11,9 @@ from rftkit.sources.rows import within_limits
 from rftkit.transcripts.calls import effort_of
 from rftkit.transcripts.formats import api_of, as_chat
 from rftkit.transcripts.forms.items import Call
-from rftkit.transcripts.spellings.messages import are_messages, joined, mended
+from rftkit.transcripts.replies import calls_of
+from rftkit.transcripts.spellings.langchain import is_langchains
+from rftkit.transcripts.spellings.messages import are_messages, joined, mended, with_output_as_text
 from rftkit.transcripts.spellings.requests import chat_tools, has_chats_tools, plain_request
 from rftkit.transcripts.spellings.responses import Response, response_in
 from rftkit.transcripts.spellings.values import as_text, decoded, first_of, without_nulls
@@ -63,9 +65,11 @@ def exchange_of(call: Call) -> Exchange:
     body |= body.pop("extra_body", None) or {}
     previous = as_text(body.pop("previous_response_id", None))
     history, tools, options = _translated(within_limits(body))
-    replies = _replies(response, is_responses)
+    replies = _replies(response)
     if any(_WITHHELD.search(content_text(message)) for message in [*history, *replies]):
         raise Garbled("the log has text that is redacted, cut short or garbled")
+    if history and what_it_says(history[-1:]) == what_it_says(replies):
+        history.pop()  # It was logged after the agent had added the reply.
     is_anthropics = response.body.keys() & {"stop_reason", "stopReason"}
     if is_anthropics and history and history[-1]["role"] == "assistant":
         options["continue_final_message"] = True
@@ -85,15 +89,20 @@ def exchange_of(call: Call) -> Exchange:
     )
 
 
+def what_it_says(messages: list[Json]) -> list[object]:
+    """What some messages have in common with any copy of them, however it was logged."""
+    return [(each["role"], content_text(each).strip(), calls_of(each)) for each in messages]
+
+
 def _body_of(given: Any) -> Json:
     request = decoded(given)
     if isinstance(request, list):
         request = {"messages": request}
     if not isinstance(request, dict):
         raise ValueError(_NO_REQUEST)
-    if request.get("messages") is None and request.get("input") is not None:
+    if request.get("messages") is None and _is_responses_input(request.get("input")):
         return request
-    messages = decoded(request.get("messages"))
+    messages = decoded(first_of(request, "messages", "input"))
     if isinstance(messages, list) and len(messages) == 1 and isinstance(messages[0], list):
         messages = messages[0]  # LangChain logs a batch.
     if not are_messages(messages):
@@ -106,6 +115,16 @@ def _body_of(given: Any) -> Json:
     return {**request, "messages": messages}
 
 
+def _is_responses_input(given: Any) -> bool:
+    """Some logs have chat's messages under that name."""
+    if not are_messages(given):
+        return given is not None
+    return not any(
+        item.get("role") == "tool" or item.get("tool_calls") or is_langchains(item)
+        for item in given
+    )
+
+
 def _is_definition(message: Json) -> bool:
     content = message.get("content")
     is_spec = isinstance(content, dict) and bool(content.keys() & {"function", "name", "toolSpec"})
@@ -114,6 +133,8 @@ def _is_definition(message: Json) -> bool:
 
 def _translated(body: Json) -> tuple[list[Json], list[Json], Json]:
     if "messages" not in body:
+        if are_messages(body["input"]):
+            body = {**body, "input": list(map(with_output_as_text, body["input"]))}
         return as_chat(body, "responses")
     if not isinstance(body.get("response_format"), dict) or "type" not in body["response_format"]:
         body = {**body, "response_format": None}  # LangChain logs only the name of a class.
@@ -130,11 +151,13 @@ def _translated(body: Json) -> tuple[list[Json], list[Json], Json]:
     return mended(history), tools, options
 
 
-def _replies(response: Response, is_responses: bool) -> list[Json]:
+def _replies(response: Response) -> list[Json]:
     """One response's messages are one reply, unless a tool's result is between them."""
     if not response.messages:
         return [{"role": "assistant", "content": ""}]
     row = plain_request({"messages": response.messages})
+    # In the other APIs, two texts are alternatives.
+    is_responses = any(message.get("type") == "message" for message in response.messages)
     replies: list[Json] = []
     for message in mended(as_chat(row, api_of(row))[0]):
         if not (replies and replies[-1]["role"] == message["role"] == "assistant"):

@@ -12,14 +12,13 @@ from typing import Any
 import msgspec
 import zstandard
 
-from rftkit.chat.messages import content_text
 from rftkit.records import Json
 from rftkit.tasks.splits import digest_of
 from rftkit.transcripts.forms.items import Call, Score
-from rftkit.transcripts.logs.exchanges import Exchange
-from rftkit.transcripts.replies import calls_of
+from rftkit.transcripts.logs.exchanges import Exchange, what_it_says
 
-# A call `follows` the one that `leads` to its history. Calls that are joined share a `thread`.
+# A call `follows` the one that `leads` to its history, or that gave a response with that id.
+# Calls that are joined share a `thread`.
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE calls (
@@ -81,10 +80,12 @@ class Spool:
     def add_call(self, call: Call, exchange: Exchange, reward: float | None, place: str) -> None:
         """A call that was exported twice is kept once."""
         history = exchange.history
-        leads = _key([*history, *exchange.replies])
+        leads = digest_of(what_it_says([*history, *exchange.replies]))
         replied = [at for at, message in enumerate(history) if message["role"] == "assistant"]
         answers_tools = bool(history) and history[-1]["role"] == "tool"
-        may_follow = replied and (answers_tools or call.is_loose)
+        follows = exchange.previous
+        if replied and not follows:
+            follows = digest_of(what_it_says(history[: replied[-1] + 1]))
         # Rows with no trace are each one, even if two say the same.
         trace = call.trace or f"{call.id or place} {leads} {reward}"
         name = call.trace or call.id or leads
@@ -101,7 +102,7 @@ class Spool:
                 call.started or 0,
                 len(history),
                 leads,
-                _key(history[: replied[-1] + 1]) if may_follow else None,
+                follows if answers_tools or call.is_loose else "",
                 answers_tools,
                 reward is not None,
                 exchange.id,
@@ -168,8 +169,12 @@ class Spool:
         A rating is about one answer, with the tool calls that led to it, so it ends a thread.
         """
         self._db.execute(
+            "UPDATE calls SET follows = earlier.leads FROM calls AS earlier "
+            "WHERE calls.follows != '' AND earlier.response_id = calls.follows"
+        )
+        self._db.execute(
             "CREATE TABLE followers AS SELECT rowid AS call, follows, started FROM calls "
-            "WHERE follows IS NOT NULL AND (answers_tools OR NOT is_rated) ORDER BY started, length"
+            "WHERE follows != '' AND (answers_tools OR NOT is_rated) ORDER BY started, length"
         )
         for call, follows, started in self._db.execute("SELECT * FROM followers"):
             [thread] = self._column("SELECT thread FROM calls WHERE rowid = ?", call)
@@ -193,8 +198,3 @@ class Spool:
 
     def _unpacked(self, body: bytes) -> Spooled:
         return msgspec.json.decode(self._unpacker.decompress(body), type=Spooled)
-
-
-def _key(messages: list[Json]) -> str:
-    """What a conversation has in common with the copy of it that its agent sends back."""
-    return digest_of([(content_text(each).strip(), calls_of(each)) for each in messages])

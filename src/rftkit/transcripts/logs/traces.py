@@ -7,14 +7,15 @@ from rftkit.chat.messages import content_text
 from rftkit.records import Json, Transcript
 from rftkit.transcripts.calls import finish_reason
 from rftkit.transcripts.formats import why_nothing_is_left
-from rftkit.transcripts.logs.exchanges import Exchange
+from rftkit.transcripts.logs.exchanges import Exchange, what_it_says
 from rftkit.transcripts.logs.spool import Spooled, Trace
-from rftkit.transcripts.replies import Faults, calls_of
+from rftkit.transcripts.replies import Faults
 from rftkit.transcripts.rollouts import from_calls
 from rftkit.transcripts.spellings.requests import chat_tools
 
 _PART_OF_HISTORY = "the log has only the end of its history, as the provider kept the rest"
 _NO_TOOLS = "it calls tools, and the log does not have their definitions"
+_MOST_OVERLAPPING = 50
 
 Lookup = Callable[[str], Spooled | None]
 """Finds the call that gave the response with an id."""
@@ -26,7 +27,10 @@ def from_trace(
     """Raises `ValueError` with the reason, if nothing in it can be learned."""
     if trace.spoiled:
         raise ValueError(trace.spoiled)
-    exchanges = [_with_history(call.exchange, lookup) for call in _each_once(trace.calls)]
+    whole = [replace(call, exchange=_with_history(call.exchange, lookup)) for call in trace.calls]
+    # Some logs have no times, or only whole seconds.
+    whole.sort(key=lambda call: (call.started or 0, len(call.exchange.history)))
+    exchanges = [call.exchange for call in _each_once(whole)]
     if trace.tools:
         tools = chat_tools({"tools": trace.tools})["tools"]
         exchanges = [
@@ -34,7 +38,7 @@ def from_trace(
             for each in exchanges
         ]
     calls = [call for each in exchanges for call in _chat_calls(each, exchanges)]
-    first = trace.calls[0]
+    first = whole[0]
     own = Faults()
     found = from_calls(first.name, calls, reward, own)
     faults.update(own)
@@ -53,19 +57,18 @@ def _each_once(calls: list[Spooled]) -> list[Spooled]:
     return [
         call
         for at, call in enumerate(inner)
-        if not any(_holds(call, later) for later in inner[at + 1 : at + 4])
+        if not any(_holds(call, later) for later in inner[at + 1 : at + 1 + _MOST_OVERLAPPING])
     ]
 
 
 def _holds(outer: Spooled, inner: Spooled) -> bool:
     if not (outer.ended and inner.started and inner.started < outer.ended):
         return False
-    said = [
-        [(content_text(message).strip(), calls_of(message)) for message in messages]
-        for call in (outer, inner)
-        for messages in [[*call.exchange.history[-1:], *call.exchange.replies]]
-    ]
-    return said[0] == said[1]
+    return _last_words(outer.exchange) == _last_words(inner.exchange)
+
+
+def _last_words(exchange: Exchange) -> list[object]:
+    return what_it_says([*exchange.history[-1:], *exchange.replies])
 
 
 def _with_history(exchange: Exchange, lookup: Lookup) -> Exchange:

@@ -23,7 +23,7 @@ _ROLES = {
     "ipython": "tool",
 }
 _CALLING_ROLES = ("function_call", "tool_call")
-_RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")
+_RESPONSES_ITEMS = ("_call", "_call_output", "reasoning")
 
 
 def is_message(value: Any) -> bool:
@@ -39,7 +39,15 @@ def are_messages(value: Any) -> bool:
 
 def is_responses_item(message: Json) -> bool:
     """Whether it is a call, a result or a thought that stands by itself, as in Responses."""
-    return not message.get("role") and message.get("type") in _RESPONSES_ITEMS
+    return not message.get("role") and str(message.get("type")).endswith(_RESPONSES_ITEMS)
+
+
+def with_output_as_text(item: Json) -> Json:
+    """An item of Responses. A log may have decoded a tool's result that was JSON."""
+    if item.get("type") != "function_call_output":
+        return item
+    [result] = parts.lifted({"role": "tool", "content": item.get("output")})
+    return {**item, "output": result["content"]}
 
 
 def plain_messages(given: list[Json]) -> list[Json]:
@@ -74,10 +82,10 @@ def joined(start: Json, rest: Json) -> Json:
 
 
 def _is_rest_of(start: Json, rest: Json) -> bool:
-    """Two texts may be two replies. But no turn ends with only a thought, or just before a call."""
+    """Two texts may be two replies. But no turn ends with nothing said, or just before a call."""
     if not (start["role"] == rest["role"] == "assistant" and start.get("name") == rest.get("name")):
         return False
-    if "tool_calls" in start or (start.get("reasoning") and not start["content"]):
+    if "tool_calls" in start or not start["content"]:
         return True
     is_after_history = start.get("weight", 1) < rest.get("weight", 1)
     return "tool_calls" in rest and not is_after_history
@@ -86,7 +94,7 @@ def _is_rest_of(start: Json, rest: Json) -> bool:
 def _plain(given: Json) -> Iterator[Json]:
     message = with_names_folded(given, FIELDS)
     if is_responses_item(message):
-        message = as_chat({"input": [message]}, "responses")[0][0]
+        message = as_chat({"input": [with_output_as_text(message)]}, "responses")[0][0]
     elif langchain.is_langchains(message):
         message = langchain.as_chat(message)
     role = str(message.get("role")).strip().lower()

@@ -1,0 +1,380 @@
+"""Logs and traces: what is joined, what is rated, and what is not learned."""
+
+import gzip
+import json
+
+import boto3
+import moto
+import pytest
+
+from rftkit.errors import UsageError
+from rftkit.transcripts import read_transcripts
+from tests.support.conversations import (
+    ANSWER,
+    ARGUMENTS,
+    ASKED,
+    CALLING,
+    FUNCTION,
+    MESSAGES,
+    RESULT,
+    SCHEMA,
+    SPEC,
+    SYSTEM,
+    TOOLS,
+    command,
+    meaning,
+    read,
+    write,
+)
+
+
+def completion(message, ending="stop", model="big-1"):
+    choice = {"message": message, "finish_reason": ending}
+    usage = {"prompt_tokens": 10, "completion_tokens": 2}
+    return {"model": model, "choices": [choice], "usage": usage}
+
+
+def pair(history, reply, ending="stop", **fields):
+    request = {"model": "big", "messages": history, "tools": TOOLS}
+    return {"request": request, "response": completion(reply, ending), **fields}
+
+
+def generation(history, reply, trace="t1", **fields):
+    return {
+        "id": f"{trace}-{len(history)}",
+        "traceId": trace,
+        "type": "GENERATION",
+        "parentObservationId": "root",
+        "startTime": f"2025-01-01T00:00:0{len(history)}Z",
+        "model": "big-1",
+        "usageDetails": {"input": 4, "input_cached_tokens": 6, "output": 2},
+        "input": {"messages": history, "tools": TOOLS},
+        "output": reply,
+        **fields,
+    }
+
+
+def score(value, name="user-feedback", trace="t1", **fields):
+    return {"traceId": trace, "name": name, "value": value, "dataType": "NUMERIC", **fields}
+
+
+def span(attributes, id_="a1", **fields):
+    listed = [
+        {"key": key, "value": {"stringValue": v if isinstance(v, str) else json.dumps(v)}}
+        for key, v in attributes.items()
+    ]
+    own = {"traceId": "f" * 32, "spanId": id_, "parentSpanId": "00", "attributes": listed}
+    return {"resourceSpans": [{"scopeSpans": [{"spans": [own | fields]}]}]}
+
+
+def said(role, *parts):
+    parts = [{"type": "text", "content": p} if isinstance(p, str) else p for p in parts]
+    return {"role": role, "parts": parts}
+
+
+def genai(history, reply, id_, **attributes):
+    return span(
+        {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.response.model": "big-1",
+            "gen_ai.system_instructions": [{"type": "text", "content": "Be brief."}],
+            "gen_ai.tool.definitions": [{"type": "function", **SPEC}],
+            "gen_ai.input.messages": history,
+            "gen_ai.output.messages": [reply],
+        }
+        | attributes,
+        id_,
+    )
+
+
+def flattened(prefix, value):
+    if not isinstance(value, dict | list):
+        return {prefix: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, item in items for k, v in flattened(f"{prefix}.{key}", item).items()}
+
+
+def openinference(history, reply):
+    def wrapped(message):
+        calls = [{"tool_call": call} for call in message.get("tool_calls", ())]
+        return {"message": {**message, "tool_calls": calls}}
+
+    llm = {
+        "model_name": "big-1",
+        "tools": [{"tool": {"json_schema": json.dumps(TOOLS[0])}}],
+        "input_messages": list(map(wrapped, history)),
+        "output_messages": [wrapped(reply)],
+    }
+    return span({"openinference.span.kind": "LLM"} | flattened("llm", llm), str(len(history)))
+
+
+def openllmetry(history, reply):
+    attributes = {"llm.request.type": "chat", "gen_ai.response.model": "big-1"}
+    attributes |= flattened("gen_ai", {"prompt": history, "completion": [reply]})
+    functions = [SPEC | {"parameters": json.dumps(SCHEMA)}]
+    return span(attributes | flattened("llm.request.functions", functions), str(len(history)))
+
+
+def invocation(request, response, id_="r1", **fields):
+    return {
+        "schemaType": "ModelInvocationLog",
+        "timestamp": "2025-01-01T00:00:00Z",
+        "requestId": id_,
+        "modelId": "big-1",
+        "input": {"inputBodyJson": request},
+        "output": {"outputBodyJson": response},
+        **fields,
+    }
+
+
+def converse(length, ending):
+    use = {"toolUseId": "call_1", "name": "weather", "input": ARGUMENTS}
+    result = {"toolUseId": "call_1", "content": [{"text": "wet"}]}
+    blocks = [{"text": "Rain?"}, {"toolUse": use}, {"toolResult": result}, {"text": "Yes."}]
+    messages = [
+        {"role": ("user", "assistant")[n % 2], "content": [b]} for n, b in enumerate(blocks)
+    ]
+    spec = {"name": "weather", "description": "Now.", "inputSchema": {"json": SCHEMA}}
+    request = {"system": [{"text": "Be brief."}], "toolConfig": {"tools": [{"toolSpec": spec}]}}
+    response = {"output": {"message": messages[length]}, "stopReason": ending}
+    return invocation(request | {"messages": messages[:length]}, response, str(length))
+
+
+def responded(output, id_, **request):
+    request |= {"instructions": "Be brief.", "tools": [{"type": "function", **SPEC}]}
+    response = {"id": id_, "model": "big-1", "status": "completed", "output": output}
+    return {"request": request, "response": response}
+
+
+def as_langchain_logs_it(history, reply):
+    calls = [{"name": "weather", "args": ARGUMENTS, "id": "call_1", "type": "tool_call"}]
+    *history, reply = [
+        each | {"tool_calls": calls} if each is CALLING else each for each in [*history, reply]
+    ]
+    history = [each | {"name": "weather"} if each is RESULT else each for each in history]
+    return generation(history, reply, input=[*history, {"role": "tool", "content": TOOLS[0]}])
+
+
+def in_a_blob_export(history, reply):
+    given = generation(history, reply)
+    texts = {name: json.dumps(given[name]) for name in ("input", "output")}
+    fields = {"trace_id": "t1", "start_time": "2025-01-01 00:00:00.000", "type": "GENERATION"}
+    return {"id": given["id"], "provided_model_name": "big-1", **fields, **texts}
+
+
+def both(make):
+    return [make(MESSAGES[:2], CALLING), make(MESSAGES[:4], ANSWER)]
+
+
+PART = {"type": "tool_call", "id": "call_1", "name": "weather", "arguments": ARGUMENTS}
+PARTS = [
+    said("user", "Rain?"),
+    said("assistant", PART),
+    said("tool", {"type": "tool_call_response", "id": "call_1", "response": "wet"}),
+    said("assistant", "Yes."),
+]
+ITEMS = [
+    {"type": "function_call", "call_id": "call_1", **FUNCTION},
+    {"type": "function_call_output", "call_id": "call_1", "output": "wet"},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Yes."}]},
+]
+LOGS = {
+    "pairs": both(pair),
+    "response beside messages": both(
+        lambda history, reply: {"messages": history, "tools": TOOLS, "response": completion(reply)}
+    ),
+    "spend logs": both(
+        lambda history, reply: {
+            "call_type": "acompletion",
+            "startTime": "2025-01-01 00:00:00",
+            "messages": "{}",
+            "proxy_server_request": json.dumps(pair(history, reply)["request"]),
+            "response": json.dumps(completion(reply)),
+        }
+    ),
+    "responses": [
+        responded(ITEMS[:1], "resp_1", input="Rain?"),
+        responded(ITEMS[2:], "resp_2", input=ITEMS[1:2], previous_response_id="resp_1"),
+    ],
+    "a gym's rollout": [
+        {
+            "responses_create_params": responded([], "", input=[ASKED])["request"],
+            "response": responded(ITEMS, "resp_1")["response"],
+        }
+    ],
+    "bedrock": [converse(1, "tool_use"), converse(3, "end_turn")],
+    "cloudwatch": [
+        {"timestamp": 1, "message": json.dumps(converse(*each))}
+        for each in [(1, "tool_use"), (3, "end_turn")]
+    ],
+    "langfuse's trace": [{"trace": {"id": "t1"}, "observations": both(generation)}],
+    "langfuse's page": [{"data": [each], "meta": {}} for each in both(generation)],
+    "langfuse's blobs": both(in_a_blob_export),
+    "langfuse's langchain": both(as_langchain_logs_it),
+    "langfuse's responses": [
+        generation([], ITEMS[:1], input={"input": [SYSTEM, ASKED], "tools": [SPEC]}),
+        generation(
+            [ASKED],
+            [{"type": "reasoning", "summary": []}, ITEMS[2]],
+            input={"input": [SYSTEM, ASKED, *ITEMS[:2]], "tools": [SPEC]},
+        ),
+    ],
+    "chat as input": both(
+        lambda history, reply: {"input": history, "tools": [SPEC], "output": completion(reply)}
+    ),
+    "genai": [genai(PARTS[:1], PARTS[1], "1"), genai(PARTS[:3], PARTS[3], "3")],
+    "a reply logged without its calls": [
+        genai(PARTS[:1], said("assistant"), "1"),
+        genai(PARTS[:3], PARTS[3], "3"),
+    ],
+    "openinference": both(openinference),
+    "openllmetry": both(openllmetry),
+}
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_log_gives_the_conversation_in_any_order_and_across_files(tmp_path, name):
+    [expected], _ = read(tmp_path / "t.jsonl", {"messages": MESSAGES, "tools": TOOLS})
+    for number, row in enumerate(reversed(LOGS[name])):
+        write(tmp_path / "logs" / f"{number}.json", row)
+    for source in (write(tmp_path / "t.jsonl", *LOGS[name]), tmp_path / "logs"):
+        [found], warnings = read(source)
+        assert (meaning(found), found.model, warnings) == (meaning(expected), "big-1", [])
+
+
+def test_the_response_is_learned_and_not_the_replies_before_it(tmp_path):
+    history = [ASKED, {**ANSWER, "content": "No."}, ASKED]
+    responses = [completion(ANSWER), ANSWER, "Yes."]
+    rows = [{"messages": history, "response": each} for each in responses]
+    rows.append({"messages": [*history, ANSWER], "response": completion(ANSWER)})
+    found, _ = read(tmp_path / "t.jsonl", *rows)
+    assert [(each.replies, each.messages[-1]) for each in found] == [([3], ANSWER)] * 4
+
+
+def test_calls_with_no_trace_are_joined_so_that_a_failed_call_is_history(tmp_path):
+    failure = {**RESULT, "content": "Error: no such city"}
+    rows = [pair(MESSAGES[:2], CALLING), pair([*MESSAGES[:3], failure], ANSWER, reward=1)]
+    rows.append(pair([SYSTEM, {**ASKED, "content": "Snow?"}], CALLING))
+    [joined, other], _ = read(tmp_path / "t.jsonl", *rows)
+    assert (joined.replies, joined.reward, joined.usage["prompt_tokens"]) == ([4], 1, 20)
+    assert (other.replies, other.reward) == ([2], None)
+
+
+def test_a_rating_is_not_spread_to_other_answers(tmp_path):
+    later = [ASKED, ANSWER, ASKED]
+    rows = [pair([ASKED], ANSWER, reward=0), pair(later, ANSWER), pair(later, ANSWER, reward=1)]
+    found, _ = read(tmp_path / "t.jsonl", *rows)
+    assert [(each.replies, each.reward) for each in found] == [([1], 0), ([3], None), ([3], 1)]
+
+
+def test_a_call_that_was_logged_twice_is_learned_once(tmp_path):
+    outer = generation([ASKED], ANSWER, id="outer", endTime="2025-01-01T00:00:09Z")
+    inner = generation([ASKED], ANSWER, startTime="2025-01-01T00:00:02Z")
+    assert len(read(tmp_path / "t.jsonl", outer, inner, inner)[0]) == 1
+
+
+START = {"type": "message_start", "message": {"model": "big-1", "content": []}}
+BLOCK = {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "Y"}}
+DELTA = {"type": "content_block_delta", "index": 0, "delta": {"text": "es."}}
+END = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}
+
+
+def test_a_logged_stream_is_joined(tmp_path):
+    row = invocation({"messages": [ASKED]}, [START, BLOCK, DELTA, END])
+    assert read(tmp_path / "t.jsonl", row)[0][0].messages == [ASKED, ANSWER]
+
+
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
+ROOT = {"id": "root", "traceId": "t1", "type": "SPAN", "startTime": "2025-01-01", "level": "ERROR"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "reason"),
+    [
+        ([pair([ASKED], ANSWER, "length")], "cut off"),
+        ([pair([ASKED], ANSWER, None)], "not finished"),
+        ([pair([ASKED], {**ANSWER, "refusal": "No."})], "refused"),
+        ([converse(3, "guardrail_intervened")], "refused"),
+        ([invocation({"messages": [ASKED]}, [START, BLOCK])], "not finished"),
+        ([generation([ASKED], ANSWER, modelParameters={"max_tokens": 2})], "cut off"),
+        ([generation([ASKED], ANSWER), ROOT], "ended in an error"),
+        ([generation([ASKED], None)], "response was not logged"),
+        ([generation([ASKED], ANSWER, input='[{"role": "us')], "not logged, or were cut"),
+        ([generation(MESSAGES[2:4], ANSWER)], "only the end of its history"),
+        ([generation([ASKED], CALLING, input=[ASKED])], "does not have their definitions"),
+        ([pair([{**ASKED, "content": "redacted-by-litellm"}], ANSWER)], "redacted"),
+        ([pair([IMAGE], ANSWER)], "only text"),
+        (LOGS["responses"][1:], "`previous_response_id` that is not in the source"),
+        ([pair([ASKED], ANSWER, reward="good")], "must be a number"),
+        ([invocation({"inputText": "Hi"}, {"results": []})], "not logged"),
+        ([{"resourceSpans": [3]}], "is not as in"),
+        ([span({"gen_ai.operation.name": "chat"})], "not logged"),
+    ],
+)
+def test_what_is_not_known_to_be_good_is_skipped_with_its_reason(tmp_path, rows, reason):
+    [found], [warning] = read(tmp_path / "t.jsonl", *rows, pair([SYSTEM, ASKED], ANSWER))
+    assert found.messages == [SYSTEM, ASKED, ANSWER]
+    assert "line 1: skipped" in warning
+    assert reason in warning
+
+
+@moto.mock_aws
+def test_bedrocks_large_bodies_are_read_from_beside_the_log():
+    row = converse(3, "end_turn")
+    body = row["input"].pop("inputBodyJson")
+    row["input"]["inputBodyS3Path"] = "s3://first-home/logs/00/data/r1_input.json.gz"
+    lost = row | {"input": {"inputBodyS3Path": "s3://first-home/logs/00/data/r2_input.json.gz"}}
+    s3 = boto3.client("s3", region_name="us-east-1")
+    s3.create_bucket(Bucket="copy")
+    for key, rows in {"log.json.gz": [row, lost], "data/r1_input.json.gz": [body]}.items():
+        text = "\n".join(map(json.dumps, rows))
+        s3.put_object(Bucket="copy", Key=f"00/{key}", Body=gzip.compress(text.encode()))
+    [found], [warning] = read("s3://copy")
+    assert found.replies == [4]
+    assert "line 2: skipped, as its body is in a file of its own" in warning
+
+
+@pytest.mark.parametrize(
+    ("scores", "wanted", "reward"),
+    [
+        ([score(0), score(0.9, "toxicity"), score(1, "brevity")], None, 0),
+        ([score(0.5, "resolved")], None, 0.5),
+        ([score(1, timestamp="2025-01-02"), score(0, timestamp="2025-01-01")], None, 1),
+        ([score(1), score(0, observationId="t1-1")], None, 0),
+        ([score(0, dataType="CATEGORICAL", stringValue="thumbs_up")], None, 1),
+        ([score(0, trace=None, sessionId="s1")], None, 0),
+        ([score(0, trace="t2")], None, None),
+        ([score(0), score(0.25, "toxicity")], "-toxicity", 0.75),
+        ([score(0)], "none", None),
+    ],
+)
+def test_a_score_becomes_the_reward(tmp_path, scores, wanted, reward):
+    write(tmp_path / "observations" / "1.jsonl", generation([ASKED], ANSWER, sessionId="s1"))
+    write(tmp_path / "scores" / "1.jsonl", *scores)
+    [found], _ = read(tmp_path, reward_from=wanted)
+    assert (found.id, found.reward, found.usage["prompt_tokens"]) == ("t1", reward, 10)
+
+
+def test_an_evaluation_event_is_a_score(tmp_path):
+    row = genai(PARTS[:1], PARTS[3], "1")
+    values = {"name": {"stringValue": "correct"}, "score.value": {"doubleValue": 0.5}}
+    fields = [{"key": f"gen_ai.evaluation.{key}", "value": value} for key, value in values.items()]
+    [own] = row["resourceSpans"][0]["scopeSpans"][0]["spans"]
+    own["events"] = [{"name": "gen_ai.evaluation.result", "attributes": fields}]
+    assert read(tmp_path / "t.json", row)[0][0].reward == 0.5
+
+
+@pytest.mark.parametrize("names", [["toxicity"], ["latency_ms"], ["brevity", "accuracy"]])
+def test_a_score_that_may_not_mean_good_is_not_guessed_at(tmp_path, names):
+    rows = [generation([ASKED], ANSWER), *(score(1, name) for name in names)]
+    shown = command("show", write(tmp_path / "t.jsonl", *rows))
+    assert "reward" not in json.loads(shown.stdout)
+    assert f"the scores {names[0]} (1)" in shown.stderr
+    with pytest.raises(UsageError, match=f"no score named 'other'. It has {names[0]}"):
+        read(tmp_path / "t.jsonl", reward_from="other")
+
+
+def test_a_log_with_no_chat_says_what_it_holds(tmp_path):
+    rows = [invocation({}, {}, errorCode="ThrottlingException"), span({"http.method": "GET"})]
+    with pytest.raises(UsageError, match="1 model calls that failed, 1 spans that are not"):
+        list(read_transcripts(str(write(tmp_path / "t.jsonl", *rows)), pytest.fail))
