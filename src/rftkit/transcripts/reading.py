@@ -26,7 +26,7 @@ from rftkit.transcripts.spellings.values import with_names_folded
 
 _NAMES = frozenset(
     {
-        *("id", "model", "conversations", "conversation", *requests.FIELDS, *marks.ROW_FIELDS),
+        *("model", "conversations", "conversation", *requests.FIELDS, *marks.ROW_FIELDS),
         *(*completion.PROMPTS, *completion.ANSWERS, *pairs.REQUESTS),
     }
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from rftkit.records import Json
 from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_CALL, Beside, Call, Item
-from rftkit.transcripts.spellings.values import object_in, seconds_of
+from rftkit.transcripts.spellings.values import as_text, object_in, seconds_of
 
 NAME = "Bedrock's invocation logs"
 
@@ -20,7 +20,7 @@ def recognises(row: Json) -> bool:
 def read(row: Json) -> Iterator[Item]:
     given = object_in(row.get("input"))
     answered = object_in(row.get("output"))
-    model = row.get("modelId") or ""
+    model = as_text(row.get("modelId"))
     if row.get("errorCode"):
         yield FAILED_CALL
     elif "embed" in model or "rerank" in model:
@@ -29,7 +29,7 @@ def read(row: Json) -> Iterator[Item]:
         yield Call(
             _body(given, "input"),
             _body(answered, "output"),
-            id=row.get("requestId") or "",
+            id=as_text(row.get("requestId")),
             started=seconds_of(row.get("timestamp")),
             settings={"model": model},
             usage={

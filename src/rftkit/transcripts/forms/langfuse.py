@@ -78,7 +78,7 @@ def _score(score: Json, trace: str) -> Score:
     is_word = score.get("data_type") == "CATEGORICAL" and not score.get("config_id")
     return Score(
         as_text(first_of(score, "trace_id", "session_id")) or trace,
-        score["name"],
+        as_text(score["name"]),
         first_of(score, "string_value", "value") if is_word else score.get("value"),
         seconds_of(first_of(score, "updated_at", "timestamp")),
         as_text(score.get("observation_id")),

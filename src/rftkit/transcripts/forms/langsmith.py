@@ -27,7 +27,7 @@ def read(row: Json) -> Iterator[Item]:
     run = as_text(row["run_id"])
     time = seconds_of(first_of(row, "modified_at", "created_at"))
     value = first_of(row, "score", "value")
-    yield Score(as_text(row.get("trace_id")) or run, row["key"], value, time, run)
+    yield Score(as_text(row.get("trace_id")) or run, as_text(row["key"]), value, time, run)
 
 
 def _run(run: Json, outer_trace: str) -> Iterator[Item]:

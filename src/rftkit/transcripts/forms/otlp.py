@@ -49,7 +49,7 @@ def _span(span: Json) -> Iterator[Item]:
     status = first_of(object_in(span.get("status")), "code", "status_code")
     has_failed = (status or span.get("status_code")) in _ERRORS
     for _, fields in events:
-        if name := fields.get(f"{_EVALUATION}.name"):
+        if name := as_text(fields.get(f"{_EVALUATION}.name")):
             value = first_of(fields, f"{_EVALUATION}.score.value", f"{_EVALUATION}.score.label")
             yield Score(trace, name, value, ended, id_)
     if has_failed and not parent:

@@ -47,7 +47,7 @@ class Exchange:
     fields: Json
     served: str
     ending: str
-    usage: dict[str, int] | None
+    usage: Json | None
     id: str
     previous: str
     instructed: bool

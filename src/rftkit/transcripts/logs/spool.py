@@ -92,6 +92,7 @@ class Spool:
         spooled = Spooled(
             exchange, place, name, call.id, call.parent, call.started, call.ended, reward
         )
+        body = self._packer.compress(msgspec.json.encode(spooled))
         added = self._db.execute(
             "INSERT OR IGNORE INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?)",
             (
@@ -109,7 +110,6 @@ class Spool:
             ),
         )
         if added.rowcount:
-            body = self._packer.compress(msgspec.json.encode(spooled))
             self._db.execute("INSERT INTO bodies VALUES (?, ?)", (added.lastrowid, body))
 
     def add_score(self, score: Score, value: float) -> None:

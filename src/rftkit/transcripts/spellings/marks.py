@@ -29,11 +29,12 @@ def with_masks_on_messages(row: Json) -> Json:
     row = dict(row)
     for name in _WEIGHTS:
         marks = row.get(name)
-        if marks == 0:
-            marks = [0] * len(row["messages"])
+        # A number under `loss` is more likely one that was measured.
+        if isinstance(marks, bool) or (marks in (0, 1) and name != "loss"):
+            marks = [marks] * len(row["messages"])
         if isinstance(marks, list) and len(marks) == len(row["messages"]):
             pairs = zip(row["messages"], marks, strict=True)
-            row["messages"] = [{**message, name: mark} for message, mark in pairs]
+            row["messages"] = [_marked(message, name, mark) for message, mark in pairs]
             del row[name]
     return row
 
@@ -56,6 +57,10 @@ def with_reward(row: Json) -> Json:
         row["reward"] = metadata.pop(given[0])
         row["metadata"] = metadata
     return row
+
+
+def _marked(message: Json, name: str, mark: Any) -> Json:
+    return message if _flag(name, mark) else {**message, name: 0}
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -103,8 +103,6 @@ def _plain(given: Json) -> Iterator[Json]:
         message |= {"role": "assistant", "content": None, "tool_calls": message.get("content")}
     if message.get("content") is None:
         message["content"] = message.pop("parts", None)
-    if message["role"] == "tool" and role != "tool":
-        message["tool_call_id"] = message.get("tool_call_id") or ""
     if message["role"] != "assistant":
         yield from parts.lifted(message)
         return
@@ -115,7 +113,6 @@ def _plain(given: Json) -> Iterator[Json]:
 
 
 def _calls(reply: Json) -> list[Json]:
-    """A call that is not in chat's form has no id, or an empty one until it is given one."""
     given = decoded(reply.get("tool_calls") or reply.get("function_call") or [])
     calls = []
     for call in given if isinstance(given, list) else [given]:
@@ -125,7 +122,7 @@ def _calls(reply: Json) -> list[Json]:
         if not (call.get("function") or call.get("custom")):
             arguments = first_of(call, "arguments", "args", "parameters")
             function = {"name": call.get("name") or "", "arguments": arguments}
-            call = {"id": as_text(call.get("id")), "function": function}
+            call = {"id": as_text(call.get("id")) or parts.NO_ID, "function": function}
         calls.append(call)
     return calls
 
@@ -136,7 +133,7 @@ def _pair_calls_with_results(messages: list[Json]) -> None:
     count = 0
     for message in messages:
         for at, call in enumerate(message.get("tool_calls") or ()):
-            if call.get("id") == "" and "type" not in call:
+            if call.get("id") == parts.NO_ID:
                 count += 1
                 message["tool_calls"][at] = {**call, "id": f"call_{count}"}
                 unanswered.append(f"call_{count}")

@@ -7,6 +7,9 @@ from rftkit.runtime.apis.known_fields import TEXT_PARTS
 from rftkit.transcripts.spellings.thoughts import text_of_thought
 from rftkit.transcripts.spellings.values import as_text, first_of, object_in
 
+NO_ID = "(no id)"
+"""Stands for the id of a call whose form has none, until it is given one."""
+
 _CALLS = ("tool_call", "tool-call")
 _RESULTS = ("tool_call_response", "tool-result")
 # Those that the gateway translates, or refuses by name.
@@ -86,7 +89,7 @@ def _call(part: Json) -> Json:
         "name": first_of(call, "name", "toolName"),
         "arguments": first_of(call, "arguments", "args", "input", "parameters"),
     }
-    return {"id": as_text(first_of(call, "id", "toolCallId")), "function": function}
+    return {"id": as_text(first_of(call, "id", "toolCallId")) or NO_ID, "function": function}
 
 
 def _result(part: Json) -> Json:
