@@ -38,9 +38,9 @@ def call_of(attributes: Json, events: list[tuple[str, Json]], request: Any, resp
         session=as_text(attributes.get("gen_ai.conversation.id")),
         settings={
             "model": attributes.get("gen_ai.request.model"),
-            "tools": _tools(attributes),
+            "tools": _tools(attributes) or None,
             "max_tokens": attributes.get("gen_ai.request.max_tokens"),
-            "stop": list_in(attributes.get("gen_ai.request.stop_sequences")),
+            "stop": list_in(attributes.get("gen_ai.request.stop_sequences")) or None,
         },
         served=as_text(attributes.get("gen_ai.response.model")),
         ending=endings[0] if endings else None,

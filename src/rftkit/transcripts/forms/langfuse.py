@@ -13,6 +13,7 @@ from rftkit.transcripts.spellings.values import (
     list_in,
     object_in,
     seconds_of,
+    without_nulls,
 )
 
 NAME = "Langfuse"
@@ -111,7 +112,7 @@ def _observation(observation: Json, trace: Json) -> Iterator[Item]:
             session=as_text(observation.get("session_id") or trace.get("session_id")),
             started=seconds_of(observation.get("start_time")),
             ended=seconds_of(observation.get("end_time")),
-            settings=call.settings if attributes else spans.langfuse_settings(parameters),
+            settings=spans.langfuse_settings(parameters) | without_nulls(call.settings),
             served=call.served or as_text(model),
             usage=spans.langfuse_usage(counts),
         )

@@ -29,7 +29,7 @@ def call_of(attributes: Json, request: Any, response: Any) -> Call:
     if not is_native:
         response = _messages(attributes, "llm.output_messages") or response
     settings = object_in(nested(attributes, "llm.invocation_parameters"))
-    if "created_at" in settings:  # They are the response's, with its defaults.
+    if are_echoed(settings):
         settings = {}
     tools = [nested(tool, "tool.json_schema") for tool in list_in(nested(attributes, "llm.tools"))]
     if tools and not settings.get("tools") and not object_in(response).get("tools"):
@@ -46,6 +46,11 @@ def call_of(attributes: Json, request: Any, response: Any) -> Call:
             "completion_tokens": nested(attributes, "llm.token_count.completion"),
         },
     )
+
+
+def are_echoed(parameters: Json) -> bool:
+    """Whether these are a response's fields, which hold defaults that the agent never sent."""
+    return "created_at" in parameters
 
 
 def _messages(attributes: Json, prefix: str) -> list[Json]:

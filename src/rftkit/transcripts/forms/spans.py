@@ -43,6 +43,8 @@ def agents_tools(attributes: Json, trace: str) -> Iterator[Tools]:
 
 def langfuse_settings(parameters: Json) -> Json:
     """Langfuse keeps a parameter that is not a number as text."""
+    if openinference.are_echoed(parameters):
+        return {}
     flags = {"true": True, "false": False, "None": None}
     return {
         name: flags.get(value, decoded(value)) if isinstance(value, str) else value

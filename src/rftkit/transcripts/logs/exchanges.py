@@ -27,7 +27,9 @@ _WITHHELD = re.compile(
     r"|\A<truncated due to size|\A\{'annotations': .*'output_text'",
     re.DOTALL,
 )
-_NO_REQUEST = "its request's messages were not logged, or were cut short"
+_NO_REQUEST = (
+    "its request's messages were not logged, were cut short, or are in no form that is read"
+)
 
 
 class Garbled(ValueError):

@@ -9,6 +9,7 @@ from rftkit.transcripts.spellings.messages import are_messages, is_message
 from rftkit.transcripts.spellings.values import as_text, decoded, first_of, object_in
 
 _ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_ENVELOPES = ("candidates", "parts", "tool_calls", "toolCalls", "toolCallId", "usage", *_ENDINGS)
 _UNFINISHED = "unfinished"
 
 
@@ -52,9 +53,15 @@ def response_in(given: Any) -> Response:
         return Response(response_in(inner).messages, _ending(value), value)
     if isinstance(value, dict) and value.keys() in ({"output"}, {"outputs"}):
         return response_in(*value.values())
-    if isinstance(given, str) and given:
+    if isinstance(given, str) and given and not _is_envelope(value):
         return Response([{"role": "assistant", "content": given}], None, {})
-    raise ValueError("its response was not logged, or is not a chat's")
+    raise ValueError("its response was not logged, or is in no form that is read")
+
+
+def _is_envelope(value: Any) -> bool:
+    """Whether a text's JSON is some other API's response, and not what the model wrote."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and bool(first.keys() & _ENVELOPES)
 
 
 def _joined(given: Any, value: Any) -> Any:
