@@ -13,6 +13,7 @@ from rftkit.transcripts.spellings.values import (
     list_in,
     object_in,
     seconds_of,
+    without_nulls,
 )
 
 NAME = "Langfuse"
@@ -22,12 +23,12 @@ _BARE_TRACE = Passed("Langfuse traces without their observations, which hold the
 
 
 def recognises(row: Json) -> bool:
-    if "observations" in row and ("trace" in row or "timestamp" in row):
+    if row.keys() & {"observations", "bookmarked"} and row.keys() & {"trace", "timestamp"}:
         return True
-    if not row.keys() & {"traceId", "trace_id", "projectId", "project_id", "dataType", "data_type"}:
+    if not row.keys() & {"traceId", "trace_id", "dataType", "data_type"}:
         return False
     row = _snake_case(row)
-    return _is_observation(row) or _is_score(row) or {"bookmarked", "timestamp"} <= row.keys()
+    return _is_observation(row) or _is_score(row)
 
 
 def read(row: Json) -> Iterator[Item]:
@@ -78,7 +79,7 @@ def _score(score: Json, trace: str) -> Score:
     is_word = score.get("data_type") == "CATEGORICAL" and not score.get("config_id")
     return Score(
         as_text(first_of(score, "trace_id", "session_id")) or trace,
-        score["name"],
+        as_text(score["name"]),
         first_of(score, "string_value", "value") if is_word else score.get("value"),
         seconds_of(first_of(score, "updated_at", "timestamp")),
         as_text(score.get("observation_id")),
@@ -91,9 +92,9 @@ def _observation(observation: Json, trace: Json) -> Iterator[Item]:
     has_failed = observation.get("level") == "ERROR"
     attributes = object_in(object_in(observation.get("metadata")).get("attributes"))
     yield from _scores(observation, trace_id)
-    if has_failed and not parent:
-        yield Failure(trace_id)
     if observation.get("type") != "GENERATION":
+        if has_failed and not parent:
+            yield Failure(trace_id)
         yield from spans.agents_tools(attributes, trace_id)
         yield OTHER_SPAN
     elif has_failed:
@@ -111,7 +112,7 @@ def _observation(observation: Json, trace: Json) -> Iterator[Item]:
             session=as_text(observation.get("session_id") or trace.get("session_id")),
             started=seconds_of(observation.get("start_time")),
             ended=seconds_of(observation.get("end_time")),
-            settings=call.settings if attributes else spans.langfuse_settings(parameters),
+            settings=spans.langfuse_settings(parameters) | without_nulls(call.settings),
             served=call.served or as_text(model),
             usage=spans.langfuse_usage(counts),
         )

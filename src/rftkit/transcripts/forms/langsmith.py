@@ -27,7 +27,7 @@ def read(row: Json) -> Iterator[Item]:
     run = as_text(row["run_id"])
     time = seconds_of(first_of(row, "modified_at", "created_at"))
     value = first_of(row, "score", "value")
-    yield Score(as_text(row.get("trace_id")) or run, row["key"], value, time, run)
+    yield Score(as_text(row.get("trace_id")) or run, as_text(row["key"]), value, time, run)
 
 
 def _run(run: Json, outer_trace: str) -> Iterator[Item]:
@@ -43,7 +43,7 @@ def _run(run: Json, outer_trace: str) -> Iterator[Item]:
     error = as_text(run.get("error"))
     if error and id_ == trace:
         yield Failure(trace)
-    if run["run_type"] != "llm":
+    if run["run_type"] not in ("llm", "chat_model"):
         yield OTHER_SPAN
     elif error:
         yield FAILED_CALL
