@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict
 from itertools import islice
 from typing import Annotated
 
@@ -54,7 +55,9 @@ def feedback(
     file: Annotated[str, Argument(help="A table with the columns id and reward.")],
     as_json: AsJson = False,
 ) -> None:
-    """Give captured calls their rewards from a table. For a folder, also print the summary."""
+    """Give captured calls their rewards from a table. For a folder, print each model's mean."""
+    from rftkit.console import printable
+    from rftkit.evaluation.feedback_summary import feedback_summary
     from rftkit.transcripts.captured import CapturedCalls
     from rftkit.transcripts.feedback import add_feedback, without_call
 
@@ -62,9 +65,10 @@ def feedback(
     ids = add_feedback(captured, file, _warn)
     say(f"Stored feedback for {len(ids):,} calls.")
     if "://" not in source:
-        summary(source, as_json)
+        found = feedback_summary(captured, _warn)
+        print(json.dumps(asdict(found), indent=2) if as_json else printable(str(found)))
         return
-    # On S3, the summary would cost a request for every call there.
+    # On S3, that table would cost a request for every call there.
     if unknown := without_call(captured, ids):
         _warn(
             f"{len(unknown):,} of them have no captured call, such as {unknown[0]}. Their feedback "

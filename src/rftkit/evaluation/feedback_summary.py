@@ -1,12 +1,13 @@
 """The feedback on captured calls for each model, which is how a canary is read."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rftkit.console import one_line
 from rftkit.evaluation.statistics import Estimate, mean_of, rate_of
 from rftkit.records import Json
-from rftkit.transcripts.captured import CapturedCall
+from rftkit.transcripts.captured import CapturedCall, CapturedCalls
 
 _MOST_NAMED = 5
 
@@ -61,6 +62,14 @@ class FeedbackCounts:
             failed = sum(failed for failed, _ in calls)
             models.append(ModelFeedback(name, len(calls), failed, len(rewards), _estimate(rewards)))
         return FeedbackSummary(models, unknown_ids)
+
+
+def feedback_summary(captured: CapturedCalls, warn: Callable[[str], None]) -> FeedbackSummary:
+    """It needs no transcripts, and so takes a fraction of the time of a source's whole summary."""
+    counts = FeedbackCounts()
+    for call in captured.read(warn):
+        counts.add(call)
+    return counts.summary(sorted(captured.feedback.keys() - captured.calls.keys()))
 
 
 def _model_of(call: Json) -> str:
