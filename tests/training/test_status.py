@@ -44,4 +44,6 @@ async def test_a_run_that_fails_twice_and_then_completes(tmp_path, backend, vllm
         "judge_completion_tokens": 2 * COMPLETION_TOKENS,
         "judge_cost": pytest.approx(2 * (PROMPT_TOKENS * 2e-6 + COMPLETION_TOKENS * 8e-6)),
     }
+    assert "Judge:   2,102 tokens, $0." in str(summary)
+    summary.record["totals"]["judge_cost"] = 0
     assert "Judge:   2,102 tokens, at an unknown price" in str(summary)

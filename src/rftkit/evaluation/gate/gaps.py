@@ -83,12 +83,14 @@ def _on_fit(report: GateReport, has_warm_start: bool) -> str:
     )
     goal = report.production and report.production.success
     is_learned = fit.trained_on.mean >= fmean([fit.held_out.mean, goal or 1])
-    if is_learned and (fit.trained_on.low or 0) > fit.held_out.mean:
+    if not is_learned:
+        return f"{figures} It has yet to learn even the former. {learn_more}"
+    if (fit.trained_on.low or 0) > fit.held_out.mean:
         return (
             f"{figures} What it learned does not carry over, so add more tasks, and more varied "
             "ones, before more steps."
         )
-    return f"{figures} It has yet to learn even the former. {learn_more}"
+    return f"{figures} It was trained on too few to tell whether that carries over, so add more."
 
 
 def _rate(estimate: Estimate) -> str:
