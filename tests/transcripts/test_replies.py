@@ -142,6 +142,17 @@ def test_a_tool_may_be_offered_in_the_system_prompt(tmp_path):
         '{\n  "code": 404,\n  "error": {"message": "no"}\n}',
         "{'success': False}",
         '{"status": "error"}',
+        '{"content": [{"type": "text", "text": "no {such} order"}], "isError": true}',
+        '{"data": {"order": null}, "errors": [{"message": "no"}]}',
+        "{'rows': [], 'success': False}",
+        '{"statusCode": 500, "body": "cut sho',
+        '[{"type": "text", "text": "Error: no such order"}]',
+        "ErrorCode 7",
+        "404 Not Found",
+        "bash: line 1: lss: command not found",
+        "Tool 'sub' not found",
+        "Missing required argument: id",
+        "Invalid order id",
     ],
 )
 def test_the_wordings_of_a_failure(text):
@@ -159,6 +170,13 @@ def test_the_wordings_of_a_failure(text):
         '{"error": "", "errors": []}',
         '{"payment": 7, "status": "failed"}',
         '{"log": [{"at": 1, "error": "disk full"}]}',
+        """{"note": "it said 'error': 'no'"}""",
+        '{"ok": true, "error": "none"}',
+        '{"estimate": 3, "error": 400.5}',
+        "Error rate: 0.2%",
+        "error.log\naccess.log",
+        "ErrorBoundary.tsx",
+        "404 orders were found.",
     ],
 )
 def test_results_that_only_speak_of_one(text):
