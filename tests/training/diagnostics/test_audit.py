@@ -210,6 +210,23 @@ def test_decoys_are_shared_labels_or_made_up_in_the_same_form():
     assert domain == "example.com"
 
 
+@pytest.mark.parametrize(
+    ("column", "people", "has_email"),
+    [("full_name", 8, False), ("who", 8, True), ("who", 40, False)],
+)
+def test_what_regular_customers_have_is_no_label(column, people, has_email):
+    rows = [{column: f"Kim {chr(0x410 + n)}", "email": f"{n}@shop.test"} for n in range(people)]
+    if not has_email:
+        rows = [{column: row[column]} for row in rows]
+    columns = columns_of(row | {"team": team} for row in rows for team in TEAMS * 2)
+
+    theirs = {row[column] for row in rows}
+    decoys = columns[column].decoys(rows[0][column], "")
+    assert decoys
+    assert theirs.isdisjoint(decoys)
+    assert sorted(columns["team"].decoys("billing", "")) == ["returns", "shipping"]
+
+
 def test_a_rare_label_is_a_decoy_only_if_the_prompt_lists_it():
     column = columns_of({"team": team} for team in TEAMS)["team"]
 

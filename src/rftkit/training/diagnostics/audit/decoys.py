@@ -13,19 +13,41 @@ from rftkit.tasks.answers import count_mentions
 
 _MOST_DECOYS, _MADE_UP, _TRIES = 30, 4, 40
 _TASKS_OF_A_LABEL, _TASKS_OF_A_WORD = 5, 3
+_OWNERS_OF_A_LABEL = 2
 _WORD = re.compile(r"[\w.+-]+@[\w.-]+\w|\d+|[^\W\d_]+")
 # One customer may have many tasks, so an address or an account's number is never a label.
 _PERSONAL = re.compile(r"@|\d\W?\d\W?\d\W?\d")
+_PERSONAL_COLUMN = re.compile(
+    r"name|address|street|mail|phone|account|customer|client|user|patient|company", re.IGNORECASE
+)
+# More values than this are more likely people than kinds. Made-up decoys serve nearly as well.
+_MOST_LABELS = 20
+
+
+def personal_columns(rows: Sequence[dict[str, str]]) -> set[str]:
+    """The columns that tell of one person or account, however many tasks that one has."""
+    names = {name for row in rows for name in row}
+    values = {name: {row.get(name, "") for row in rows} for name in names}
+    named = {name for name in names if _PERSONAL_COLUMN.search(name)}
+    numbered = {name for name in names if any(map(_PERSONAL.search, values[name]))}
+    owners = [name for name in named | numbered if len(values[name]) > 1]
+
+    def goes_with(name: str, owner: str) -> bool:
+        pairs = {(row.get(name), row.get(owner)) for row in rows}
+        return len(pairs) < _OWNERS_OF_A_LABEL * len(values[name])
+
+    return named | {name for name in names if any(goes_with(name, each) for each in owners)}
 
 
 class Column:
     """The values that tasks have for one thing, such as a column or a right reply."""
 
-    def __init__(self, values: Sequence[str]) -> None:
+    def __init__(self, values: Sequence[str], is_personal: bool) -> None:
         self._counts = Counter(values)
         shared = [value for value, count in self._counts.items() if count >= _TASKS_OF_A_LABEL]
         # Where most values are rare, as names are, a frequent one is a regular customer's.
         is_labels = sum(self._counts[value] for value in shared) > len(values) / 2
+        is_labels = is_labels and not is_personal and len(shared) <= _MOST_LABELS
         self.labels = [value for value in shared if is_labels and not _PERSONAL.search(value)]
         self._frame = _words_in(values, at_least=max(2, len(values) // 2 + 1))
 

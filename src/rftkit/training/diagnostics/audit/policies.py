@@ -13,7 +13,7 @@ from rftkit.records import Json, Task, Trajectory, Turn
 from rftkit.runtime.errors import ContextOverflow
 from rftkit.runtime.outside_model import NotePause, OutsideModel
 from rftkit.runtime.samples import Sample
-from rftkit.training.diagnostics.audit.decoys import Column
+from rftkit.training.diagnostics.audit.decoys import Column, personal_columns
 
 # An agent that asks again until it likes the reply would otherwise never end.
 _MOST_CALLS = 20
@@ -128,11 +128,13 @@ def every_candidate(own: dict[str, str], columns: dict[str, Column], prompt: str
 
 
 def columns_of(rows: Iterable[dict[str, str]]) -> dict[str, Column]:
+    rows = list(rows)
+    personal = personal_columns(rows)
     values = defaultdict(list)
     for row in rows:
         for name, text in row.items():
             values[name].append(text)
-    return {name: Column(each) for name, each in values.items()}
+    return {name: Column(each, name in personal) for name, each in values.items()}
 
 
 def _reply_of(turn: Turn) -> Reply:
