@@ -70,6 +70,9 @@ PROMPTS = [
         lambda prompt: f"<p>{html.escape(prompt)}</p>",
         lambda prompt: "Ticket:\n" + unicodedata.normalize("NFD", prompt),
         lambda prompt: "Ticket: " + " ".join(prompt.split()),
+        "Question: {} Answer:".format,
+        "Tickets:\n- {}\nRoute each.".format,
+        lambda prompt: repr({"ticket": f'"{prompt}"'}),
     ],
 )
 def test_a_prompt_is_found_in_any_script(prompt, wording):
@@ -86,6 +89,8 @@ def test_a_prompt_is_found_in_any_script(prompt, wording):
         ("제 소포는 어디에 있나요라는 질문", "제 소포는 어디에 있나요"),
         ("ग्राहक पूछता है मेरा पार्सल कहाँ है जवाब दें", "मेरा पार्सल कहाँ है"),
         ("Der Kunde fragt wo ist mein Paket bitte antworte", "Wo ist mein Paket"),
+        ("Клиент спрашивает где моя посылка ответь ему", "Где моя посылка"),
+        ("يسأل العميل، أين طردي الآن، فأجبه", "أين طردي الآن"),
     ],
 )
 def test_a_prompt_is_found_with_no_punctuation_around_it(message, prompt):

@@ -26,7 +26,8 @@ _CHARACTERS_IN_A_WORD = 1.5
 
 def pieces_of(text: str) -> Pieces:
     """The pieces of a text, with `LINE_BREAK` for each of its line breaks."""
-    plain = html.unescape(_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text))
+    unescaped = _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text)
+    plain = html.unescape(unescaped.replace("\\'", "'"))  # as Python prints a dict
     folded = unicodedata.normalize("NFKC", plain).casefold().strip()
     return tuple(filter(None, "".join(map(_spaced, folded)).split(" ")))
 

@@ -8,6 +8,7 @@ from rftkit.chat.messages import content_text
 from rftkit.records import Task, Transcript
 from rftkit.tasks import TaskSet
 from rftkit.tasks.phrases import (
+    LINE_BREAK,
     Phrases,
     Pieces,
     is_unspaced,
@@ -21,6 +22,8 @@ from rftkit.tasks.splits import are_varied
 
 # A shorter prompt could be part of any sentence, so it counts only where it stands by itself.
 _LEAST_PIECES = 4
+# Many languages say in three words what English says in four.
+_LEAST_LETTERS_OF_THREE = 10
 _INSIDE_A_SENTENCE = (",", "-", "\N{IDEOGRAPHIC COMMA}", "\N{ARABIC COMMA}")
 
 
@@ -99,15 +102,24 @@ class HeldOutPrompts:
 def _is_quoted(message: Pieces, prompt: Pieces, place: range) -> bool:
     """Whether the prompt at this place is the task, and not just some words of another."""
     starts_a_phrase = _is_break(message, place.start)
-    ends_a_phrase = _is_break(message, place.stop)
-    if len(prompt) < _LEAST_PIECES:
-        neighbours = message[: place.start][-1:] + message[place.stop :][:1]
+    # A word with a colon after it is the agent's next heading, such as "Answer:".
+    ends_a_phrase = _is_break(message, place.stop) or message[place.stop + 1 :][:1] == (":",)
+    if _is_short(prompt):
+        before = message[: place.start][-2:]
+        is_listed = before in (("-",), (LINE_BREAK, "-"))
+        neighbours = message[place.stop :][:1] + (() if is_listed else before[-1:])
         is_alone = not any(piece in _INSIDE_A_SENTENCE for piece in neighbours)
         return is_alone and starts_a_phrase and ends_a_phrase
     if ends_a_phrase or not starts_a_phrase or is_unspaced(prompt[-1]):
         return True
     # One more word makes another question, as "reader" does of "Where is my card".
     return not _is_break(message, place.stop + 1)
+
+
+def _is_short(prompt: Pieces) -> bool:
+    if len(prompt) == _LEAST_PIECES - 1:
+        return sum(map(len, prompt)) < _LEAST_LETTERS_OF_THREE
+    return len(prompt) < _LEAST_PIECES
 
 
 def _is_break(pieces: Pieces, at: int) -> bool:
