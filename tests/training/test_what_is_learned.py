@@ -11,7 +11,7 @@ from rftkit.errors import RunError, UsageError
 from rftkit.records import Transcript
 from rftkit.training.run import run
 from rftkit.transcripts import to_line
-from rftkit.transcripts.authors import replaced_model
+from rftkit.transcripts.authors import authors_of, describe_models, replaced_model
 from rftkit.transcripts.captured import CapturedCalls
 from tests.support.capturing import captured, flush, saved
 from tests.support.fake_llm import CutOff, FakeLLM
@@ -153,6 +153,38 @@ async def test_where_it_is_not_clear_which_model_is_replaced_the_user_says(learn
 def test_the_model_that_is_replaced(models, replaced):
     found = [Transcript("", [], model=name, captured_at=at) for at, name in enumerate(models, 1)]
     assert replaced_model(found[::-1]) == replaced
+
+
+def answered_by(*models, source=""):
+    return [Transcript("", [], model=name, captured_at=1, source=source) for name in models]
+
+
+@pytest.mark.parametrize("hosted", ["gpt-4.1-2025-04-14", "gpt-4-0613", "claude-x-20250514-v1:0"])
+def test_a_canary_with_most_of_the_traffic_is_not_taken_for_production(hosted):
+    assert replaced_model(answered_by(hosted, "small", "small") * 9) is None
+    assert replaced_model(answered_by("small", hosted, hosted) * 9) in authors_of(hosted)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("anthropic.claude-x-20250514-v1:0", "us.anthropic.claude-x-20250514-v1:0"),
+        ("gemini-2.0-flash-001", "gemini-2.0-flash-002"),
+        ("gpt-3.5-turbo-0613", "gpt-3.5-turbo-1106"),
+    ],
+)
+def test_a_models_snapshots_and_regions_are_one_model(old, new):
+    assert authors_of(old) == authors_of(new)
+    assert authors_of("mine-001") != authors_of("mine-002")
+
+
+def test_neither_model_of_an_agent_that_uses_two_is_dropped_on_a_guess():
+    calls = [answered_by("planner", "planner", "writer", source=f"{n}.json") for n in range(9)]
+    assert replaced_model([each for call in calls for each in call]) is None
+
+
+def test_a_models_name_cannot_begin_a_line():
+    assert describe_models(answered_by("a\nPass: b")) == "a\\nPass: b (1)"
 
 
 def withdraw(source, ids):

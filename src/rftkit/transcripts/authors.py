@@ -1,14 +1,18 @@
 """Tells the model that is being replaced from the others that answered, such as a canary."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from rftkit.console import one_line
 from rftkit.records import Transcript
 
 _JOINER = " + "
-_SNAPSHOT = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|latest)$")
+_SNAPSHOT = re.compile(r"([-@](\d{4}-\d\d-\d\d|\d{8}|latest))(-v\d:\d)?$")
+# Only these providers' numbers are snapshots. A user's own may be those of different models.
+_NUMBERED = re.compile(r"^(gpt-.*(?=-\d{4}$)|gemini-.*(?=-00\d$))")
+_BEDROCK_REGION = re.compile(r"^(us|us-gov|eu|apac|jp|au|ca|global)\.")
 _BY_CHANCE = 0.05
 _LEAST_SHARE = 0.1
 _CLEAR_LEAD = 1.5
@@ -21,9 +25,8 @@ def joined(models: Iterable[str | None]) -> str:
 
 
 def authors_of(model: str) -> set[str]:
-    """The models in a transcript's `model`, without their providers and their snapshots' dates."""
-    names = filter(None, model.lower().split(_JOINER))
-    return {_SNAPSHOT.sub("", name.rpartition("/")[2]) for name in names}
+    """The models in a transcript's `model`, without their providers, regions and snapshots."""
+    return set(map(_without_snapshot, _names_in(model)))
 
 
 def replaced_model(transcripts: Sequence[Transcript]) -> str | None:
@@ -37,22 +40,50 @@ def replaced_model(transcripts: Sequence[Transcript]) -> str | None:
     counts = Counter(answers)
     if len(counts) < 2:
         return next(iter(counts), None)
-    (busiest, most), (_, next_most) = counts.most_common(2)
+    (busiest, most), (second, next_most) = counts.most_common(2)
     first = answers[0]
     share = counts[first] / len(answers)
     alone = len(list(takewhile(first.__eq__, answers)))
     if all(each.captured_at for each in transcripts) and share**alone < _BY_CHANCE:
         # A few early calls may as well be a developer's trial of another model.
         return first if share >= _LEAST_SHARE else None
-    return busiest if most >= _CLEAR_LEAD * next_most else None
+    if most < _CLEAR_LEAD * next_most or _work_together(transcripts, busiest, second):
+        return None
+    # A canary may have most of the traffic. It is the providers whose models have snapshots.
+    hosted = _with_snapshots(transcripts) - stand_ins
+    return None if hosted and busiest not in hosted else busiest
 
 
 def describe_models(transcripts: Sequence[Transcript]) -> str:
-    counts = Counter(each.model for each in transcripts if each.model)
+    counts = Counter(one_line(each.model) for each in transcripts if each.model)
     parts = [f"{name} ({count:,})" for name, count in counts.most_common(_MOST_NAMED)]
     if len(counts) > _MOST_NAMED:
         parts.append(f"{len(counts) - _MOST_NAMED:,} more")
     return ", ".join(parts)
+
+
+def _names_in(model: str) -> list[str]:
+    names = filter(None, model.lower().split(_JOINER))
+    return [_BEDROCK_REGION.sub("", name.rpartition("/")[2]) for name in names]
+
+
+def _without_snapshot(name: str) -> str:
+    numbered = _NUMBERED.match(name)
+    return numbered[0] if numbered else _SNAPSHOT.sub("", name)
+
+
+def _with_snapshots(transcripts: Sequence[Transcript]) -> set[str]:
+    names = {name for model in {each.model for each in transcripts} for name in _names_in(model)}
+    return {_without_snapshot(name) for name in names if _without_snapshot(name) != name}
+
+
+def _work_together(transcripts: Sequence[Transcript], one: str, other: str) -> bool:
+    """Whether both answered in one call of the agent, which then uses several models."""
+    by_call: dict[str, set[str]] = defaultdict(set)
+    for each in transcripts:
+        if each.source:
+            by_call[each.source] |= authors_of(each.model)
+    return any({one, other} <= models for models in by_call.values())
 
 
 def _stand_ins(transcripts: Sequence[Transcript]) -> set[str]:
