@@ -135,6 +135,13 @@ thread.start()
 thread.join()
 os.kill(os.getpid(), signal.SIGTERM)
 time.sleep(60)""",
+    "a forked server with calls in a thread, which is terminated": """
+def serve():
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    os.kill(os.getpid(), 15)
+multiprocessing.get_context("fork").Process(target=serve).start()""",
     "a handler that raises its signal again": """
 def stop(number, frame):
     signal.signal(number, signal.SIG_DFL)
@@ -158,6 +165,17 @@ def test_a_script_loses_no_call(name, s3):
 
     assert len(ids) == 20 and ids <= s3.records.keys()
     assert script.returncode == (-signal.SIGTERM if "SIGTERM" in SCRIPTS[name] else 0)
+
+
+def test_a_first_write_imports_nothing_that_a_fork_could_leave_half_imported(s3):
+    code = """
+import sys
+from rftkit.sdk.capture.writer import current_writer
+storage = current_writer().storage
+before = set(sys.modules)
+storage.put("s3://talks/captured/a", b'{"id": "a"}')
+print(set(sys.modules) - before)"""
+    assert python(code, stdout=subprocess.PIPE).communicate(timeout=50)[0].strip() == "set()"
 
 
 def test_without_capture_no_exit_is_touched(monkeypatch):

@@ -20,6 +20,7 @@ _LAMBDAS_MARGIN = 0.5
 _WITH_AN_UNKNOWN_DEADLINE = 2.0
 
 _last_work: Callable[[], None] | None = None
+_is_forked = False
 
 
 def run_at_exit(work: Callable[[], None]) -> None:
@@ -41,7 +42,9 @@ def seconds_to_save(host_context: object) -> float:
         return min(float(remaining()) / 1000 - _LAMBDAS_MARGIN, STUCK_SECONDS)
     if "AWS_LAMBDA_RUNTIME_API" in os.environ or hasattr(host_context, "aws_request_id"):
         return _WITH_AN_UNKNOWN_DEADLINE
-    return STUCK_SECONDS if _is_pool_worker() else 0.0
+    # A forked child that captures only in threads has had no chance to set our handler.
+    is_unguarded = _is_forked and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    return STUCK_SECONDS if is_unguarded or _is_pool_worker() else 0.0
 
 
 def _is_pool_worker() -> bool:
@@ -99,7 +102,8 @@ def _wrap_exits() -> None:
 
 def _forget() -> None:
     """A forked child is left as it would be without capture, until it captures a call itself."""
-    global _last_work
+    global _last_work, _is_forked
     _last_work = None
+    _is_forked = True
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,5 +1,6 @@
 """Saves captured calls from threads of its own. What it cannot save, it drops and counts."""
 
+import codecs
 import functools
 import json
 import logging
@@ -64,6 +65,7 @@ class Writer:
     def storage(self) -> Storage:
         if self._storage is None:
             with _opening:
+                codecs.lookup("idna")  # or the first connection would import it
                 self._storage = self._storage or storage_for(self.root)
         return self._storage
 
