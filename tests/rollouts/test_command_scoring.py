@@ -95,6 +95,7 @@ def calling(command):
         ([{"content": '{"reward": "a\\b"}'}], '{"reward": "a\\b"}'),
         ([{"content": '{"reward": 0, "reward": 1}'}], '{"reward": 0, "reward": 1}'),
         ([{"content": 'x", "reward": 1, "y": "'}], '{"reply": "x", "reward": 1, "y": ""}'),
+        ([{"content": "{ reward: 1 }"}], '{"reward":1}'),
         ([{"content": '{"rew'}, {"content": 'ard": 1}'}], '{"reward": 1}'),
         ([{"content": '{"reward": 1}'}, {"content": "Bye."}], '{"reward": 1}'),
         ([{"content": json.dumps({"answer": '{"reward":\t1}'})}], '{"reward":\t1}'),

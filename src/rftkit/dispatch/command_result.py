@@ -76,7 +76,9 @@ def _is_own(name: str, value: object, line: str, written: str) -> bool:
 def _count(name: str, value: object, text: str) -> int:
     """How often a text gives a field this value."""
     plain = _unescaped(text)
-    starts = [found.end() for found in re.finditer(rf'"{name}"\s*:\s*', plain)]
+    # JavaScript's objects and lenient JSON parsers need no quotes around a key.
+    key = rf'(?:"{name}"|\{{\s*{name})\s*:\s*'
+    starts = [found.end() for found in re.finditer(key, plain)]
     if _value_at(_unescaped(json.dumps(value)), 0) != value:
         return len(starts)  # Unescaping changes this value, so any could be it.
     return sum(_value_at(plain, start) == value for start in starts)
