@@ -45,6 +45,15 @@ async def test_a_success_is_taken_back_when_the_scale_shows(tmp_path, backend, c
     assert capfd.readouterr().err.count("Set eval.success_threshold") == 1
 
 
+@pytest.mark.parametrize(("top", "times"), [("0.95", 2), ("0", 0)])
+async def test_no_success_under_a_top_of_less_than_1_is_explained(
+    tmp_path, backend, capfd, top, times
+):
+    await run_with(tmp_path, backend, marked, top, validation=[top])
+    said = capfd.readouterr().err
+    assert said.count("If a perfect rollout earns less than 1, set eval.success_threshold") == times
+
+
 async def test_a_perfect_sum_is_solved(tmp_path, backend):
     perfect = repr(0.7 + 0.2 + 0.1)
     train = {"adaptive_groups": True, "group_size": 8}

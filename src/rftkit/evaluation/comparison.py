@@ -25,7 +25,7 @@ from rftkit.evaluation.statistics import rate_of
 from rftkit.evaluation.unseen_tasks import TRAINED, unseen
 from rftkit.evaluation.validation import wins
 from rftkit.rewards.judge.judge import Judge
-from rftkit.rewards.success import ask_for_threshold, threshold_for
+from rftkit.rewards.success import doubt_about_success, threshold_for
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.backend_setup import backend_for
 from rftkit.rollouts.failures import count_failures, explained
@@ -71,8 +71,8 @@ async def evaluate(
         if outside:
             models.append(await measurer.outside(OUTSIDE, outside))
         scorer = _Scorer(models, config, setup.judge(tasks))
-        if scorer.threshold is None:
-            setup.progress.warn(ask_for_threshold(scorer.rewards))
+        if doubt := doubt_about_success(config.eval.success_threshold, scorer.rewards):
+            setup.progress.warn(doubt)
         scores = [await scorer.score(each) for each in models]
         gains = [
             await scorer.gain(stage, after, before)

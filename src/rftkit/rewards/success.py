@@ -40,10 +40,26 @@ def pass_mark(given: float | None, rewards: Collection[float], need: str, settin
     so scores that all stay under 1 show another scale too.
     """
     threshold = required_threshold(given, rewards, need, setting)
-    are_scores = any(reward not in _THUMBS_DOWN for reward in rewards)
-    if given is None and are_scores and not reaches(max(rewards), threshold):
+    if given is None and _stay_under_the_top(rewards):
         raise UsageError(ask_for_threshold(rewards, need, setting))
     return threshold
+
+
+def doubt_about_success(given: float | None, rewards: Collection[float]) -> str | None:
+    """What to tell a user whose rollouts' rewards may be on another scale, if they may."""
+    if threshold_for(given, rewards) is None:
+        return ask_for_threshold(rewards)
+    if given is None and _stay_under_the_top(rewards):
+        return (
+            f"Success is a reward of 1, and the highest here is {max(rewards):g}. If a perfect "
+            f"rollout earns less than 1, set {SETTING} to the lowest reward that counts."
+        )
+    return None
+
+
+def _stay_under_the_top(rewards: Collection[float]) -> bool:
+    are_scores = any(reward not in _THUMBS_DOWN for reward in rewards)
+    return are_scores and not reaches(max(rewards), USUAL_TOP)
 
 
 def ask_for_threshold(

@@ -11,7 +11,7 @@ from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.validation import Validator, conditions_of, earned_nothing
 from rftkit.records import Alarm, Blame, Step
-from rftkit.rewards.success import USUAL_TOP, ask_for_threshold
+from rftkit.rewards.success import ask_for_threshold, doubt_about_success
 from rftkit.rollouts.describe import describe_step, validation_line
 from rftkit.rollouts.failures import failure_alarms
 from rftkit.rollouts.reuse import discard_misses
@@ -57,7 +57,7 @@ class Loop:
         self._schedule = Schedule(tasks.train, config.train)
         consumed = [group for step in self._steps for group in step.groups]
         self._groups_done = sum(map(self._schedule.includes, consumed))
-        self._has_asked = False
+        self._asked_when_above: set[bool] = set()
         self._failed_in_a_row = self._late_calls = 0
         self._has_earned = any(step.reward_mean is not None for step in self._steps)
         self._outage_groups = min(_OUTAGE_GROUPS, len(tasks.train))
@@ -247,9 +247,13 @@ class Loop:
         await self._store.add_eval(evaluation)
         self._metrics.add(evaluation)
         self._progress.say(validation_line(evaluation))
-        if self._store.run().get("success_threshold", USUAL_TOP) is None and not self._has_asked:
-            self._has_asked = True
-            self._progress.warn(ask_for_threshold(self._validator.rewards_seen()))
+        given = self._config.eval.success_threshold
+        doubt = doubt_about_success(given, self._validator.rewards_seen())
+        # Once while rewards stay under 1, and once more if they go above it.
+        is_above = evaluation.pass_at_1 is None
+        if doubt and is_above not in self._asked_when_above:
+            self._asked_when_above.add(is_above)
+            self._progress.warn(doubt)
         if earned_nothing(evaluation):
             self._progress.warn(
                 "Every validation rollout missed. If the fault is the agent's or the validation "

@@ -11,7 +11,7 @@ from rftkit.backends.agreement import disagree
 from rftkit.chat import formats
 from rftkit.evaluation.scoring import needs_judge
 from rftkit.records import Alarm, Group, Turn
-from rftkit.rewards.success import ask_for_threshold, reaches
+from rftkit.rewards.success import ask_for_threshold, doubt_about_success, reaches
 from rftkit.training.diagnostics.health import FEWEST_FAULTS, MOSTLY, WORSE_BY, Health
 
 _QUIET_STEPS = 10
@@ -58,6 +58,9 @@ def _flat_groups(health: Health) -> Iterator[Alarm]:
             f"Never solved: {stuck} of {len(flat)} tasks. Give partial credit, "
             "add easier tasks, or raise train.group_size."
         )
+        doubt = doubt_about_success(config.eval.success_threshold, batch.rewards.values())
+        if doubt:
+            parts.append(doubt)
         if stuck == len(batch.groups) and not config.warm_start:
             parts.append(
                 "A model that never succeeds needs a [warm_start] from transcripts or a teacher "
