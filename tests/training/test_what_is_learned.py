@@ -155,8 +155,8 @@ def test_the_model_that_is_replaced(models, replaced):
     assert replaced_model(found[::-1]) == replaced
 
 
-def answered_by(*models, source=""):
-    return [Transcript("", [], model=name, captured_at=1, source=source) for name in models]
+def answered_by(*models, at=None):
+    return [Transcript("", [], model=name, captured_at=at) for name in models]
 
 
 @pytest.mark.parametrize("hosted", ["gpt-4.1-2025-04-14", "gpt-4-0613", "claude-x-20250514-v1:0"])
@@ -179,7 +179,7 @@ def test_a_models_snapshots_and_regions_are_one_model(old, new):
 
 
 def test_neither_model_of_an_agent_that_uses_two_is_dropped_on_a_guess():
-    calls = [answered_by("planner", "planner", "writer", source=f"{n}.json") for n in range(9)]
+    calls = [answered_by("planner", "planner", "writer", at=n) for n in range(1, 9)]
     assert replaced_model([each for call in calls for each in call]) is None
 
 

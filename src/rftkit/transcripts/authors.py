@@ -79,10 +79,10 @@ def _with_snapshots(transcripts: Sequence[Transcript]) -> set[str]:
 
 def _work_together(transcripts: Sequence[Transcript], one: str, other: str) -> bool:
     """Whether both answered in one call of the agent, which then uses several models."""
-    by_call: dict[str, set[str]] = defaultdict(set)
+    by_call: dict[float, set[str]] = defaultdict(set)
     for each in transcripts:
-        if each.source:
-            by_call[each.source] |= authors_of(each.model)
+        if each.captured_at:  # The transcripts of one call share its time.
+            by_call[each.captured_at] |= authors_of(each.model)
     return any({one, other} <= models for models in by_call.values())
 
 
