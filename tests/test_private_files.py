@@ -109,3 +109,12 @@ async def test_exported_rollouts(tmp_path, vllm):
         subprocess.run([sys.executable, "-m", "rftkit", "export", run], stdout=file, check=True)
 
     assert [is_private(each) for each in out.iterdir()] == [True] * 4
+
+
+def test_transcripts_that_are_printed_into_a_file(tmp_path):
+    source = write_transcripts(tmp_path / "calls.jsonl", [("My card is 4111.", "Thanks.")])
+    command = [sys.executable, "-m", "rftkit", "transcripts", "show", source]
+    with (copy := tmp_path / "copy.jsonl").open("wb") as file:
+        subprocess.run(command, stdout=file, check=True)
+
+    assert "4111" in copy.read_text() and is_private(copy)

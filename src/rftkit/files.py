@@ -3,8 +3,10 @@
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import UnsupportedOperation
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +20,12 @@ def make_private(file: Path | int) -> None:
         mode = os.stat(file).st_mode  # noqa: PTH116
         if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
             os.chmod(file, stat.S_IMODE(mode) & ~0o077)  # noqa: PTH101
+
+
+def make_output_private() -> None:
+    """Does so to the file that a shell's `>` has made of standard output."""
+    with suppress(UnsupportedOperation):
+        make_private(sys.stdout.fileno())
 
 
 def private_folder(path: Path) -> None:

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from rftkit.cli.options import AsJson, say
 from rftkit.console import printable_json
 from rftkit.errors import UsageError
+from rftkit.files import make_output_private
 
 _Captured = Annotated[str, Argument(help="The folder or s3:// prefix that RFT_CAPTURE names.")]
 
@@ -28,6 +29,7 @@ def show(
     faults = Faults()
     transcripts = read_transcripts(source, _warn, faults=faults)
     lines = map(to_line, islice(transcripts, limit))
+    make_output_private()
     sys.stdout.buffer.writelines(map(printable_json, lines))
     sys.stdout.flush()
     if faults:

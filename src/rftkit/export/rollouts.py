@@ -3,14 +3,13 @@
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from io import UnsupportedOperation
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
 from rftkit.console import printable_json
 from rftkit.errors import RunError, UsageError
-from rftkit.files import make_private, replacing
+from rftkit.files import make_output_private, replacing
 from rftkit.store import Store
 from rftkit.store.json_lines import rollout_lines, transition_lines
 
@@ -38,8 +37,7 @@ def export_rollouts(run_dir: Path, format_: str, output: Path | None) -> None:
 
 
 def _print(lines: Iterable[bytes]) -> None:
-    with suppress(UnsupportedOperation):
-        make_private(sys.stdout.fileno())  # the file that a shell's `>` has made
+    make_output_private()
     try:
         sys.stdout.buffer.writelines(map(printable_json, lines))
         sys.stdout.buffer.flush()
