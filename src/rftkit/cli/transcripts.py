@@ -11,6 +11,7 @@ from typer import Argument, Option
 from rftkit.cli.options import AsJson, say
 from rftkit.console import printable_json
 from rftkit.errors import UsageError
+from rftkit.files import make_output_private
 
 _Captured = Annotated[str, Argument(help="The folder or s3:// prefix that RFT_CAPTURE names.")]
 _Source = Annotated[
@@ -42,6 +43,7 @@ def show(
         source, _warn, faults=faults, groups=group or (), reward_from=reward_from, findings=findings
     )
     lines = map(to_line, islice(transcripts, limit))
+    make_output_private()
     sys.stdout.buffer.writelines(map(printable_json, lines))
     sys.stdout.flush()
     if findings.score is None:
