@@ -279,6 +279,15 @@ DELTA = {"type": "content_block_delta", "index": 0, "delta": {"text": "es."}}
 END = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}
 
 
+@pytest.mark.parametrize("definitions", [TOOLS, {"tools": TOOLS}, [SPEC]])
+def test_tools_that_were_not_logged_may_lie_beside_the_log(tmp_path, definitions):
+    rows = both(lambda history, reply: generation(history, reply, input=history))
+    write(tmp_path / "log.jsonl", *rows)
+    write(tmp_path / "tools.json", definitions)
+    [found], warnings = read(tmp_path)
+    assert (found.tools, found.replies, warnings) == (TOOLS, [2, 4], [])
+
+
 def test_a_logged_stream_is_joined(tmp_path):
     row = invocation({"messages": [ASKED]}, [START, BLOCK, DELTA, END])
     assert read(tmp_path / "t.jsonl", row)[0][0].messages == [ASKED, ANSWER]

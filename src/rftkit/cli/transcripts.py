@@ -19,7 +19,7 @@ _Source = Annotated[
 ]
 _RewardFrom = Annotated[
     str | None,
-    Option(help="The traces' score that is the reward. Write =-NAME if a low score is good."),
+    Option(metavar="SCORE", help="The traces' score that is the reward; -SCORE if low is good."),
 ]
 
 
@@ -27,7 +27,8 @@ def show(
     source: _Source,
     limit: Annotated[int | None, Option(min=1, help="Print only this many.")] = None,
     group: Annotated[
-        list[str] | None, Option(help="Print only this group of `summary`. It may be repeated.")
+        list[str] | None,
+        Option(metavar="NAME", help="Print only this group of `summary`. It may be repeated."),
     ] = None,
     reward_from: _RewardFrom = None,
 ) -> None:

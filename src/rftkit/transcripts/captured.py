@@ -88,6 +88,9 @@ class CapturedCalls:
     def feedback(self) -> dict[str, str]:
         return {id_: name for name in self._names if (id_ := id_in(name, FEEDBACK))}
 
+    def read(self, warn: Callable[[str], None]) -> Iterator[CapturedCall]:
+        return read_listed(self._names, self._source, warn)
+
     def feedback_name(self, id_: str) -> str | None:
         """The place beside its call. None if it has no call here, and would not be saved here."""
         if name := self._usual_feedback_name(id_):

@@ -45,6 +45,7 @@ class Reader:
         self._faults = faults
         self._findings = findings
         self._spool = Spool()
+        self._given_tools: list[Json] = []
 
     def close(self) -> None:
         self._spool.close()
@@ -75,6 +76,7 @@ class Reader:
                 rewards = [1 - value if is_reversed else value for value in trace.scores]
                 rewards += [call.reward for call in trace.calls if call.reward is not None]
                 with self._skipping(trace.calls[0].place, "a trace"):
+                    trace = replace(trace, tools=trace.tools or self._given_tools)
                     reward = min(rewards, default=None)
                     yield from from_trace(trace, reward, self._spool.call_that_gave, self._faults)
 
@@ -124,7 +126,9 @@ class Reader:
                 self._score(item)
             case items.Failure(trace):
                 self._spool.spoil(trace, "the agent's run ended in an error")
-            case items.Tools(trace, tools):
+            case items.Tools(None, tools):
+                self._given_tools += tools
+            case items.Tools(str(trace), tools):
                 self._spool.add_tools(trace, tools)
             case items.Passed(what):
                 self._findings.passed[what] += 1

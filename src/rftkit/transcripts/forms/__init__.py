@@ -8,6 +8,7 @@ from rftkit.transcripts.forms import (
     bedrock,
     chat,
     completion,
+    definitions,
     export,
     langfuse,
     langsmith,
@@ -44,6 +45,7 @@ FORMS: tuple[Form, ...] = (
     sharegpt,
     completion,
     pages,
+    definitions,
 )
 
 

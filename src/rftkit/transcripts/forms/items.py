@@ -81,9 +81,12 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Tools:
-    """The tools of an agent in this trace, which some frameworks log only once."""
+    """The tools of an agent in this trace, which some frameworks log only once.
 
-    trace: str
+    With no `trace`, they are those of every logged call that has none of its own.
+    """
+
+    trace: str | None
     tools: list[Any]
 
 

@@ -14,7 +14,10 @@ from rftkit.transcripts.rollouts import from_calls
 from rftkit.transcripts.spellings.requests import chat_tools
 
 _PART_OF_HISTORY = "the log has only the end of its history, as the provider kept the rest"
-_NO_TOOLS = "it calls tools, and the log does not have their definitions"
+_NO_TOOLS = (
+    "it calls tools, and the log does not have their definitions. Save those as a JSON list in the "
+    "log's folder, and name the folder as the source"
+)
 _MOST_OVERLAPPING = 50
 
 Lookup = Callable[[str], Spooled | None]
