@@ -313,6 +313,7 @@ ROOT = {"id": "root", "traceId": "t1", "type": "SPAN", "startTime": "2025-01-01"
         ([generation(MESSAGES[2:4], ANSWER)], "only the end of its history"),
         ([generation([ASKED], CALLING, input=[ASKED])], "does not have their definitions"),
         ([pair([{**ASKED, "content": "redacted-by-litellm"}], ANSWER)], "redacted"),
+        ([{"messages": [ASKED, ANSWER, ASKED], "response": None}], "response is empty"),
         ([pair([IMAGE], ANSWER)], "only text"),
         (LOGS["responses"][1:], "`previous_response_id` that is not in the source"),
         ([pair([ASKED], ANSWER, reward="good")], "must be a number"),

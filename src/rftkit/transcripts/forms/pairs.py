@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.transcripts.forms.items import FAILED_CALL, Call, Item, Unread
+from rftkit.transcripts.forms.items import Call, Item, Unread
 from rftkit.transcripts.spellings.marks import with_reward
 from rftkit.transcripts.spellings.messages import are_messages
 from rftkit.transcripts.spellings.requests import FIELDS
@@ -51,8 +51,7 @@ def read(row: Json) -> Iterator[Item]:
     request = _body(row[name]) if name else {k: v for k, v in row.items() if k not in RESPONSES}
     response = _body(first_of(row, *RESPONSES))
     if response is None or object_in(response).get("error"):
-        yield FAILED_CALL
-        return
+        raise ValueError("its response is empty, or is an error")
     known = {*RESPONSES, *_IDS, *_TRACES, *_TIMES, "reward", "model"}
     known |= {name} if name else {*FIELDS, "input", "instructions"}
     yield Unread([key for key, value in row.items() if key not in known and value is not None])
