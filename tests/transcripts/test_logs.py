@@ -279,6 +279,15 @@ DELTA = {"type": "content_block_delta", "index": 0, "delta": {"text": "es."}}
 END = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}
 
 
+@pytest.mark.parametrize("definitions", [TOOLS, {"tools": TOOLS}, [SPEC]])
+def test_tools_that_were_not_logged_may_lie_beside_the_log(tmp_path, definitions):
+    rows = both(lambda history, reply: generation(history, reply, input=history))
+    write(tmp_path / "log.jsonl", *rows)
+    write(tmp_path / "tools.json", definitions)
+    [found], warnings = read(tmp_path)
+    assert (found.tools, found.replies, warnings) == (TOOLS, [2, 4], [])
+
+
 def test_a_logged_stream_is_joined(tmp_path):
     row = invocation({"messages": [ASKED]}, [START, BLOCK, DELTA, END])
     assert read(tmp_path / "t.jsonl", row)[0][0].messages == [ASKED, ANSWER]
@@ -304,6 +313,7 @@ ROOT = {"id": "root", "traceId": "t1", "type": "SPAN", "startTime": "2025-01-01"
         ([generation(MESSAGES[2:4], ANSWER)], "only the end of its history"),
         ([generation([ASKED], CALLING, input=[ASKED])], "does not have their definitions"),
         ([pair([{**ASKED, "content": "redacted-by-litellm"}], ANSWER)], "redacted"),
+        ([{"messages": [ASKED, ANSWER, ASKED], "response": None}], "response is empty"),
         ([pair([IMAGE], ANSWER)], "only text"),
         (LOGS["responses"][1:], "`previous_response_id` that is not in the source"),
         ([pair([ASKED], ANSWER, reward="good")], "must be a number"),

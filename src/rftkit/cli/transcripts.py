@@ -11,6 +11,7 @@ from typer import Argument, Option
 from rftkit.cli.options import AsJson, say
 from rftkit.console import printable_json
 from rftkit.errors import UsageError
+from rftkit.files import make_output_private
 
 _Captured = Annotated[str, Argument(help="The folder or s3:// prefix that RFT_CAPTURE names.")]
 _Source = Annotated[
@@ -18,7 +19,7 @@ _Source = Annotated[
 ]
 _RewardFrom = Annotated[
     str | None,
-    Option(help="The traces' score that is the reward. Write =-NAME if a low score is good."),
+    Option(metavar="SCORE", help="The traces' score that is the reward; -SCORE if low is good."),
 ]
 
 
@@ -26,7 +27,8 @@ def show(
     source: _Source,
     limit: Annotated[int | None, Option(min=1, help="Print only this many.")] = None,
     group: Annotated[
-        list[str] | None, Option(help="Print only this group of `summary`. It may be repeated.")
+        list[str] | None,
+        Option(metavar="NAME", help="Print only this group of `summary`. It may be repeated."),
     ] = None,
     reward_from: _RewardFrom = None,
 ) -> None:
@@ -42,6 +44,7 @@ def show(
         source, _warn, faults=faults, groups=group or (), reward_from=reward_from, findings=findings
     )
     lines = map(to_line, islice(transcripts, limit))
+    make_output_private()
     sys.stdout.buffer.writelines(map(printable_json, lines))
     sys.stdout.flush()
     if findings.score is None:

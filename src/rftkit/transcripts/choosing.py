@@ -43,8 +43,8 @@ class Criteria:
     unrated_from: str | list[str] | None
     most: int
     seed: int
-    group: str | list[str] | None
-    reward_from: str | None
+    group: str | list[str] | None = None
+    reward_from: str | None = None
 
 
 class _Kind(NamedTuple):
