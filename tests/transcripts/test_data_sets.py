@@ -152,6 +152,7 @@ def test_a_row_may_have_a_mask_for_each_message(tmp_path):
     [
         ({"label": False}, 0),
         ({"label": True}, 1),
+        ({"kto_tag": 0}, 0),
         ({"Label": "FALSE", "reward": 5}, 0),
         ({"Reward": 0}, 0),
         ({"score": 0.25}, 0.25),
@@ -196,6 +197,7 @@ def test_a_split_reply_is_one(tmp_path):
     assert [each.replies for each in found] == [[3], [1, 2]]
 
 
+ANALYSIS = "<|channel|>analysis<|message|>"
 YES = {"type": "text", "text": "Yes."}
 
 
@@ -214,6 +216,10 @@ YES = {"type": "text", "text": "Yes."}
         [{"content": [{"type": "reasoning", "value": "Hm."}, {"type": "text", "value": "Yes."}]}],
         [{"content": [{"type": "reasoning", "reasoning": "Hm."}, YES]}],
         [{"reasoning_content": "Hm."}, {"content": "Yes."}],
+        [{"content": [{"type": "reasoning_content", "reasoning_content": {"text": "Hm."}}, YES]}],
+        [{"parts": [{"text": "Hm.", "thought": True}, YES]}],
+        [{"content": "Hm.", "channel": "analysis"}, {"content": "Yes.", "channel": "final"}],
+        [{"content": f"{ANALYSIS}Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."}],
     ],
 )
 def test_a_thought_is_the_same_however_it_is_written(tmp_path, reply):
@@ -230,3 +236,83 @@ def test_a_thought_is_the_same_however_it_is_written(tmp_path, reply):
 def test_a_reply_that_only_speaks_of_thoughts_keeps_its_text(tmp_path):
     reply = {"role": "assistant", "content": "Put it between <think> and\n</think>, please."}
     assert read(tmp_path / "t.jsonl", {"messages": [ASKED, reply]})[0][0].messages[1] == reply
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"content": [{"type": "text", "text": "No.", "train": False}, YES]},
+        {"content": [{"type": "text", "value": "No.", "weight": 0}]},
+        {"train_detail": [{"begin_offset": 0, "end_offset": 2, "train": False}]},
+        {"label": False},
+    ],
+)
+def test_a_reply_that_is_partly_masked_or_marked_bad_is_history(tmp_path, marks):
+    row = {"messages": [ASKED, ANSWER | marks, ASKED, ANSWER]}
+    [found], warnings = read(tmp_path / "t.jsonl", row)
+    assert (found.replies, warnings) == ([3], [])
+
+
+EARLIER = [ASKED, {**ANSWER, "content": "No."}, ASKED]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": EARLIER, "chosen": ANSWER},
+        {"conversation": EARLIER, "chosen": "Yes."},
+        {"conversations": turns(*((m["role"], m["content"]) for m in EARLIER)), "chosen": "Yes."},
+        {"prompt": EARLIER, "completion": "Never.", "chosen": "Yes."},
+        {"chosen_messages": [*EARLIER, ANSWER]},
+        {"input": {"messages": EARLIER}, "preferred_output": [ANSWER]},
+        {"question": "Rain?", "history": EARLIER[:2], "response": "Yes."},
+    ],
+)
+def test_only_the_answer_is_learned_and_not_the_replies_that_lead_to_it(tmp_path, row):
+    [found], _ = read(tmp_path / "t.jsonl", row)
+    assert (found.messages[1]["content"], found.messages[3]) == ("No.", ANSWER)
+    assert found.replies == [3]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Rain?", "context": "Wet."},
+        {"prompt": "Rain?", "input": "Wet."},
+        {"prompt": "Rain?\nWet.", "input": "Wet."},
+    ],
+)
+def test_the_text_that_a_prompt_is_about_is_in_it_once(tmp_path, row):
+    [found], _ = read(tmp_path / "t.jsonl", row | {"response": "Yes."})
+    assert found.messages[0]["content"] == "Rain?\nWet."
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (PLAIN | {"images": ["cloud.jpg"]}, "it has `images`"),
+        (PLAIN | {"masked": True}, "no assistant reply to learn"),
+        ({"query": "Rain?", "response": "Yes.", "history": ["Hi"]}, "`history` holds neither"),
+    ],
+)
+def test_a_row_that_would_teach_the_wrong_thing_is_skipped(tmp_path, row, reason):
+    [_], [warning] = read(tmp_path / "t.jsonl", row, PLAIN | {"images": [], "masked": False})
+    assert "line 1: skipped" in warning
+    assert reason in warning
+
+
+def test_a_call_in_sharegpt_may_follow_a_thought(tmp_path):
+    spellings = [("function_call", CALL), ("assistant", f"<tool_call>\n{CALL}\n</tool_call>")]
+    rows = [
+        {"conversations": turns(("human", "Rain?"), (role, f"<think>Hm.</think>\n{text}"))}
+        for role, text in spellings
+    ]
+    rows.append({"messages": [ASKED, CALLING | {"reasoning_content": "Hm."}]})
+    found, _ = read(tmp_path / "t.jsonl", *(row | {"tools": TOOLS} for row in rows))
+    assert list(map(meaning, found)) == [meaning(found[-1])] * 3
+
+
+def test_every_part_of_a_thought_is_kept(tmp_path):
+    parts = [{"type": "reasoning", "text": text} for text in ("Hm.", "Wet.")]
+    row = {"messages": [ASKED, ANSWER | {"content": [*parts, YES]}]}
+    assert read(tmp_path / "t.jsonl", row)[0][0].messages[1]["reasoning_content"] == "Hm.\nWet."

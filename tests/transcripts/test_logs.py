@@ -5,6 +5,7 @@ import json
 
 import boto3
 import moto
+import pandas
 import pytest
 
 from rftkit.errors import UsageError
@@ -162,6 +163,26 @@ def in_a_blob_export(history, reply):
     return {"id": given["id"], "provided_model_name": "big-1", **fields, **texts}
 
 
+def phoenix_span(history, reply):
+    """As Phoenix's API gives it."""
+    [own] = openinference(history, reply)["resourceSpans"][0]["scopeSpans"][0]["spans"]
+    attributes = {each["key"]: each["value"]["stringValue"] for each in own["attributes"]}
+    kind = attributes.pop("openinference.span.kind")
+    context = {"trace_id": "t1", "span_id": own["spanId"]}
+    return {"context": context, "span_kind": kind, "parent_id": "root", "attributes": attributes}
+
+
+def batched(history, reply):
+    id_ = {"custom_id": str(len(history))}
+    response = {"status_code": 200, "body": completion(reply)}
+    return [id_ | {"body": pair(history, reply)["request"]}, id_ | {"response": response}]
+
+
+def run(**fields):
+    own = {"id": "r2", "trace_id": "r1", "parent_run_id": "r1", "run_type": "llm"}
+    return own | {"inputs": {"messages": [ASKED]}, "outputs": completion(ANSWER)} | fields
+
+
 def both(make):
     return [make(MESSAGES[:2], CALLING), make(MESSAGES[:4], ANSWER)]
 
@@ -228,6 +249,22 @@ LOGS = {
         genai(PARTS[:3], PARTS[3], "3"),
     ],
     "openinference": both(openinference),
+    "phoenix's api": [{"data": [each]} for each in both(phoenix_span)],
+    "a batch": [row for rows in both(batched) for row in rows],
+    "logs insights": [
+        {"results": [[{"field": "@message", "value": json.dumps(converse(*each))}]], "status": ""}
+        for each in [(1, "tool_use"), (3, "end_turn")]
+    ],
+    "gemini's tools": both(
+        lambda history, reply: generation(
+            history,
+            reply,
+            input={"messages": history, "tools": [{"function_declarations": [SPEC]}]},
+        )
+    ),
+    "tools beside a request": both(
+        lambda history, reply: pair(history, reply, request={"messages": history}, tools=TOOLS)
+    ),
     "openllmetry": both(openllmetry),
 }
 
@@ -293,7 +330,11 @@ def test_a_logged_stream_is_joined(tmp_path):
     assert read(tmp_path / "t.jsonl", row)[0][0].messages == [ASKED, ANSWER]
 
 
+GUARDED = {"type": "message_stop", "amazon-bedrock-guardrailAction": "INTERVENED"}
+LOGGED = {"request": {"messages": [ASKED]}, "response": "Try later."}
+BATCH = batched([ASKED], ANSWER)
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
+TRACE = {"id": "t1", "timestamp": "2025-01-01", "bookmarked": False}
 ROOT = {"id": "root", "traceId": "t1", "type": "SPAN", "startTime": "2025-01-01", "level": "ERROR"}
 
 
@@ -318,6 +359,30 @@ ROOT = {"id": "root", "traceId": "t1", "type": "SPAN", "startTime": "2025-01-01"
         (LOGS["responses"][1:], "`previous_response_id` that is not in the source"),
         ([pair([ASKED], ANSWER, reward="good")], "must be a number"),
         ([invocation({"inputText": "Hi"}, {"results": []})], "not logged"),
+        ([invocation({"messages": [ASKED]}, [START, BLOCK, DELTA, END, GUARDED])], "refused"),
+        ([invocation({"messages": [ASKED]}, completion(ANSWER) | GUARDED)], "refused"),
+        ([LOGGED | {"status_code": 429}], "is an error"),
+        ([LOGGED | {"error": "timeout"}], "is an error"),
+        ([LOGGED | {"response": {"status_code": 500, "body": "Down."}}], "is an error"),
+        ([LOGGED | {"finish_reason": "length"}], "cut off"),
+        ([LOGGED | {"train": False}], "masked"),
+        ([LOGGED | {"response": ANSWER | {"weight": 0}}], "masked"),
+        (BATCH[:1], "half of a batch's call"),
+        (BATCH[1:], "half of a batch's call"),
+        ([BATCH[0], {"custom_id": "1", "error": {"message": "Expired."}}], "is an error"),
+        ([*BATCH, *batched([ASKED | {"content": "Snow?"}], ANSWER)], "several requests"),
+        ([run(), run(id="r1", run_type="chain", status="error")], "ended in an error"),
+        (
+            [
+                generation(
+                    [ASKED],
+                    ANSWER,
+                    usageDetails={"input": "4", "output": "2"},
+                    modelParameters='{"max_tokens": 2}',
+                )
+            ],
+            "cut off",
+        ),
         ([{"resourceSpans": [3]}], "is not as in"),
         ([span({"gen_ai.operation.name": "chat"})], "not logged"),
     ],
@@ -354,6 +419,14 @@ def test_bedrocks_large_bodies_are_read_from_beside_the_log():
         ([score(1), score(0, observationId="t1-1")], None, 0),
         ([score(0, dataType="CATEGORICAL", stringValue="thumbs_up")], None, 1),
         ([score(0, trace=None, sessionId="s1")], None, 0),
+        ([score(0, authorUserId="a"), score(1, authorUserId="b")], None, 0),
+        ([{"traceId": "t1", "name": "thumbs", "value": 0}], None, 0),
+        ([score(0, "output", dataType="CORRECTION")], None, None),
+        ([score(False, trace=None, subject={"kind": "trace", "id": "t1"})], None, 0),
+        ([score(0, trace=None, subject={"kind": "observation", "id": "t1-1"})], None, 0),
+        ([score(0, trace=None, subject={"kind": "session", "id": "s1"})], None, 0),
+        ([TRACE | {"user-feedback": [0], "tags": ["good"], "other": None}], None, 0),
+        ([TRACE | {"session_id": "s2"}, score(0, trace=None, sessionId="s2")], None, 0),
         ([score(0, trace="t2")], None, None),
         ([score(0), score(0.25, "toxicity")], "-toxicity", 0.75),
         ([score(0)], "none", None),
@@ -389,3 +462,94 @@ def test_a_log_with_no_chat_says_what_it_holds(tmp_path):
     rows = [invocation({}, {}, errorCode="ThrottlingException"), span({"http.method": "GET"})]
     with pytest.raises(UsageError, match="1 model calls that failed, 1 spans that are not"):
         list(read_transcripts(str(write(tmp_path / "t.jsonl", *rows)), pytest.fail))
+
+
+def test_a_score_that_names_nothing_is_not_lost_in_silence(tmp_path):
+    _, [warning] = read(tmp_path / "t.jsonl", generation([ASKED], ANSWER), score(0, trace=None))
+    assert "user-feedback (a score that does not say what it rates)" in warning
+
+
+@pytest.mark.parametrize(
+    "target",
+    [{"run_id": "r1"}, {"run_id": "r3"}, {"run_id": None, "feedback_thread_id": "chat-1"}],
+)
+def test_langsmiths_feedback_reaches_its_trace(tmp_path, target):
+    call = run(extra={"metadata": {"thread_id": "chat-1"}})
+    feedback = {"trace_id": None, "key": "user_score", "score": 0} | target
+    [found], _ = read(tmp_path / "t.jsonl", feedback, call, run(id="r3", run_type="chain"))
+    assert found.reward == 0
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("is_in_a_column", [False, True])
+def test_phoenixs_data_frames(tmp_path, suffix, is_in_a_column):
+    root = {"context.trace_id": "t1", "context.span_id": "root", "span_kind": "CHAIN"}
+    called = {f"tool_call.function.{name}": value for name, value in FUNCTION.items()}
+    reply = {"message.role": "assistant", "message.tool_calls": [called]}
+    call = root | {
+        "context.span_id": "s1",
+        "span_kind": "LLM",
+        "parent_id": "root",
+        "attributes.llm.tools": [{"tool.json_schema": json.dumps(TOOLS[0])}],
+        "attributes.llm.input_messages": [{"message.role": "user", "message.content": "Rain?"}],
+        "attributes.llm.output_messages": [reply],
+        "attributes.llm.token_count.prompt": 10,
+        "attributes.llm.token_count.completion": 2,
+    }
+    frames = {"spans": [call, root]}
+    if is_in_a_column:
+        root["eval.correct.score"] = 0
+    else:
+        note = {"span_id": "root", "annotation_name": "correct", "annotator_kind": "HUMAN"}
+        frames["annotations"] = [note | {"result.label": "incorrect"}]
+    for name, rows in frames.items():
+        path = tmp_path / f"{name}.{suffix}"
+        if suffix == "parquet":
+            pandas.DataFrame(rows).to_parquet(path)
+        else:
+            pandas.DataFrame(rows).to_json(path, orient="records", lines=True)
+    [found], warnings = read(tmp_path)
+    assert meaning(found)[0][1]["tool_calls"][0]["function"]["arguments"] == ARGUMENTS
+    assert (found.tools, found.reward, found.usage["prompt_tokens"], warnings) == (TOOLS, 0, 10, [])
+
+
+JSON_REPLY = '{"message": "Yes.", "sure": true}'
+PIECES = [
+    {"messageStart": {"role": "assistant"}},
+    {"contentBlockDelta": {"delta": {"text": "Y"}, "contentBlockIndex": 0}},
+    {"contentBlockDelta": {"delta": {"text": "es."}, "contentBlockIndex": 1}},
+    {"messageStop": {"stopReason": "end_turn"}},
+]
+EVENTS = [
+    ASKED | {"event.name": "gen_ai.user.message"},
+    {"message": ANSWER, "event.name": "gen_ai.choice"},
+]
+ENDED = {**ANSWER, "stop_reason": "end_turn"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "text"),
+    [
+        ([generation([ASKED], JSON_REPLY)], JSON_REPLY),
+        ([generation([ASKED], '[{"type": "text", "text": "Yes."}]')], "Yes."),
+        ([invocation({"messages": [ASKED]}, PIECES)], "Yes."),
+        ([span({"gen_ai.operation.name": "chat", "events": EVENTS})], "Yes."),
+        (
+            [
+                {"custom_id": "1", "params": {"messages": [ASKED]}},
+                {"custom_id": "1", "result": {"type": "succeeded", "message": ENDED}},
+            ],
+            "Yes.",
+        ),
+    ],
+)
+def test_the_reply_is_what_the_model_wrote(tmp_path, rows, text):
+    [found], _ = read(tmp_path / "t.jsonl", *rows)
+    assert found.messages == [ASKED, {**ANSWER, "content": text}]
+
+
+def test_langfuses_judges_and_failed_spans_are_not_learned(tmp_path):
+    judged = generation([ASKED], ANSWER, trace="t2", environment="langfuse-llm-as-a-judge")
+    failed = genai(PARTS[:1], PARTS[3], "1", **{"error.type": "Timeout"})
+    [found], _ = read(tmp_path / "t.jsonl", judged, failed, generation([ASKED], ANSWER))
+    assert found.id == "t1"

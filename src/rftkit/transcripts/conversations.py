@@ -5,12 +5,13 @@ from rftkit.sources.rows import within_limits
 from rftkit.transcripts.formats import from_row, parsed
 from rftkit.transcripts.replies import Faults
 from rftkit.transcripts.spellings import langchain, marks, messages, requests
-from rftkit.transcripts.spellings.values import with_names_folded
+from rftkit.transcripts.spellings.values import truth_of, with_names_folded
 
 _READ = frozenset({*requests.FIELDS, "id", "reward", "model", "schemaVersion"})
 # What an API adds to a message, which says nothing of how to learn it.
 _HARMLESS = frozenset({"id", "type", "annotations", "cache_control", "provider_specific_fields"})
 _MAY_BE_TEXT = ("messages", "tools", "functions", "toolConfig")
+_MEDIA = ("images", "videos", "audios")
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
@@ -19,6 +20,9 @@ def from_conversation(row: Json, faults: Faults) -> tuple[Transcript, list[str]]
     row = within_limits(row) | {name: parsed(row, name) for name in _MAY_BE_TEXT}
     if not messages.are_messages(row["messages"]):
         raise ValueError("it has no `messages`, a list of objects that each have a `role`")
+    for name in _MEDIA:
+        if row.get(name) not in _EMPTY:
+            raise ValueError(f"it has `{name}`, and only text can be trained on")
     row = marks.with_reward(marks.with_masks_on_messages(row))
     unread = [name for name in row if name not in _READ and row[name] not in _EMPTY]
     unread += [f"messages.{name}" for each in row["messages"] for name in _unread_in(each)]
@@ -30,4 +34,6 @@ def _unread_in(message: Json) -> list[str]:
         return []
     folded = with_names_folded(message, messages.FIELDS)
     names = [name for name in folded if name not in messages.FIELDS and name not in _HARMLESS]
+    if truth_of(folded.get("label")) is not None:
+        names.remove("label")
     return [name for name in names if folded[name] not in _EMPTY]

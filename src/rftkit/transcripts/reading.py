@@ -13,15 +13,16 @@ from rftkit.sources import Parsed, Report, Source
 from rftkit.transcripts.conversations import from_conversation
 from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.formats import reward_in
-from rftkit.transcripts.forms import completion, form_of, items, pairs
+from rftkit.transcripts.forms import batches, completion, form_of, items, pairs
 from rftkit.transcripts.logs.exchanges import Garbled, exchange_of
-from rftkit.transcripts.logs.scores import NO_SCORE, chosen_score, number_in
+from rftkit.transcripts.logs.scores import NO_SCORE, chosen_score
 from rftkit.transcripts.logs.spool import Spool
 from rftkit.transcripts.logs.traces import from_trace
 from rftkit.transcripts.replies import Faults
 from rftkit.transcripts.rollouts import from_export
 from rftkit.transcripts.spellings import marks, requests
 from rftkit.transcripts.spellings.messages import are_messages
+from rftkit.transcripts.spellings.ratings import number_in
 from rftkit.transcripts.spellings.values import with_names_folded
 
 _NAMES = frozenset(
@@ -71,6 +72,9 @@ class Reader:
         is_reversed = chosen not in scores and chosen.startswith("-")
         tally = Tally(f"traces of {self._source.address}")
         with _spooling():
+            for place, halves in self._spool.halves():
+                with self._skipping(place, "a batch"):
+                    self._call(batches.call_of(halves), "", place)
             for trace in self._spool.traces(chosen[1:] if is_reversed else chosen):
                 tally.add()
                 rewards = [1 - value if is_reversed else value for value in trace.scores]
@@ -124,6 +128,10 @@ class Reader:
                 self._call(item, file, place)
             case items.Score():
                 self._score(item)
+            case items.Alias():
+                self._spool.add_alias(item)
+            case items.Half():
+                self._spool.add_half(item, place)
             case items.Failure(trace):
                 self._spool.spoil(trace, "the agent's run ended in an error")
             case items.Tools(None, tools):
@@ -159,6 +167,8 @@ class Reader:
             self._findings.not_read([f"{score.name} (a score that is no number)"])
         elif score.target:
             self._spool.add_score(score, value)
+        else:
+            self._findings.not_read([f"{score.name} (a score that does not say what it rates)"])
 
     def _body(self, body: Any, file: str) -> Any:
         if not isinstance(body, items.Beside):

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from rftkit.records import Json
 from rftkit.transcripts.forms import (
+    batches,
     bedrock,
     chat,
     completion,
@@ -16,6 +17,7 @@ from rftkit.transcripts.forms import (
     otlp,
     pages,
     pairs,
+    phoenix,
     sharegpt,
 )
 from rftkit.transcripts.forms.items import Item
@@ -38,12 +40,14 @@ FORMS: tuple[Form, ...] = (
     chat,
     export,
     otlp,
+    phoenix,
     bedrock,
     langfuse,
     langsmith,
     pairs,
     sharegpt,
     completion,
+    batches,
     pages,
     definitions,
 )

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from rftkit.records import Json
-from rftkit.transcripts.forms import pairs
+from rftkit.transcripts.forms import completion, pairs
 from rftkit.transcripts.forms.items import Conversation, Item
-from rftkit.transcripts.spellings.messages import are_messages
+from rftkit.transcripts.spellings.messages import are_messages, awaits_reply
 from rftkit.transcripts.spellings.values import decoded
 
 NAME = "Chat messages"
@@ -20,7 +20,11 @@ def recognises(row: Json) -> bool:
 def read(row: Json) -> Iterator[Item]:
     name = _list_of(row)
     rest = {key: value for key, value in row.items() if key not in (name, "messages")}
-    yield Conversation({**rest, "messages": row[str(name)]})
+    messages = decoded(row[str(name)])
+    if row.get("chosen") and are_messages(messages) and awaits_reply(messages):
+        yield from completion.read({**rest, "prompt": messages})
+    else:
+        yield Conversation({**rest, "messages": row[str(name)]})
 
 
 def _list_of(row: Json) -> str | None:

@@ -86,4 +86,6 @@ def _message(role: str, fields: Json) -> Json:
 
 def _choice(fields: Json) -> Json:
     given = object_in(fields.get("message")) or {"content": fields.get("message")}
-    return _message("assistant", given) | {"finish_reason": fields.get("finish_reason")}
+    # Pydantic AI's event has no such field, which does not mean that the reply broke off.
+    ending = {"finish_reason": fields["finish_reason"]} if "finish_reason" in fields else {}
+    return _message("assistant", given) | ending

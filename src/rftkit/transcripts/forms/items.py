@@ -73,6 +73,23 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True)
+class Alias:
+    """A score whose target is `id`, such as a span or a session, is a score of this `trace`."""
+
+    id: str
+    trace: str
+
+
+@dataclass(frozen=True, slots=True)
+class Half:
+    """A batch's request, or its response, which are in different files and share an `id`."""
+
+    id: str
+    is_request: bool
+    body: Any
+
+
+@dataclass(frozen=True, slots=True)
 class Failure:
     """The agent's run in this trace ended in an error."""
 
@@ -104,7 +121,9 @@ class Unread:
     names: list[str]
 
 
-Item = Conversation | Rollout | Inner | Call | Score | Failure | Tools | Passed | Unread
+Item = (
+    Conversation | Rollout | Inner | Call | Score | Alias | Half | Failure | Tools | Passed | Unread
+)
 
 FAILED_CALL = Passed("model calls that failed")
 OTHER_SPAN = Passed("spans that are not model calls")

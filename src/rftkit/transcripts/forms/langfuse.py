@@ -6,7 +6,17 @@ from dataclasses import replace
 
 from rftkit.records import Json
 from rftkit.transcripts.forms import spans
-from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_SPAN, Failure, Item, Passed, Score
+from rftkit.transcripts.forms.items import (
+    FAILED_CALL,
+    OTHER_SPAN,
+    Alias,
+    Failure,
+    Item,
+    Passed,
+    Score,
+    Unread,
+)
+from rftkit.transcripts.spellings.ratings import number_in
 from rftkit.transcripts.spellings.values import (
     as_text,
     first_of,
@@ -20,6 +30,8 @@ NAME = "Langfuse"
 
 _CAPITAL = re.compile("[A-Z]")
 _BARE_TRACE = Passed("Langfuse traces without their observations, which hold the model calls")
+_OWN_CALL = Passed("calls that Langfuse made itself, such as its judges'")
+_OWN_LISTS = ("input", "output", "tags", "traceTags", "trace_tags", "observations", "scores")
 
 
 def recognises(row: Json) -> bool:
@@ -32,7 +44,10 @@ def recognises(row: Json) -> bool:
 
 
 def read(row: Json) -> Iterator[Item]:
+    columns = _score_columns(row)
     row = _snake_case(row)
+    if columns and not row.get("scores"):
+        row["scores"] = columns
     if _is_score(row):
         yield _score(row, "")
     elif _is_observation(row):
@@ -44,7 +59,19 @@ def read(row: Json) -> Iterator[Item]:
             yield _BARE_TRACE
         for observation in observations:
             yield from _observation(observation, trace)
+        yield Alias(as_text(trace.get("session_id")), as_text(trace.get("id")))
         yield from _scores(trace, as_text(trace.get("id")))
+
+
+def _score_columns(row: Json) -> Json:
+    """The pages' export has a column for each score, which holds a list of its values."""
+    return {
+        name: values
+        for name, values in row.items()
+        if name not in _OWN_LISTS
+        and isinstance(values, list)
+        and any(number_in(value) is not None for value in values)
+    }
 
 
 def _snake_case(row: Json) -> Json:
@@ -57,7 +84,7 @@ def _is_observation(row: Json) -> bool:
 
 
 def _is_score(row: Json) -> bool:
-    return {"name", "data_type"} <= row.keys()
+    return {"name", "data_type"} <= row.keys() or {"name", "value", "trace_id"} <= row.keys()
 
 
 def _objects(value: object) -> list[Json]:
@@ -65,7 +92,7 @@ def _objects(value: object) -> list[Json]:
     return [_snake_case(each) for each in list_in(value) if isinstance(each, dict)]
 
 
-def _scores(holder: Json, trace: str) -> Iterator[Score]:
+def _scores(holder: Json, trace: str) -> Iterator[Item]:
     for score in _objects(holder.get("scores")):
         yield _score(score, trace)
     # A table's export has an object of them, with a list of values for each name.
@@ -74,15 +101,26 @@ def _scores(holder: Json, trace: str) -> Iterator[Score]:
             yield Score(trace, name, value, part=f"{holder.get('id')}/{at}")
 
 
-def _score(score: Json, trace: str) -> Score:
+def _score(score: Json, trace: str) -> Score | Unread:
+    name = as_text(score["name"])
+    if score.get("data_type") in ("TEXT", "CORRECTION"):  # Their number is always 0.
+        return Unread([f"{name} (a score that is no number)"])
+    subject = _snake_case(object_in(score.get("subject")))
+    if subject:
+        score = {
+            **score,
+            "trace_id": subject.get("trace_id"),
+            f"{subject['kind']}_id": subject["id"],
+        }
     # A category's number is 0 unless its configuration gives one.
     is_word = score.get("data_type") == "CATEGORICAL" and not score.get("config_id")
     return Score(
-        as_text(first_of(score, "trace_id", "session_id")) or trace,
-        as_text(score["name"]),
+        as_text(first_of(score, "trace_id", "session_id", "observation_id")) or trace,
+        name,
         first_of(score, "string_value", "value") if is_word else score.get("value"),
         seconds_of(first_of(score, "updated_at", "timestamp")),
-        as_text(score.get("observation_id")),
+        # One reviewer's score does not replace another's.
+        as_text(score.get("observation_id")) + as_text(score.get("author_user_id")),
     )
 
 
@@ -97,6 +135,8 @@ def _observation(observation: Json, trace: Json) -> Iterator[Item]:
             yield Failure(trace_id)
         yield from spans.agents_tools(attributes, trace_id)
         yield OTHER_SPAN
+    elif as_text(observation.get("environment")).startswith("langfuse-"):
+        yield _OWN_CALL
     elif has_failed:
         yield FAILED_CALL
     else:

@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from rftkit.records import Json
-from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_SPAN, Call, Failure, Item, Score
+from rftkit.transcripts.forms.items import (
+    FAILED_CALL,
+    OTHER_SPAN,
+    Alias,
+    Call,
+    Failure,
+    Item,
+    Score,
+)
 from rftkit.transcripts.spellings.values import (
     as_text,
     first_of,
@@ -27,7 +35,8 @@ def read(row: Json) -> Iterator[Item]:
     run = as_text(row["run_id"])
     time = seconds_of(first_of(row, "modified_at", "created_at"))
     value = first_of(row, "score", "value")
-    yield Score(as_text(row.get("trace_id")) or run, as_text(row["key"]), value, time, run)
+    target = as_text(first_of(row, "trace_id", "run_id", "feedback_thread_id"))
+    yield Score(target, as_text(row["key"]), value, time, run)
 
 
 def _run(run: Json, outer_trace: str) -> Iterator[Item]:
@@ -40,10 +49,11 @@ def _run(run: Json, outer_trace: str) -> Iterator[Item]:
         else:
             value = counted["avg"] if isinstance(counted, dict) else counted
             yield Score(trace, name, value, part=id_)
-    error = as_text(run.get("error"))
+    error = run.get("error") or run.get("status") == "error"
     if error and id_ == trace:
         yield Failure(trace)
     if run["run_type"] not in ("llm", "chat_model"):
+        yield Alias(id_, trace)
         yield OTHER_SPAN
     elif error:
         yield FAILED_CALL
@@ -64,6 +74,7 @@ def _call(run: Json, id_: str, trace: str, parent: str) -> Call:
         id=id_,
         trace=trace,
         parent=parent,
+        session=as_text(first_of(metadata, "thread_id", "session_id", "conversation_id")),
         started=seconds_of(run.get("start_time")),
         ended=seconds_of(run.get("end_time")),
         settings=settings,

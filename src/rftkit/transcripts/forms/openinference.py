@@ -7,7 +7,14 @@ from rftkit.transcripts.forms.attributes import nested
 from rftkit.transcripts.forms.items import Call
 from rftkit.transcripts.spellings.messages import are_messages
 from rftkit.transcripts.spellings.responses import is_whole_response
-from rftkit.transcripts.spellings.values import as_text, decoded, first_of, list_in, object_in
+from rftkit.transcripts.spellings.values import (
+    as_text,
+    count_in,
+    decoded,
+    first_of,
+    list_in,
+    object_in,
+)
 
 
 def is_model_call(attributes: Json) -> bool:
@@ -26,6 +33,7 @@ def call_of(attributes: Json, request: Any, response: Any) -> Call:
         request = [asked[0], *request] if has_instructions else request
     elif not (is_native and first_of(object_in(request), "messages", "input")):
         request = asked or request
+    endings = list_in(nested(attributes, "gen_ai.response.finish_reasons"))
     if not is_native:
         response = _messages(attributes, "llm.output_messages") or response
     settings = object_in(nested(attributes, "llm.invocation_parameters"))
@@ -40,10 +48,10 @@ def call_of(attributes: Json, request: Any, response: Any) -> Call:
         session=as_text(nested(attributes, "session.id")),
         settings=settings,
         served=as_text(nested(attributes, "llm.model_name")),
-        ending=nested(attributes, "llm.finish_reason"),
+        ending=nested(attributes, "llm.finish_reason") or next(iter(endings), None),
         usage={
-            "prompt_tokens": nested(attributes, "llm.token_count.prompt"),
-            "completion_tokens": nested(attributes, "llm.token_count.completion"),
+            "prompt_tokens": count_in(nested(attributes, "llm.token_count.prompt")),
+            "completion_tokens": count_in(nested(attributes, "llm.token_count.completion")),
         },
     )
 

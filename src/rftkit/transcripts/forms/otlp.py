@@ -6,9 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.transcripts.forms import spans
-from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_SPAN, Failure, Item, Score
-from rftkit.transcripts.spellings.values import as_text, first_of, object_in, seconds_of
+from rftkit.transcripts.forms import phoenix, spans
+from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_SPAN, Alias, Failure, Item, Score
+from rftkit.transcripts.spellings.values import (
+    as_text,
+    first_of,
+    object_in,
+    seconds_of,
+    without_nulls,
+)
 
 NAME = "OpenTelemetry"
 
@@ -44,10 +50,16 @@ def _span(span: Json) -> Iterator[Item]:
     id_ = _id_of(span, "span")
     parent = _hex(first_of(span, "parentSpanId", "parent_span_id", "parent_id"))
     attributes = _attributes(span)
+    if span.get("span_kind") == "LLM" and not spans.is_model_call(attributes):
+        attributes["openinference.span.kind"] = "LLM"  # Phoenix's API moves it out of them.
     events = [(event.get("name"), _attributes(event)) for event in span.get("events") or ()]
     ended = seconds_of(first_of(span, "endTimeUnixNano", "end_time_unix_nano", "end_time"))
     status = first_of(object_in(span.get("status")), "code", "status_code")
     has_failed = (status or span.get("status_code")) in _ERRORS
+    has_failed = has_failed or bool(attributes.get("error.type"))
+    yield from phoenix.in_columns(span, trace, id_)
+    if phoenix.recognises(span):  # Spans that were joined with their annotations.
+        yield from phoenix.read(span)
     for _, fields in events:
         if name := as_text(fields.get(f"{_EVALUATION}.name")):
             value = first_of(fields, f"{_EVALUATION}.score.value", f"{_EVALUATION}.score.label")
@@ -56,6 +68,7 @@ def _span(span: Json) -> Iterator[Item]:
         yield Failure(trace)
     if not spans.is_model_call(attributes):
         yield from spans.agents_tools(attributes, trace)
+        yield Alias(id_, trace)
         yield OTHER_SPAN
     elif has_failed:
         yield FAILED_CALL
@@ -94,6 +107,7 @@ def _attributes(holder: Json) -> Json:
 
 
 def _value(typed: Json | None) -> Any:
+    typed = without_nulls(typed or {})
     if not typed:
         return None
     kind, value = next(iter(typed.items()))

@@ -25,4 +25,11 @@ def _rows(row: Json) -> list[Any] | None:
     if logged and row.keys() & {"timestamp", "@timestamp"}:
         return [logged]
     lists = [row[name] for name in _LISTS if isinstance(row.get(name), list)]
-    return [each for rows in lists for each in rows] if lists else None
+    return [_with_fields(each) for rows in lists for each in rows] if lists else None
+
+
+def _with_fields(row: Any) -> Any:
+    """A query of CloudWatch's Logs Insights gives each event as a list of its fields."""
+    cells = list(map(object_in, row)) if isinstance(row, list) else []
+    logged = [cell.get("value") for cell in cells if cell.get("field") == "@message"]
+    return object_in(logged[0]) if logged else row

@@ -5,12 +5,13 @@ from typing import Any
 
 from rftkit.records import Json
 from rftkit.transcripts.forms.items import Call, Item, Unread
-from rftkit.transcripts.spellings.marks import with_reward
-from rftkit.transcripts.spellings.messages import are_messages
+from rftkit.transcripts.spellings.marks import is_learned, is_row_learned, with_reward
+from rftkit.transcripts.spellings.messages import are_messages, awaits_reply, is_message
 from rftkit.transcripts.spellings.requests import FIELDS
 from rftkit.transcripts.spellings.responses import is_whole_response
 from rftkit.transcripts.spellings.values import (
     as_text,
+    count_in,
     decoded,
     first_of,
     object_in,
@@ -29,6 +30,7 @@ RESPONSES = (
 )
 _IDS = ("id", "request_id", "custom_id", "recordId")
 _TRACES = ("trace_id", "traceId")
+_STATUSES = ("status_code", "statusCode", "status")
 _TIMES = ("timestamp", "created_at", "start_time")
 
 
@@ -42,7 +44,7 @@ def recognises(row: Json) -> bool:
     if is_whole_response(response):
         return messages is not None
     # A data set may repeat its last reply in a column of its own.
-    return bool(row.get("messages")) and are_messages(messages) and _awaits_reply(messages)
+    return bool(row.get("messages")) and are_messages(messages) and awaits_reply(messages)
 
 
 def read(row: Json) -> Iterator[Item]:
@@ -50,9 +52,14 @@ def read(row: Json) -> Iterator[Item]:
     name = _request_in(row) if row.get("messages") is None else None
     request = _body(row[name]) if name else {k: v for k, v in row.items() if k not in RESPONSES}
     response = _body(first_of(row, *RESPONSES))
-    if response is None or object_in(response).get("error"):
+    wrapper = object_in(first_of(row, *RESPONSES))
+    has_failed = _has_failed(row) or ("body" in wrapper and _has_failed(wrapper))
+    if response is None or has_failed or object_in(response).get("error"):
         raise ValueError("its response is empty, or is an error")
-    known = {*RESPONSES, *_IDS, *_TRACES, *_TIMES, "reward", "model"}
+    if not is_row_learned(row) or (is_message(response) and not is_learned(response)):
+        raise ValueError("its response is masked")
+    known = {*RESPONSES, *_IDS, *_TRACES, *_TIMES, *_STATUSES, "reward", "model", "tools"}
+    known |= {"finish_reason", "stop_reason"}
     known |= {name} if name else {*FIELDS, "input", "instructions"}
     yield Unread([key for key, value in row.items() if key not in known and value is not None])
     yield Call(
@@ -61,7 +68,8 @@ def read(row: Json) -> Iterator[Item]:
         id=as_text(first_of(row, *_IDS)),
         trace=as_text(first_of(row, *_TRACES)),
         started=seconds_of(first_of(row, *_TIMES)),
-        settings={"model": row.get("model")},
+        settings={"model": row.get("model"), "tools": decoded(row.get("tools"))},
+        ending=first_of(row, "finish_reason", "stop_reason"),
         reward=row.get("reward"),
         is_loose=True,
     )
@@ -83,5 +91,7 @@ def _body(value: Any) -> Any:
     return decoded(value["body"]) if isinstance(value, dict) and "body" in value else value
 
 
-def _awaits_reply(messages: list[Json]) -> bool:
-    return messages[-1].get("role") in ("user", "tool", "function", "system")
+def _has_failed(holder: Json) -> bool:
+    status = first_of(holder, *_STATUSES)
+    is_error = status in ("error", "failed", "failure") or (count_in(status) or 0) >= 400
+    return is_error or bool(holder.get("error"))

@@ -11,6 +11,7 @@ from rftkit.transcripts.spellings.values import decoded, with_names_folded
 NAME = "ShareGPT"
 
 _NAMES = {"from": "role", "value": "content"}
+_ASSISTANTS = ("gpt", "assistant")
 
 
 def recognises(row: Json) -> bool:
@@ -21,6 +22,8 @@ def recognises(row: Json) -> bool:
 def read(row: Json) -> Iterator[Item]:
     row = dict(row)
     turns = decoded(row.pop("conversations", None) or row.pop("conversation"))
+    if isinstance(row.get("chosen"), str) and turns[-1].get("from") not in _ASSISTANTS:
+        row["chosen"] = {"from": "gpt", "value": row["chosen"]}
     if _is_turn(row.get("chosen")):
         turns = [*({**turn, "weight": 0} for turn in turns), row.pop("chosen")]
     messages = [message for turn in turns for message in _messages(turn)]
@@ -37,7 +40,7 @@ def _messages(turn: Json) -> Iterator[Json]:
     """Hermes's data sets write calls and their results between tags."""
     message = {_NAMES.get(key, key): v for key, v in with_names_folded(turn, _NAMES).items()}
     text = message.get("content")
-    if message["role"] == "gpt" and isinstance(text, str):
+    if message["role"] in _ASSISTANTS and isinstance(text, str):
         rest, calls = calls_in_text(text)
         if calls:
             message |= {"content": rest, "tool_calls": [call["function"] for call in calls]}

@@ -6,7 +6,14 @@ from typing import Any
 from rftkit.records import Json
 from rftkit.transcripts.forms import genai, openinference
 from rftkit.transcripts.forms.items import Call, Tools
-from rftkit.transcripts.spellings.values import as_text, decoded, first_of, list_in, object_in
+from rftkit.transcripts.spellings.values import (
+    as_text,
+    count_in,
+    decoded,
+    first_of,
+    list_in,
+    object_in,
+)
 
 _LANGFUSE = "langfuse.observation"
 
@@ -56,9 +63,7 @@ def langfuse_usage(counts: Json) -> Json:
     """Its `input` leaves out the cached tokens, which have counts of their own."""
     sums = {
         f"{side}_tokens": sum(
-            count
-            for name, count in counts.items()
-            if name.partition("_")[0] == side and isinstance(count, int)
+            count_in(count) or 0 for name, count in counts.items() if name.partition("_")[0] == side
         )
         for side in ("input", "output")
     }

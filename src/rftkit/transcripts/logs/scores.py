@@ -1,11 +1,10 @@
 """Chooses which of a source's scores is the reward. Not every score is better when it is high."""
 
-import math
 import re
 from collections import Counter
-from typing import Any
 
 from rftkit.errors import UsageError
+from rftkit.transcripts.spellings.ratings import as_words
 
 NO_SCORE = "none"
 
@@ -16,23 +15,7 @@ _NOT_A_MERIT = re.compile(
     r"(correct|safe|helpful|relevant|valid|accura|faithful|resolved|\b)|out.of.scope|distance"
     r"|laten|duration|cost|token|length|count|\bloss|perplex"
 )
-_WORDS = {
-    **dict.fromkeys(("good", "positive", "up", "thumbs up", "like", "yes", "true"), 1.0),
-    **dict.fromkeys(("correct", "pass", "helpful", "\N{THUMBS UP SIGN}"), 1.0),
-    **dict.fromkeys(("bad", "negative", "down", "thumbs down", "dislike", "no", "false"), 0.0),
-    **dict.fromkeys(("incorrect", "fail", "unhelpful", "not helpful"), 0.0),
-    "\N{THUMBS DOWN SIGN}": 0.0,
-}
 _MOST_NAMED = 10
-
-
-def number_in(value: Any) -> float | None:
-    """A score's number, or that of a word such as "thumbs_down". None for any other text."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return _WORDS.get(_words(str(value)))
-    return number if math.isfinite(number) else None
 
 
 def chosen_score(counts: Counter[str], wanted: str | None) -> str | None:
@@ -47,8 +30,8 @@ def chosen_score(counts: Counter[str], wanted: str | None) -> str | None:
         raise UsageError(f"The source has no score named {wanted!r}. {found}")
     if not counts:
         return NO_SCORE
-    merits = [name for name in counts if not _NOT_A_MERIT.search(_words(name))]
-    feedback = [name for name in merits if _FEEDBACK.search(_words(name))]
+    merits = [name for name in counts if not _NOT_A_MERIT.search(as_words(name))]
+    feedback = [name for name in merits if _FEEDBACK.search(as_words(name))]
     if len(feedback) == 1:
         return feedback[0]
     return merits[0] if len(merits) == len(counts) == 1 else None
@@ -67,7 +50,3 @@ def ask_for_score(counts: Counter[str], setting: str) -> str:
         f"that one is good. Name it as {setting}, with a minus sign before the name if a low "
         f'score is good, or give "{NO_SCORE}" to use no score.'
     )
-
-
-def _words(text: str) -> str:
-    return re.sub(r"[\s_-]+", " ", text.strip().lower())

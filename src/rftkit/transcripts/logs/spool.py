@@ -14,7 +14,7 @@ import zstandard
 
 from rftkit.records import Json
 from rftkit.tasks.splits import digest_of
-from rftkit.transcripts.forms.items import Call, Score
+from rftkit.transcripts.forms.items import Alias, Call, Half, Score
 from rftkit.transcripts.logs.exchanges import Exchange, what_it_says
 
 # A call `follows` the one that `leads` to its history, or that gave a response with that id.
@@ -30,6 +30,9 @@ _TABLES = """
     CREATE INDEX by_lead ON calls (leads, is_rated, is_continued, started);
     CREATE INDEX by_response ON calls (response_id);
     CREATE TABLE scores (target, name, part, time, value, UNIQUE (target, name, part));
+    CREATE TABLE aliases (id, trace);
+    CREATE TABLE halves (id, is_request, place, body);
+    CREATE INDEX by_id ON halves (id, is_request);
     CREATE TABLE spoiled (trace PRIMARY KEY, reason);
     CREATE TABLE tools (trace, definitions, UNIQUE (trace, definitions));
 """
@@ -121,6 +124,24 @@ class Spool:
             (score.target, score.name, score.part, score.time or 0, value),
         )
 
+    def add_alias(self, alias: Alias) -> None:
+        if alias.id and alias.id != alias.trace:
+            self._db.execute("INSERT INTO aliases VALUES (?, ?)", (alias.id, alias.trace))
+
+    def add_half(self, half: Half, place: str) -> None:
+        body = self._packer.compress(msgspec.json.encode(half))
+        self._db.execute(
+            "INSERT INTO halves VALUES (?, ?, ?, ?)", (half.id, half.is_request, place, body)
+        )
+
+    def halves(self) -> Iterator[tuple[str, list[Half]]]:
+        """The different halves that have each id, with the place of the first. Three at most."""
+        ids = self._db.execute("SELECT id, place, min(rowid) FROM halves GROUP BY id ORDER BY 3")
+        for id_, place, _ in ids:
+            bodies = self._column("SELECT DISTINCT body FROM halves WHERE id = ? LIMIT 3", id_)
+            texts = map(self._unpacker.decompress, bodies)
+            yield place, [msgspec.json.decode(text, type=Half) for text in texts]
+
     def add_tools(self, trace: str, tools: list[Json]) -> None:
         self._db.execute(
             "INSERT OR IGNORE INTO tools VALUES (?, ?)", (trace, msgspec.json.encode(tools))
@@ -135,6 +156,11 @@ class Spool:
 
     def traces(self, score: str) -> Iterator[Trace]:
         """In the order of their first rows, each with the values of this `score`."""
+        self._db.execute(
+            "INSERT OR IGNORE INTO scores SELECT trace, name, id || '/' || part, time, value "
+            "FROM aliases CROSS JOIN scores WHERE target = id AND name = ?",
+            (score,),
+        )
         self._db.execute(
             "UPDATE calls SET is_rated = 1 WHERE EXISTS "
             "(SELECT 1 FROM scores WHERE name = ? AND target IN (trace, id, session))",

@@ -3,7 +3,13 @@
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.transcripts.spellings.values import object_in, truth_of, with_names_folded
+from rftkit.transcripts.spellings.values import (
+    first_of,
+    list_in,
+    object_in,
+    truth_of,
+    with_names_folded,
+)
 
 _WEIGHTS = (
     *("weight", "loss", "train", "trainable", "training"),
@@ -11,22 +17,38 @@ _WEIGHTS = (
 )
 # These are true of what is not learned.
 _MASKS = ("mask", "masked")
-MESSAGE_FIELDS = (*_WEIGHTS, *_MASKS)
+# Axolotl marks stretches of a reply's text.
+_DETAILS = ("train_detail", "training_detail")
+MESSAGE_FIELDS = (*_WEIGHTS, *_MASKS, *_DETAILS)
 
 _LABELS = ("label", "kto_tag")
-ROW_FIELDS = ("reward", "score", "metadata", *_LABELS, *_WEIGHTS)
+ROW_FIELDS = ("reward", "score", "metadata", *_LABELS, *_WEIGHTS, "masked")
 
 
 def is_learned(reply: Json) -> bool:
-    """False if any of a reply's marks keeps it as history."""
-    weights = [_flag(name, reply[name]) for name in _WEIGHTS if reply.get(name) is not None]
-    masks = [_flag(name, reply[name]) for name in _MASKS if reply.get(name) is not None]
-    return all(weights) and not any(masks)
+    """False if any mark keeps it as history. A reply is learned whole, so a part's mark does."""
+    parts = reply["content"] if isinstance(reply.get("content"), list) else []
+    holders = [reply, *parts, *list_in(first_of(reply, *_DETAILS))]
+    return all(_is_kept(each) for each in holders if isinstance(each, dict))
+
+
+def is_row_learned(row: Json) -> bool:
+    """Whether the marks of a row with one reply let it be learned."""
+    [reply] = with_masks_on_messages({**row, "messages": [{"role": "assistant"}]})["messages"]
+    return is_learned(reply)
+
+
+def _is_kept(holder: Json) -> bool:
+    weights = [_flag(name, holder[name]) for name in _WEIGHTS if holder.get(name) is not None]
+    masks = [_flag(name, holder[name]) for name in _MASKS if holder.get(name) is not None]
+    return all(weights) and not any(masks) and truth_of(holder.get("label")) is not False
 
 
 def with_masks_on_messages(row: Json) -> Json:
     """The row, with a mask that it has for all its messages, or for each, moved onto them."""
     row = dict(row)
+    if truth_of(row.get("masked")) is not None:
+        row["weight"] = not truth_of(row.pop("masked")) and row.get("weight", True)
     for name in _WEIGHTS:
         marks = row.get(name)
         # A number under `loss` is more likely one that was measured.
@@ -42,7 +64,9 @@ def with_masks_on_messages(row: Json) -> Json:
 def with_reward(row: Json) -> Json:
     """The row, with whatever rates it as `reward`. The fields that said so are gone."""
     row = dict(row)
-    # A label that is a number may as well be a class.
+    if row.get("kto_tag") in (0, 1):
+        row["kto_tag"] = bool(row["kto_tag"])
+    # A `label` that is a number may as well be a class.
     labels = [truth_of(row.pop(name)) for name in _LABELS if truth_of(row.get(name)) is not None]
     metadata = with_names_folded(object_in(row.get("metadata")), ("reward", "score"))
     if False in labels:

@@ -11,7 +11,7 @@ from rftkit.transcripts.spellings.values import as_text, decoded, first_of, with
 FIELDS = frozenset(
     {
         *("role", "content", "parts", "name", "refusal", "tool_calls", "function_call"),
-        *("tool_call_id", "is_error", "status", *thoughts.FIELDS, *marks.MESSAGE_FIELDS),
+        *("tool_call_id", "is_error", "status", "channel", *thoughts.FIELDS, *marks.MESSAGE_FIELDS),
     }
 )
 """Those of a message that are read."""
@@ -35,6 +35,10 @@ def is_message(value: Any) -> bool:
 
 def are_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_message, value))
+
+
+def awaits_reply(messages: list[Json]) -> bool:
+    return messages[-1].get("role") in ("user", "tool", "function", "system")
 
 
 def is_responses_item(message: Json) -> bool:
@@ -100,6 +104,8 @@ def _plain(given: Json) -> Iterator[Json]:
     role = str(message.get("role")).strip().lower()
     message = {**message, "role": _ROLES.get(role, role)}
     if role in _CALLING_ROLES:
+        if isinstance(message.get("content"), str):
+            message = thoughts.with_markers_read(message)
         message |= {"role": "assistant", "content": None, "tool_calls": message.get("content")}
     if message.get("content") is None:
         message["content"] = message.pop("parts", None)
@@ -108,7 +114,7 @@ def _plain(given: Json) -> Iterator[Json]:
         return
     message["tool_calls"] = _calls(message)
     message.pop("function_call", None)
-    message["weight"] = int(marks.is_learned(given | message))
+    message["weight"] = int(marks.is_learned(with_names_folded(given, FIELDS) | message))
     yield from parts.lifted(thoughts.with_field_read(message))
 
 

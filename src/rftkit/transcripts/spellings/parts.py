@@ -35,6 +35,7 @@ def lifted(message: Json) -> list[Json]:
     if not isinstance(content, list) or not _are_parts(content, message.get("role")):
         return [{**message, "content": None if content is None else as_text(content)}]
     results: list[Json] = []
+    thoughts: list[Json] = []
     own: Json = {**message, "content": []}
     for part in content:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
@@ -43,12 +44,14 @@ def lifted(message: Json) -> list[Json]:
             results.append(_result(part))
         elif kind in _CALLS:
             own["tool_calls"] = [*(own.get("tool_calls") or ()), _call(part)]
-        elif kind == "reasoning" or (kind == "thinking" and not is_anthropics_thought(part)):
-            own["reasoning_content"] = own.get("reasoning_content") or text_of_thought(part)
+        elif _is_thought(part):
+            thoughts.append(part)
         elif kind == "text" and part.get("text") is None:
             own["content"].append({"type": "text", "text": _payload(part)})
         else:
             own["content"].append(part)
+    if thoughts:
+        own["reasoning_content"] = own.get("reasoning_content") or text_of_thought(thoughts)
     if results and (own["role"] == "tool" or not own["content"]):
         return results
     return [*results, own]
@@ -56,6 +59,12 @@ def lifted(message: Json) -> list[Json]:
 
 def is_anthropics_thought(part: Json) -> bool:
     return part.get("type") == "thinking" and isinstance(part.get("thinking"), str)
+
+
+def _is_thought(part: Json) -> bool:
+    """Whether it is one that the gateway does not translate. Gemini's is a text with a flag."""
+    is_named = part.get("type") in ("reasoning", "reasoning_content", "thinking")
+    return (is_named or part.get("thought") is True) and not is_anthropics_thought(part)
 
 
 def _are_parts(content: list[Any], role: Any) -> bool:

@@ -51,7 +51,7 @@ def chat_tools(row: Json) -> Json:
     """The row's `tools` and `tool_choice` in chat's form."""
     tools = row["tools"]
     if isinstance(tools, list):
-        tools = [_tool(decoded(tool)) for tool in tools]
+        tools = [_tool(each) for tool in tools for each in _declared(decoded(tool))]
     return {"tools": tools, "tool_choice": _choice(row.get("tool_choice"))}
 
 
@@ -76,6 +76,11 @@ def _without_blocks(message: Json) -> Json:
         else:
             blocks.append({**block, "type": block.get("type") or next(iter(without_nulls(block)))})
     return {**message, "content": blocks}
+
+
+def _declared(tool: Any) -> list[Any]:
+    """One of Gemini's tools holds several functions."""
+    return first_of(object_in(tool), "function_declarations", "functionDeclarations") or [tool]
 
 
 def _tool(tool: Any) -> Any:

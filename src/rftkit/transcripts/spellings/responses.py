@@ -1,16 +1,17 @@
 """Finds the reply in a logged response, whichever API or framework wrote it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rftkit.records import Json
 from rftkit.transcripts.spellings import langchain
 from rftkit.transcripts.spellings.messages import are_messages, is_message
-from rftkit.transcripts.spellings.values import as_text, decoded, first_of, object_in
+from rftkit.transcripts.spellings.values import as_text, decoded, first_of, list_in, object_in
 
 _ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _ENVELOPES = ("candidates", "parts", "tool_calls", "toolCalls", "toolCallId", "usage", *_ENDINGS)
 _UNFINISHED = "unfinished"
+_BLOCKS = ("text", "tool_use", "thinking", "redacted_thinking")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,16 +47,31 @@ def response_in(given: Any) -> Response:
         messages = value[:1] if is_choice else value
         return Response(messages, _ending(messages[-1]), {})
     if is_whole_response(value):
-        return _from_api(value)
+        response = _from_api(value)
+        return replace(response, ending="content_filter") if _is_blocked(given) else response
     if is_message(value):
         return Response([value], _ending(value), {})
-    if isinstance(value, dict) and (inner := first_of(value, "message", "messages")):
+    if (
+        isinstance(value, list)
+        and value
+        and all(object_in(b).get("type") in _BLOCKS for b in value)
+    ):
+        return Response([{"role": "assistant", "content": value}], None, {})
+    inner = first_of(object_in(value), "message", "messages")
+    # A model's own JSON often has a text under `message`.
+    if inner and (_is_envelope(value) or is_message(inner) or are_messages(inner)):
         return Response(response_in(inner).messages, _ending(value), value)
     if isinstance(value, dict) and value.keys() in ({"output"}, {"outputs"}):
         return response_in(*value.values())
     if isinstance(given, str) and given and not _is_envelope(value):
         return Response([{"role": "assistant", "content": given}], None, {})
     raise ValueError("its response was not logged, or is in no form that is read")
+
+
+def _is_blocked(given: Any) -> bool:
+    """InvokeModel ends a guardrail's stock answer normally, and says so in a field of its own."""
+    events = list_in(given) or [given]
+    return any(object_in(e).get("amazon-bedrock-guardrailAction") == "INTERVENED" for e in events)
 
 
 def _is_envelope(value: Any) -> bool:
@@ -77,12 +93,23 @@ def _joined(given: Any, value: Any) -> Any:
     if "choices" in first:
         return _streams.chat(value)
     if "messageStart" in first:
-        return _streams.converse(value)
+        return _with_texts_joined(_streams.converse(value))
     if first.get("type") == "message_start":
         return _streams.messages(value)
     if first.get("type") == "response.created":
         return _streams.responses(value)
     return value
+
+
+def _with_texts_joined(body: Json) -> Json:
+    """A stream may number each piece of one text as a block, and a client shows them unbroken."""
+    blocks: list[Json] = []
+    for block in body["output"]["message"]["content"]:
+        if blocks and "text" in blocks[-1] and "text" in block:
+            blocks[-1] = {"text": blocks[-1]["text"] + block["text"]}
+        else:
+            blocks.append(block)
+    return body | {"output": {"message": {"role": "assistant", "content": blocks}}}
 
 
 def _from_api(body: Json) -> Response:

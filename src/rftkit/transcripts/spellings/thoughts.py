@@ -11,7 +11,8 @@ FIELDS = (
     *("thinking_blocks", "reasoning_details"),
 )
 
-_TEXTS = ("text", "thinking", "reasoning", "content", "value", "summary")
+_TEXTS = ("text", "thinking", "reasoning", "reasoning_content", "content", "value", "summary")
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
 # Some chat templates write the opening marker themselves, so that a reply has only the other.
 _INLINE = [
     re.compile(rf"\s*{opening}(.*?){close}\s*|((?:(?!{opening}).)*?\n){close}\s*", re.DOTALL)
@@ -30,6 +31,8 @@ def text_of_thought(value: Any) -> str:
 
 def with_field_read(reply: Json) -> Json:
     """The reply, with its thought as `reasoning_content` whichever field held it."""
+    if reply.get("channel") == "analysis" and not reply.get("tool_calls"):
+        return {**reply, "content": None, "reasoning_content": text_of_thought(reply["content"])}
     thought = next(filter(None, (text_of_thought(reply.get(name)) for name in FIELDS)), None)
     rest = {name: value for name, value in reply.items() if name not in FIELDS}
     return {**rest, "reasoning_content": thought} if thought else rest
@@ -43,7 +46,7 @@ def with_markers_read(reply: Json) -> Json:
     found = next(filter(None, (pattern.match(text) for pattern in _INLINE)), None)
     if found is None:
         return reply
-    reply = {**reply, "content": text[found.end() :]}
+    reply = {**reply, "content": text[found.end() :].removeprefix(_FINAL_CHANNEL)}
     if thought := reply.get("reasoning") or (found[1] or found[2] or "").strip():
         reply["reasoning"] = reply["reasoning_content"] = thought
     return reply

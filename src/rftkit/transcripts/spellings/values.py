@@ -65,6 +65,12 @@ def truth_of(value: Any) -> bool | None:
     return value if isinstance(value, bool) else None
 
 
+def count_in(value: Any) -> int | None:
+    """A count, which pandas writes as a float and ClickHouse as text."""
+    text = str(value).removesuffix(".0")
+    return int(text) if text.isdecimal() else None
+
+
 def seconds_of(time: Any) -> float | None:
     """A time in ISO's form, by default in UTC, or as a count of seconds or of their fractions."""
     if isinstance(time, str) and not time.replace(".", "", 1).isdecimal():
