@@ -172,6 +172,26 @@ def phoenix_span(history, reply):
     return {"context": context, "span_kind": kind, "parent_id": "root", "attributes": attributes}
 
 
+def vercel(length, ending, **reply):
+    named = {"toolCallId": "call_1", "toolName": "weather"}
+    output = {"type": "text", "value": "wet"}
+    messages = [
+        SYSTEM,
+        {"role": "user", "content": [{"type": "text", "text": "Rain?"}]},
+        {"role": "assistant", "content": [{"type": "tool-call", **named, "input": ARGUMENTS}]},
+        {"role": "tool", "content": [{"type": "tool-result", **named, "output": output}]},
+    ]
+    tool = {"type": "function", "name": "weather", "description": "Now.", "inputSchema": SCHEMA}
+    attributes = {
+        "ai.operationId": "ai.generateText.doGenerate",
+        "ai.prompt.messages": messages[:length],
+        "ai.prompt.tools": [json.dumps(tool)],
+        "ai.response.model": "big-1",
+        "ai.response.finishReason": ending,
+    }
+    return span(attributes | {f"ai.response.{k}": v for k, v in reply.items()}, str(length))
+
+
 def batched(history, reply):
     id_ = {"custom_id": str(len(history))}
     response = {"status_code": 200, "body": completion(reply)}
@@ -250,6 +270,14 @@ LOGS = {
     ],
     "openinference": both(openinference),
     "phoenix's api": [{"data": [each]} for each in both(phoenix_span)],
+    "vercel": [
+        vercel(
+            2,
+            "tool-calls",
+            toolCalls=[{"toolCallId": "call_1", "toolName": "weather", "input": ARGUMENTS}],
+        ),
+        vercel(4, "stop", text="Yes."),
+    ],
     "a batch": [row for rows in both(batched) for row in rows],
     "logs insights": [
         {"results": [[{"field": "@message", "value": json.dumps(converse(*each))}]], "status": ""}
@@ -331,6 +359,7 @@ def test_a_logged_stream_is_joined(tmp_path):
 
 
 GUARDED = {"type": "message_stop", "amazon-bedrock-guardrailAction": "INTERVENED"}
+CUT = {"finish_reason": "MAX_TOKENS"}
 LOGGED = {"request": {"messages": [ASKED]}, "response": "Try later."}
 BATCH = batched([ASKED], ANSWER)
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
@@ -361,6 +390,10 @@ ROOT = {"id": "root", "traceId": "t1", "type": "SPAN", "startTime": "2025-01-01"
         ([invocation({"inputText": "Hi"}, {"results": []})], "not logged"),
         ([invocation({"messages": [ASKED]}, [START, BLOCK, DELTA, END, GUARDED])], "refused"),
         ([invocation({"messages": [ASKED]}, completion(ANSWER) | GUARDED)], "refused"),
+        (
+            [generation([ASKED], {"type": "ai", "content": "Y", "response_metadata": CUT})],
+            "cut off",
+        ),
         ([LOGGED | {"status_code": 429}], "is an error"),
         ([LOGGED | {"error": "timeout"}], "is an error"),
         ([LOGGED | {"response": {"status_code": 500, "body": "Down."}}], "is an error"),
@@ -553,3 +586,11 @@ def test_langfuses_judges_and_failed_spans_are_not_learned(tmp_path):
     failed = genai(PARTS[:1], PARTS[3], "1", **{"error.type": "Timeout"})
     [found], _ = read(tmp_path / "t.jsonl", judged, failed, generation([ASKED], ANSWER))
     assert found.id == "t1"
+
+
+def test_a_reply_is_not_learned_after_a_history_that_lacks_its_question(tmp_path):
+    rows = [genai(PARTS[:1], PARTS[1], "1"), genai(PARTS[1:3], PARTS[3], "2")]
+    rows += [generation([SYSTEM], CALLING), generation([SYSTEM, CALLING, RESULT], ANSWER)]
+    [found], [warning] = read(tmp_path / "t.jsonl", *rows)
+    assert (found.id, found.replies) == ("t1", [1, 3])
+    assert "only the end of its history" in warning

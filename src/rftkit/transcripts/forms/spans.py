@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.transcripts.forms import genai, openinference
+from rftkit.transcripts.forms import genai, openinference, vercel
 from rftkit.transcripts.forms.items import Call, Tools
 from rftkit.transcripts.spellings.values import (
     as_text,
@@ -22,6 +22,7 @@ def is_model_call(attributes: Json) -> bool:
     return (
         attributes.get(f"{_LANGFUSE}.type") == "generation"
         or openinference.is_model_call(attributes)
+        or vercel.is_model_call(attributes)
         or genai.is_model_call(attributes)
     )
 
@@ -40,6 +41,8 @@ def call_of(
         )
     if openinference.is_model_call(attributes):
         return openinference.call_of(attributes, request, response)
+    if vercel.is_model_call(attributes):
+        return vercel.call_of(attributes, request, response)
     return genai.call_of(attributes, events, request, response)
 
 

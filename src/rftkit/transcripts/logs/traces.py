@@ -9,7 +9,7 @@ from rftkit.transcripts.calls import finish_reason
 from rftkit.transcripts.formats import why_nothing_is_left
 from rftkit.transcripts.logs.exchanges import Exchange, what_it_says
 from rftkit.transcripts.logs.spool import Spooled, Trace
-from rftkit.transcripts.replies import Faults
+from rftkit.transcripts.replies import Faults, calls_of
 from rftkit.transcripts.rollouts import from_calls
 from rftkit.transcripts.spellings.requests import chat_tools
 
@@ -34,6 +34,8 @@ def from_trace(
     # Some logs have no times, or only whole seconds.
     whole.sort(key=lambda call: (call.started or 0, len(call.exchange.history)))
     exchanges = [call.exchange for call in _each_once(whole)]
+    if _lacks_a_question(exchanges):
+        raise ValueError(_PART_OF_HISTORY)
     if trace.tools:
         tools = chat_tools({"tools": trace.tools})["tools"]
         exchanges = [
@@ -89,10 +91,20 @@ def _with_history(exchange: Exchange, lookup: Lookup) -> Exchange:
         rest = [*earlier.history[earlier.instructed :], *earlier.replies, *rest]
         previous = earlier.previous
     history = [*start, *rest]
-    first = next((message for message in history if message["role"] != "system"), {})
-    if not history or first.get("role") == "tool" or history[0].get("tool_calls"):
+    if not history or _opening(history).get("role") == "tool" or history[0].get("tool_calls"):
         raise ValueError(_PART_OF_HISTORY)
     return replace(exchange, history=history)
+
+
+def _lacks_a_question(exchanges: list[Exchange]) -> bool:
+    """Whether a history begins with tool calls that the model made in answer to a user."""
+    asked = [each for each in exchanges if _opening(each.history).get("role") == "user"]
+    answers = {call for each in asked for call in calls_of(each.replies[0])}
+    return any(answers.intersection(calls_of(_opening(each.history))) for each in exchanges)
+
+
+def _opening(history: list[Json]) -> Json:
+    return next((message for message in history if message["role"] != "system"), {})
 
 
 def _chat_calls(exchange: Exchange, exchanges: list[Exchange]) -> Iterator[tuple[Json, Json]]:

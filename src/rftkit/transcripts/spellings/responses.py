@@ -153,5 +153,6 @@ def _from_langchain(result: Json) -> Response:
 def _ending(holder: Json) -> str | None:
     """An ending that is null tells of a reply that did not finish, unlike none at all."""
     if not holder.keys() & _ENDINGS:
-        return None
+        account = object_in(langchain.fields_of(holder).get("response_metadata"))
+        return as_text(first_of(account, *_ENDINGS)) or None
     return as_text(first_of(holder, *_ENDINGS)) or _UNFINISHED
