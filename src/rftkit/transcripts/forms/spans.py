@@ -4,9 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.transcripts.forms import genai, openinference
+from rftkit.transcripts.forms import genai, openinference, vercel
 from rftkit.transcripts.forms.items import Call, Tools
-from rftkit.transcripts.spellings.values import as_text, decoded, first_of, list_in, object_in
+from rftkit.transcripts.spellings.values import (
+    as_text,
+    count_in,
+    decoded,
+    first_of,
+    list_in,
+    object_in,
+)
 
 _LANGFUSE = "langfuse.observation"
 
@@ -15,6 +22,7 @@ def is_model_call(attributes: Json) -> bool:
     return (
         attributes.get(f"{_LANGFUSE}.type") == "generation"
         or openinference.is_model_call(attributes)
+        or vercel.is_model_call(attributes)
         or genai.is_model_call(attributes)
     )
 
@@ -33,6 +41,8 @@ def call_of(
         )
     if openinference.is_model_call(attributes):
         return openinference.call_of(attributes, request, response)
+    if vercel.is_model_call(attributes):
+        return vercel.call_of(attributes, request, response)
     return genai.call_of(attributes, events, request, response)
 
 
@@ -56,9 +66,7 @@ def langfuse_usage(counts: Json) -> Json:
     """Its `input` leaves out the cached tokens, which have counts of their own."""
     sums = {
         f"{side}_tokens": sum(
-            count
-            for name, count in counts.items()
-            if name.partition("_")[0] == side and isinstance(count, int)
+            count_in(count) or 0 for name, count in counts.items() if name.partition("_")[0] == side
         )
         for side in ("input", "output")
     }
