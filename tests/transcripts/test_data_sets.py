@@ -166,6 +166,21 @@ def test_labels_and_scores_are_rewards(tmp_path, fields, reward):
     assert ([each.reward for each in found], warnings) == ([reward] * 2, [])
 
 
+@pytest.mark.parametrize(
+    "ended",
+    [
+        lambda ending: PLAIN | {"finish_reason": ending},
+        lambda ending: {"messages": [ASKED, ANSWER | {"stop_reason": ending}]},
+        lambda ending: {"prompt": "Rain?", "completion": "Yes.", "finish_reason": ending},
+    ],
+)
+def test_a_row_that_says_it_was_cut_off_is_skipped(tmp_path, ended):
+    found, [warning] = read(tmp_path / "t.jsonl", ended("stop"), ended("length"))
+    assert len(found) == 1
+    assert "line 2: skipped" in warning
+    assert "whole" in warning
+
+
 def test_a_field_that_is_not_read_is_named_once_with_a_count(tmp_path):
     for name in "ab":
         noted = {"messages": [ASKED, ANSWER | {"verdict": "bad"}], "label": 2, "empty": None}

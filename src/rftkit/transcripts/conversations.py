@@ -1,13 +1,15 @@
 """Turns a data set's row into a transcript, in whichever trainer's spelling it is."""
 
 from rftkit.records import Json, Transcript
+from rftkit.sdk.capture.endings import is_whole
 from rftkit.sources.rows import within_limits
 from rftkit.transcripts.formats import from_row, parsed
 from rftkit.transcripts.replies import Faults
 from rftkit.transcripts.spellings import langchain, marks, messages, requests
-from rftkit.transcripts.spellings.values import truth_of, with_names_folded
+from rftkit.transcripts.spellings.responses import ENDINGS
+from rftkit.transcripts.spellings.values import as_text, first_of, truth_of, with_names_folded
 
-_READ = frozenset({*requests.FIELDS, "id", "reward", "model", "schemaVersion"})
+_READ = frozenset({*requests.FIELDS, "id", "reward", "model", "schemaVersion", *ENDINGS})
 # What an API adds to a message, which says nothing of how to learn it.
 _HARMLESS = frozenset({"id", "type", "annotations", "cache_control", "provider_specific_fields"})
 _MAY_BE_TEXT = ("messages", "tools", "functions", "toolConfig")
@@ -23,6 +25,9 @@ def from_conversation(row: Json, faults: Faults) -> tuple[Transcript, list[str]]
     for name in _MEDIA:
         if row.get(name) not in _EMPTY:
             raise ValueError(f"it has `{name}`, and only text can be trained on")
+    for holder in (row, *row["messages"]):
+        if (ending := as_text(first_of(holder, *ENDINGS))) and not is_whole(ending):
+            raise ValueError(f"a reply in it ended with {ending[:20]!r}, and so is not whole")
     row = marks.with_reward(marks.with_masks_on_messages(row))
     unread = [name for name in row if name not in _READ and row[name] not in _EMPTY]
     unread += [f"messages.{name}" for each in row["messages"] for name in _unread_in(each)]
@@ -33,7 +38,7 @@ def _unread_in(message: Json) -> list[str]:
     if langchain.is_langchains(message) or messages.is_responses_item(message):
         return []
     folded = with_names_folded(message, messages.FIELDS)
-    names = [name for name in folded if name not in messages.FIELDS and name not in _HARMLESS]
+    names = [name for name in folded if name not in (*messages.FIELDS, *_HARMLESS, *ENDINGS)]
     if truth_of(folded.get("label")) is not None:
         names.remove("label")
     return [name for name in names if folded[name] not in _EMPTY]

@@ -8,8 +8,8 @@ from rftkit.transcripts.spellings import langchain
 from rftkit.transcripts.spellings.messages import are_messages, is_message
 from rftkit.transcripts.spellings.values import as_text, decoded, first_of, list_in, object_in
 
-_ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
-_ENVELOPES = ("candidates", "parts", "tool_calls", "toolCalls", "toolCallId", "usage", *_ENDINGS)
+ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_ENVELOPES = ("candidates", "parts", "tool_calls", "toolCalls", "toolCallId", "usage", *ENDINGS)
 _UNFINISHED = "unfinished"
 _BLOCKS = ("text", "tool_use", "thinking", "redacted_thinking")
 
@@ -146,13 +146,13 @@ def _from_langchain(result: Json) -> Response:
         "model": first_of(account, "model_name", "model", "model_id"),
         "usage": message.get("usage_metadata") or account.get("token_usage"),
     }
-    ending = first_of(account, "normalized_finish_reason", *_ENDINGS, "status")
+    ending = first_of(account, "normalized_finish_reason", *ENDINGS, "status")
     return Response([generation["message"]], ending, body)
 
 
 def _ending(holder: Json) -> str | None:
     """An ending that is null tells of a reply that did not finish, unlike none at all."""
-    if not holder.keys() & _ENDINGS:
+    if not holder.keys() & ENDINGS:
         account = object_in(langchain.fields_of(holder).get("response_metadata"))
-        return as_text(first_of(account, *_ENDINGS)) or None
-    return as_text(first_of(holder, *_ENDINGS)) or _UNFINISHED
+        return as_text(first_of(account, *ENDINGS)) or None
+    return as_text(first_of(holder, *ENDINGS)) or _UNFINISHED
