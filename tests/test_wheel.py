@@ -165,6 +165,9 @@ def run_briefly(rftkit, arguments, folder):
         arguments += ["--set=train.steps=1", "--set=train.groups_per_step=1"]
     if "examples/support" in arguments:
         arguments += ["--set=warm_start.max_tasks=4"]
+    if arguments[0] == "export":
+        # Random weights learn nothing in a step, so no checkpoint is exported unless it is named.
+        arguments += ["--step=latest"]
     if arguments[0] not in ("ui", "serve", "worker"):
         done = subprocess.run([rftkit, *arguments], cwd=folder, capture_output=True, text=True)
         # A model with random weights has problems, and `check` says so.

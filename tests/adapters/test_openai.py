@@ -99,6 +99,10 @@ def test_every_way_of_calling_is_a_turn(call, client, service, production):
 
 
 def test_the_responses_api_is_redirected(client, service):
+    # The service's own reply is built by the trainer's code, and this also runs with the SDK alone.
+    part = {"type": "output_text", "text": "hello", "annotations": []}
+    service.raw_reply = {"output": [{"type": "message", "role": "assistant", "content": [part]}]}
+
     reply = during_rollout(
         service,
         lambda: client.responses.create(model="prod", input="hi"),
