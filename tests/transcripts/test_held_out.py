@@ -17,7 +17,7 @@ from rftkit.transcripts.held_out import HeldOutPrompts
 def is_held_out(message, train, validation):
     train, validation = ([Task("", {"prompt": p}) for p in each] for each in (train, validation))
     transcript = Transcript("", [{"role": "user", "content": message}])
-    return HeldOutPrompts(TaskSet(train, validation, [], [], "")).are_in(transcript)
+    return bool(HeldOutPrompts(TaskSet(train, validation, [], [], "")).tasks_in(transcript))
 
 
 @pytest.mark.parametrize(

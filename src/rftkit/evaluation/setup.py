@@ -15,6 +15,7 @@ from rftkit.errors import UsageError
 from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot, checkpoint_snapshot
 from rftkit.evaluation.measuring import Backends, Measurer
 from rftkit.evaluation.unseen_tasks import RunHistory
+from rftkit.files import private_folder
 from rftkit.records import Json, Split, Task
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.agent_identity import agent_identity
@@ -123,7 +124,7 @@ def _folders(run_dir: Path, progress: Progress) -> Iterator[tuple[Path, Path]]:
     kept_in = run_dir.absolute() / MEASURED
     with ExitStack() as stack:
         try:
-            kept_in.mkdir(mode=0o700, parents=True, exist_ok=True)
+            private_folder(kept_in)
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix=_WORK, dir=kept_in))
         except OSError as error:
             progress.warn(f"No rollout is kept, as {kept_in} cannot be written: {error.strerror}.")

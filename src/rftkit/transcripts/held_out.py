@@ -63,9 +63,6 @@ class HeldOutPrompts:
         """The ids of the tasks whose prompts its user or system messages are, or quote."""
         return self._tasks_in(transcript, standing=set())
 
-    def are_in(self, transcript: Transcript) -> bool:
-        return bool(self.tasks_in(transcript))
-
     def without(self, transcripts: Sequence[Transcript]) -> list[Transcript]:
         """Those that hold none of the prompts.
 

@@ -183,6 +183,7 @@ async def _examine(
         found = {code: each for code, each in found.items() if code not in _MENDED_BY_WARM_START}
     alarms = [*_failure_alarms(batch, services), *dropped_tools, *found.values()]
     alarms += _unknown_success(config, health)
+    means = batch.metric_means()
     notes = several_models(calls) + sampling_warnings(config, services.backend.capabilities)
     notes += map(str, services.take_alarms())
     report = PreflightReport(
@@ -192,8 +193,8 @@ async def _examine(
         groups_with_signal=sum(bool(group.comparisons) for group in batch.groups),
         rollouts=len(batch.trajectories),
         reward_mean=batch.reward_mean,
-        metrics=health.metrics | batch.metric_means().values | update.metrics,
-        metric_rollouts=batch.metric_means().rollouts,
+        metrics=health.metrics | means.values | update.metrics,
+        metric_rollouts=means.rollouts,
         steps=_steps(config, tasks),
         step_seconds=seconds,
         calls=calls,

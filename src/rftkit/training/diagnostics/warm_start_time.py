@@ -11,7 +11,7 @@ from rftkit.rollouts.services import Services
 from rftkit.runtime.outside_model import ROLLOUTS_AT_ONCE
 from rftkit.store import Store
 from rftkit.training.warm_start.plan import plan_steps
-from rftkit.transcripts import read_transcripts
+from rftkit.transcripts.saved import load_transcripts
 
 _TIMED_TRANSCRIPTS = 8
 
@@ -28,8 +28,7 @@ async def warm_start_seconds(config: Config, tasks: int, store: Store, services:
         each = fmean((r.ended_at or r.started_at) - r.started_at for r in taught)
         teaching = each * math.ceil(to_teach / min(ROLLOUTS_AT_ONCE, config.agent.concurrency))
 
-    source = str(store.run_dir / "warm_start" / "trained.jsonl")
-    gathered = list(read_transcripts(source, lambda _: None))
+    gathered = load_transcripts(store.run_dir / "warm_start" / "trained.jsonl")
     timed = gathered[:: math.ceil(len(gathered) / _TIMED_TRANSCRIPTS)]
     plan = [batch for step in plan_steps(count, settings, config.train.seed) for batch in step]
     started, batches = time.perf_counter(), []
