@@ -152,9 +152,7 @@ async def test_a_run_on_the_text_only_class_or_with_an_adapted_tower_goes_on(tmp
     async with served(base, tmp_path / "run") as server:
         learner = server.backend._learner
         old = load_file(Checkpoints(tmp_path / "run").open(2) / "optimizer.safetensors")
-        moments = torch.cat(
-            [learner._optimizer.state[w]["exp_avg"].flatten() for w in learner._parameters]
-        )
+        moments = learner._optimizers.state()["exp_avg"]
         assert torch.equal(moments, old["exp_avg"][: len(moments)])
         assert (await server.train(await a_batch(server))).policy.step == 3
 

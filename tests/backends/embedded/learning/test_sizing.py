@@ -160,3 +160,37 @@ async def test_going_back_serves_the_earlier_weights_with_their_optimiser(model,
     for file in ("adapter_model", "optimizer"):
         assert torch.equal(weights(tmp_path, 3, file), weights(tmp_path, 1, file))
     assert torch.equal(weights(tmp_path, 5), weights(tmp_path, 0))
+
+
+async def test_a_sized_update_steps_as_far_in_each_direction_and_a_given_rate_does_not(
+    model, tmp_path
+):
+    async def spread(name, size):
+        async with served(model, tmp_path / name) as server:
+            await server.driver.train_steered(await groups_of(server), (), size)
+        adapter = load_file(tmp_path / name / "checkpoints/0001/adapter_model.safetensors")
+        change = next(each for key, each in adapter.items() if "down_proj.lora_B" in key)
+        lengths = torch.linalg.svdvals(change)
+        return lengths.max() / lengths.min()
+
+    assert (
+        await spread("sized", UpdateSize(0.001, 1)) < 2 < await spread("given", UpdateSize(0.001))
+    )
+
+
+async def test_both_optimisers_go_on_after_a_restart_as_if_there_had_been_none(model, tmp_path):
+    lesson, size = supervised_turns("What is two and two?"), UpdateSize(0.003, 0.01, passes=2)
+
+    async def train_with_both(server):
+        await server.driver.train_supervised([SupervisedBatch(lesson, 0.001)])
+        await server.driver.train_steered([], [lesson], size)
+
+    async with served(model, tmp_path / "whole") as server:
+        await train_with_both(server)
+        await train_with_both(server)
+    for _ in range(2):
+        async with served(model, tmp_path / "restarted") as server:
+            await train_with_both(server)
+    for file in ("adapter_model", "optimizer"):
+        whole, restarted = (weights(tmp_path / name, 4, file) for name in ("whole", "restarted"))
+        assert torch.equal(whole, restarted)

@@ -1,7 +1,6 @@
 """The adapter being trained: its optimiser, its checkpoints and its earlier steps."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.embedded.learning.batch import Batch
+from rftkit.backends.embedded.learning.optimizers import Optimizers, Rule
 from rftkit.backends.embedded.learning.sizing import sized_update
 from rftkit.backends.embedded.learning.supervised import CrossEntropy
 from rftkit.backends.embedded.learning.targets import Targets
 from rftkit.backends.embedded.model.devices import is_out_of_memory, release_memory
 from rftkit.backends.embedded.model.limits import MEMORY_ADVICE
 from rftkit.backends.embedded.model.lora import Adapter
-from rftkit.backends.embedded.model.peft_adapters import unnested
 from rftkit.backends.embedded.model.runner import Example, LoadedModel, Objective
 from rftkit.backends.integrity import ADAPTER_FILES, TEMPLATE_FILE
 from rftkit.backends.protocol import UpdateSize
@@ -32,8 +31,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
-# ART's values on a GPU, so that what is tuned here carries over.
-_BETAS, _WEIGHT_DECAY, _MAX_GRADIENT_NORM = (0.9, 0.99), 0.1, 0.1
+_MAX_GRADIENT_NORM = 0.1  # ART's
 # At a fixed rate the movement is only shown, which is not worth a whole forward pass.
 _MEASURED_SHARE = 0.125
 
@@ -44,10 +42,8 @@ class Learner:
 
     def __init__(self, model: LoadedModel, checkpoints: Checkpoints, start: StartingPoint) -> None:
         self._runner, self._lora, self._checkpoints = model.runner, model.lora, checkpoints
-        self._parameters = [weight for _, weight in sorted(self._lora.weights.items())]
-        self._optimizer = torch.optim.AdamW(
-            self._parameters, betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True
-        )
+        self._optimizers = Optimizers(self._lora.weights)
+        self._parameters = self._optimizers.parameters
         self._selected: int | None = None
         self._served: dict[int, Adapter] = {}
         self._init, self._template = start.learner.init_adapter, start.template
@@ -80,12 +76,13 @@ class Learner:
 
     def update(self, batch: Batch, size: UpdateSize) -> dict[str, float]:
         """Train on the whole batch, and save the result as the next policy step."""
-        trainee = _Trainee(self, batch)
         if size.target is None:
+            trainee = _Trainee(self, batch, "adam")
             trainee.take_gradient()
             trainee.step(size.learning_rate)
             found = {"movement": trainee.measure(_MEASURED_SHARE)}
         else:
+            trainee = _Trainee(self, batch, "muon")
             found = sized_update(trainee, size)._asdict()
         self._publish()
         return trainee.metrics | found
@@ -93,7 +90,6 @@ class Learner:
     def go_back(self, step: int) -> None:
         """Save an earlier step's weights and optimiser as the next policy step."""
         self._current = None
-        self._optimizer.state.clear()
         self._restore(step)
         self._publish()
 
@@ -102,7 +98,7 @@ class Learner:
         done = []
         for batch, rate in batches:
             self.take_gradient(batch)
-            done.append((self.optimize(rate, "warm_start"), batch.total, len(batch)))
+            done.append((self.optimize("adam", rate, "warm_start"), batch.total, len(batch)))
         self._publish()
         norms, losses, tokens = map(sum, zip(*done, strict=True))
         return {
@@ -148,10 +144,10 @@ class Learner:
         """Keep only this share of the change since the weights were `start`."""
         for weight, first in zip(self._parameters, start, strict=True):
             weight.copy_(first.lerp(weight, share) if share else first)
-            # Or the momentum would take the next update to where this one was kept from.
-            self._optimizer.state[weight]["exp_avg"].mul_(share)
+        # Or the momentum would take the next update to where this one was kept from.
+        self._optimizers.damp(share)
 
-    def optimize(self, learning_rate: float, table: str) -> float:
+    def optimize(self, rule: Rule, learning_rate: float, table: str) -> float:
         """One optimiser step. Returns the gradient's norm before clipping."""
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
@@ -159,9 +155,8 @@ class Learner:
                 "The gradient is not a number, so no update was made. Start a new run from "
                 f"an earlier checkpoint (train.init_adapter) with a lower {table}.learning_rate."
             )
-        self._optimizer.param_groups[0]["lr"] = learning_rate
         self._current = None
-        self._optimizer.step()
+        self._optimizers.step(rule, learning_rate)
         return norm.item()
 
     def _publish(self) -> None:
@@ -194,15 +189,12 @@ class Learner:
         return self._lora.prepared({k: torch.zeros_like(w) for k, w in self._lora.weights.items()})
 
     def _save(self, step: int) -> None:
-        # One tensor for each kind of state: writing a thousand small ones takes far longer.
-        states = [self._optimizer.state[weight] for weight in self._parameters]
-        state = {name: torch.cat([s[name].flatten() for s in states]).cpu() for name in states[0]}
         with self._checkpoints.writing(step) as folder:
             try:
                 self._lora.save(folder)
                 if self._template:
                     (folder / TEMPLATE_FILE).write_text(self._template, encoding="utf-8")
-                save_file(state, folder / _OPTIMIZER_FILE)
+                save_file(self._optimizers.state(), folder / _OPTIMIZER_FILE)
             except SafetensorError as error:  # how it reports a full disk
                 raise OSError(error) from error
         self._served[step] = self._lora.prepared(self._lora.weights)
@@ -212,24 +204,15 @@ class Learner:
         folder = self._checkpoints.open(step)
         self._checkpoints.open(step, only=[_OPTIMIZER_FILE])  # 0.1.0 did not list its files
         self._lora.restore(self._lora.read(folder))
-        # The state is in the order of the checkpoint's own names, and 0.1.0 adapted vision towers.
-        saved = {k: w.shape for k, w in sorted(load_file(folder / ADAPTER_FILES[1]).items())}
-        ours = {unnested(key): weight for key, weight in self._lora.weights.items()}
-        for name, joined in load_file(folder / _OPTIMIZER_FILE).items():
-            shapes = [() if name == "step" else shape for shape in saved.values()]
-            parts = joined.split([math.prod(shape) for shape in shapes])
-            for key, part, shape in zip(saved, parts, shapes, strict=True):
-                if (weight := ours.get(unnested(key))) is not None:
-                    state = self._optimizer.state[weight]
-                    moment = part.view(shape).to(weight.device, copy=True)
-                    state[name] = moment if name == "step" else _widened(moment, weight)
+        saved = {key: w.shape for key, w in load_file(folder / ADAPTER_FILES[1]).items()}
+        self._optimizers.restore(load_file(folder / _OPTIMIZER_FILE), saved)
 
 
 class _Trainee:
     """The learner during one update. `metrics` are those of its first pass."""
 
-    def __init__(self, learner: Learner, batch: Batch) -> None:
-        self._learner, self._batch = learner, batch
+    def __init__(self, learner: Learner, batch: Batch, rule: Rule) -> None:
+        self._learner, self._batch, self._rule = learner, batch, rule
         self._start = learner.weights_now()
         self.metrics: dict[str, float] = {}
 
@@ -239,17 +222,11 @@ class _Trainee:
         return self._batch.moved()
 
     def step(self, learning_rate: float) -> None:
-        self.metrics.setdefault("gradient_norm", self._learner.optimize(learning_rate, "train"))
+        norm = self._learner.optimize(self._rule, learning_rate, "train")
+        self.metrics.setdefault("gradient_norm", norm)
 
     def measure(self, share: float = 1) -> float:
         return self._learner.measure(self._batch, share)
 
     def shrink(self, share: float) -> None:
         self._learner.shrink(self._start, share)
-
-
-def _widened(moment: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """With zeros for the ranks that a checkpoint lacks. The fused optimiser checks no shape."""
-    wide = torch.zeros_like(weight)
-    wide[: moment.shape[0], : moment.shape[1]] = moment
-    return wide
