@@ -24,4 +24,6 @@ async def player(payload):
         said = reply.choices[0].message.content or ""
         messages.append({"role": "assistant", "content": said})
         commands.append(said.strip())
-    return {"commands": commands, "reward": state.score}
+    # The game's score would pay a player for holding an object, and never risking a wrong place.
+    reward = float(state.score >= 1)
+    return {"commands": commands, "reward": reward, "metrics": {"score": state.score}}
