@@ -153,7 +153,7 @@ async def test_a_tool_loop_is_saved_as_a_rollout_would_be(
     assert said(ours)[2] == ("assistant", "Adding.", [("add", {"a": 1, "b": "é"})])
     assert (ours.tools, ours.replies) == (trained.tools, [2, 4])
     (file,) = captured.rglob("*.json")
-    assert file.read_text().count(SYSTEM) == 1 or "cache" in file.read_text()
+    assert file.read_text().count(SYSTEM) == 1
 
 
 @pytest.fixture

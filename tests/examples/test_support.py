@@ -88,9 +88,13 @@ def rftkit(*words):
 async def test_from_teacher_to_gate_with_production(trained, teacher, monkeypatch):
     monkeypatch.setenv("SUPPORT_URL", teacher)
     with Store.read(trained) as store:
-        base, *_, tuned = store.evals()
+        base, *later = store.evals()
+    warm = next(each for each in later if each.warm_started)
     assert base.pass_at_1 < 0.1
-    assert tuned.pass_at_1 >= 0.8
+    assert warm.pass_at_1 >= 0.8
+    # The last weights and not the best, which would be the warm start's if GRPO did harm.
+    assert later[-1].step > warm.step
+    assert later[-1].pass_at_1 >= warm.pass_at_1 - 0.03
     report = await gate(load_config(EXAMPLE), trained, "best", outside_model("production"), 0.1)
     assert (report.verdict, len(report.tasks)) == ("pass", 200)
 

@@ -256,10 +256,14 @@ async def test_a_climbing_rate_of_timeouts_gets_an_alarm_and_no_score(tmp_path, 
 
 
 async def test_each_distinct_message_is_shown_with_its_count(tmp_path, backend):
-    errors = iter([*[KeyError("team")] * 3, *[ValueError("no number")] * 2, IndexError("empty")])
+    errors = iter(
+        [*[(KeyError, "team")] * 3, *[(ValueError, "no number")] * 2, (IndexError, "empty")]
+    )
 
     async def fail_in_turn():
-        raise next(errors)
+        # A new one each time, as rollouts that shared an exception would share its traceback.
+        kind, message = next(errors)
+        raise kind(message)
 
     agent = first_then_rest(succeed, fail_in_turn)
     (step,) = (await run_with(tmp_path, backend, agent, train={"group_size": 7})).steps
