@@ -216,6 +216,7 @@ async def test_a_teachers_passing_rollouts_become_transcripts(tmp_path, backend,
         "model": llm.model,
         "tasks": 12,
         "passed": 8,
+        "lost": 0,
         "prompt_tokens": 12 * PROMPT_TOKENS,
         "completion_tokens": 12 * COMPLETION_TOKENS,
     }

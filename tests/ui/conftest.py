@@ -8,7 +8,7 @@ from tests.ui import runs
 from tests.ui.support import chromium, dashboard, finish, served
 from tests.ui.written import Written
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=6_000)
 
 
 @pytest.fixture(scope="session")
@@ -34,16 +34,22 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    """Fails the test if a script throws, the policy blocks something, or another host is asked."""
+def expected():
+    """Parts of the errors that a test means to cause in the browser's console."""
+    return []
+
+
+@pytest.fixture
+def page(browser, expected):
+    """Fails the test if a script throws, the console has an error, or another host is asked."""
     context, faults = browser.new_context(), []
-    context.on("weberror", lambda thrown: faults.append(thrown.error))
-    context.on("console", lambda said: "Policy" in said.text and faults.append(said.text))
+    context.on("weberror", lambda thrown: faults.append(f"{thrown.error}\n{thrown.error.stack}"))
+    context.on("console", lambda said: said.type == "error" and faults.append(said.text))
     context.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
     context.clock.install()
     yield context.new_page()
     context.close()
-    assert faults == []
+    assert [each for each in faults if not any(part in each for part in expected)] == []
 
 
 @pytest.fixture

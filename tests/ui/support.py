@@ -18,6 +18,9 @@ from rftkit.ui.launch import listen
 from rftkit.ui.server import Dashboard
 
 COMMAND = [sys.executable, "-m", "rftkit", "ui"]
+NOT_FOUND = "status of 404"
+# What the browser reports once a dashboard has gone, by how far its request had got.
+CLOSED = ["ERR_CONNECTION_REFUSED", "ERR_CONNECTION_RESET", "ERR_EMPTY_RESPONSE", "WebSocket"]
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -99,6 +102,14 @@ def status(page):
 
 def fact(page, name):
     return page.locator("dl.facts > div").filter(has=page.get_by_text(name, exact=True))
+
+
+def stage(page, name):
+    return page.get_by_role("listitem", name=name, exact=True)
+
+
+def figure(page, title):
+    return page.locator("figure").filter(has=page.get_by_role("heading", name=title, exact=True))
 
 
 def get(url, **headers):

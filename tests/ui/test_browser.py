@@ -11,7 +11,17 @@ from rftkit.store import Store
 from tests.support import training
 from tests.support.fake_vllm import FakeVllm
 from tests.ui.runs import MARKUP
-from tests.ui.support import arrive, ask, dashboard, finish, follow, refresh, served
+from tests.ui.support import (
+    CLOSED,
+    NOT_FOUND,
+    arrive,
+    ask,
+    dashboard,
+    finish,
+    follow,
+    refresh,
+    served,
+)
 
 
 def addresses(url):
@@ -55,7 +65,8 @@ def test_from_the_list_of_runs_to_a_single_turn(page, url, made):
     arrive(page, "Turn 2 of 2")
 
 
-def test_markup_stays_text_on_every_page_and_none_is_wider_than_a_phone(page, url):
+def test_markup_stays_text_on_every_page_and_none_is_wider_than_a_phone(page, url, expected):
+    expected.append(NOT_FOUND)
     page.set_viewport_size({"width": 380, "height": 800})
     for address, title in addresses(url).items():
         page.goto(f"{url}/#/run/scripted/{address}")
@@ -67,12 +78,11 @@ def test_markup_stays_text_on_every_page_and_none_is_wider_than_a_phone(page, ur
     expect(page.locator("main")).to_contain_text(f"There is no run named {MARKUP}")
 
 
-def test_the_browser_itself_refuses_to_parse_a_string(browser, url):
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.goto(url)
-        with pytest.raises(Error, match="TrustedHTML"):
-            page.evaluate("document.body.innerHTML = '<b>text</b>'")
+def test_the_browser_itself_refuses_to_parse_a_string(page, url, expected):
+    expected.append("TrustedHTML")
+    page.goto(url)
+    with pytest.raises(Error, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>text</b>'")
 
 
 def test_a_rollout_shows_its_calls_results_splits_and_judge(page, url):
@@ -184,7 +194,8 @@ def test_a_search_goes_on_until_it_has_covered_the_run(page, made, monkeypatch):
         expect(page.locator("tbody b")).to_have_text(["0", "1"])
 
 
-def test_a_live_run_behind_a_token_updates_until_the_dashboard_stops(page, tmp_path):
+def test_a_live_run_behind_a_token_updates_until_the_dashboard_stops(page, tmp_path, expected):
+    expected += ["status of 403", *CLOSED]
     with Store.open(tmp_path) as store:
         with dashboard(tmp_path, token="right") as url:
             page.goto(f"{url}/#/run/{tmp_path.name}/steps")

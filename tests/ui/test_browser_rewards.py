@@ -11,7 +11,7 @@ from tests.support import steering, training
 from tests.support.fake_llm import FakeLLM
 from tests.support.fake_vllm import FakeVllm
 from tests.ui.runs import say, user
-from tests.ui.support import arrive, fact, finish, follow, served
+from tests.ui.support import arrive, fact, figure, finish, follow, served, stage
 
 
 @pytest.fixture
@@ -89,7 +89,9 @@ def test_a_judge_alone_gives_scores_and_wins(page, trained):
     expect(page.locator("article .judge .role")).to_have_text([re.compile(r"Judge: \d")] * 2)
     expect(page.locator("article .advantage.good")).to_have_text("+1.00")
     follow(page, "Validation")
-    expect(page.locator(".verdicts")).to_have_text("unscored")
+    expect(page.locator(".verdicts")).to_have_text("judgedbetter")
+    follow(page, "exam", "Task 0")
+    expect(page.locator("article .judge").last).to_contain_text("Judge: wonShown first, it scored")
 
 
 def test_each_turn_shows_its_own_advantage_and_where_history_was_rewritten(page, trained):
@@ -122,6 +124,13 @@ def test_a_step_that_went_back_says_so(page, tmp_path):
         page.get_by_role("link", name="Step 5").click()
         expect(page.get_by_text("Validation had fallen, so the run went back")).to_be_visible()
         page.goto(f"{url}/#/run/run/step/6")
-        expect(page.get_by_text("Movement")).to_be_visible()
+        expect(fact(page, "Movement")).to_contain_text("target")
         page.goto(f"{url}/#/run/run")
-        expect(page.get_by_text("Training reward").first).to_be_visible()
+        expect(stage(page, "GRPO")).to_contain_text("It went back once")
+        expect(figure(page, "Validation reward").locator(".legend")).to_have_text("went back")
+        movement = figure(page, "Movement")
+        expect(movement.locator(".legend")).to_have_text("movedtargetwent back")
+        movement.locator("canvas").wait_for()
+        for key in ("End", "ArrowLeft"):
+            movement.locator(".plot").press(key)
+        expect(movement.locator(".tip")).to_have_text("Step 5went back to step 2")

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import ROOT
-from tests.ui.support import arrive, fact, follow, refresh, served, status
+from tests.ui.support import NOT_FOUND, arrive, fact, follow, refresh, served, status
 
 # Charts are drawn on a canvas, so their labels can be read only as they are written.
 KEEP_LABELS = """
@@ -88,7 +88,8 @@ def test_a_paused_list_of_runs_or_rollouts_does_not_hide_a_kill(page, run):
     expect(page.locator("tbody .live")).to_be_hidden()
 
 
-def test_a_run_whose_folder_is_deleted_is_no_longer_live(page, run):
+def test_a_run_whose_folder_is_deleted_is_no_longer_live(page, run, expected):
+    expected.append(NOT_FOUND)
     page.goto(run.url)
     expect(status(page)).to_have_text("collecting")
     shutil.rmtree(run.store.run_dir)
@@ -110,7 +111,8 @@ def test_the_validation_page_says_why_it_is_empty(page, run):
         expect(page.locator(".empty")).to_contain_text(words)
 
 
-def test_there_is_no_step_after_the_last(page, run):
+def test_there_is_no_step_after_the_last(page, run, expected):
+    expected.append(NOT_FOUND)
     run.set(config={"model": "written", "train": {"steps": 2}})
     run.steps([1])
     page.goto(f"{run.url}/steps")

@@ -14,7 +14,7 @@ from rftkit.ui.launch import listen
 from tests.support import ROOT
 from tests.support.fake_vllm import FakeVllm
 from tests.support.training import write_tasks
-from tests.ui.support import arrive, environment, fact, follow, refresh, served, status
+from tests.ui.support import CLOSED, arrive, environment, fact, follow, refresh, served, status
 
 CONFIG = """
 model = "scripted"
@@ -111,7 +111,8 @@ def test_every_page_follows_a_kill_and_a_resume(page, project):
         expect(step.locator("article", has_text="interrupted")).to_contain_text(["left out"] * 2)
 
 
-def test_a_trainers_own_dashboard_is_there_from_loading_to_the_final_state(page, project):
+def test_a_trainers_own_dashboard_is_there_from_loading_to_the_final_state(page, project, expected):
+    expected += CLOSED
     with listen("127.0.0.1", 0) as free:
         port = free.getsockname()[1]
     (project.folder / "loading").touch()
@@ -146,7 +147,8 @@ def test_a_trainers_own_dashboard_is_there_from_loading_to_the_final_state(page,
         expect(page.locator("#closed")).to_be_empty()
 
 
-def test_a_trainers_own_dashboard_shows_that_it_was_killed(page, project):
+def test_a_trainers_own_dashboard_shows_that_it_was_killed(page, project, expected):
+    expected += CLOSED
     with project.training("--ui-port", "0") as trainer:
         page.goto(read_until(trainer, "Dashboard: ").split()[1] + "/#/run/run/steps")
         expect(status(page)).to_have_text("collecting")

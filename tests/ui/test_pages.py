@@ -11,8 +11,8 @@ from rftkit.records import Blame, Cause, FailedRollout, Rollout, Slot, Status, S
 from rftkit.rollouts.failures import failure_alarms
 from rftkit.store import Store
 from rftkit.ui import search
+from rftkit.ui.alarms import alarms
 from rftkit.ui.conversation import conversation
-from rftkit.ui.curves import alarms
 from rftkit.ui.groups import step_page
 from rftkit.ui.runs import Run, find_runs
 from rftkit.ui.tokens import find_tokenizer, pieces

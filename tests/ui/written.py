@@ -52,6 +52,19 @@ class Written:
 
         finish(add_all())
 
+    def conversation(self, *exchanges):
+        """One rollout, with a turn for each list of messages and its reply. Returns its id."""
+        (id_,) = self.rollouts([1])
+
+        async def add_all():
+            for number, (messages, reply) in enumerate(exchanges, 2):
+                choice = {"message": {"role": "assistant", **reply}, "finish_reason": "stop"}
+                turn = Turn({"messages": messages}, {"choices": [choice]}, [1], [2], [-1], 1, 0, 1)
+                await self.store.recorder().add_turn(id_, number, turn, b"")
+
+        finish(add_all())
+        return id_
+
     def validation(self, step, rewards):
         self.rollouts(rewards, "validation", step)
         success = fmean(reward >= 1 for reward in rewards)

@@ -10,6 +10,7 @@ from typer import Exit, Option
 from rftkit.cli.options import AsJson, ConfigArgument, Overrides, PriceOption, ServerCost
 from rftkit.cli.signals import run_until_stopped
 from rftkit.errors import UsageError
+from rftkit.keys import without_url_secrets
 
 
 def eval(
@@ -100,8 +101,20 @@ def eval(
     loaded = load_config(config, [*(overrides or ()), *flags])
     folder = run_folder(loaded, run_dir)
     if margin is not None:
+        from rftkit.evaluation.gate.recommendation import recommend
+        from rftkit.evaluation.gate.report import Invocation
         from rftkit.evaluation.gate.run import gate
 
+        repeated = _spelled(
+            set=overrides,
+            by=by,
+            price=price,
+            server_cost=server_cost,
+            samples=samples,
+            temperature=temperature,
+            api_base=api_base,
+            api_key_env=api_key_env,
+        )
         production = outside_model(model or PRODUCTION, api_base, api_key_env)
         gating = gate(
             loaded,
@@ -115,9 +128,11 @@ def eval(
             by=by or (),
             limit=limit,
             fresh=fresh,
+            invocation=Invocation(str(config.absolute()), repeated),
         )
         report = run_until_stopped(gating)
-        print(json.dumps(asdict(report), indent=2) if as_json else printable(str(report)))
+        words = f"{report}\n\n{recommend(report, folder)}"
+        print(json.dumps(asdict(report), indent=2) if as_json else printable(words))
         raise Exit(0 if report.verdict == "pass" else 1)
     # A baseline is of use before there is any run.
     needs_run = run_dir or step or not (model or endpoint)
@@ -128,3 +143,13 @@ def eval(
     )
     card = run_until_stopped(work)
     print(json.dumps(card.to_json(), indent=2) if as_json else printable(str(card)))
+
+
+def _spelled(**options: list[str] | str | float | None) -> dict[str, list[str]]:
+    """The options that were given, as they are typed. A report is shared, so it gets no secret."""
+    spelled = {}
+    for name, given in options.items():
+        if given is not None:
+            values = given if isinstance(given, list) else [str(given)]
+            spelled[f"--{name.replace('_', '-')}"] = list(map(without_url_secrets, values))
+    return spelled

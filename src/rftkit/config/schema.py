@@ -25,6 +25,8 @@ from rftkit.runtime.options import variable_name_problem
 from rftkit.tasks import TaskSettings
 from rftkit.tasks.settings import MAX_TRANSCRIPTS, OneOrMore
 
+DEFAULT_STEPS = 30
+
 
 class _Table(BaseModel):
     model_config = ConfigDict(

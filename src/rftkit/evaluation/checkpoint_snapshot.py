@@ -78,7 +78,7 @@ def checkpoint_snapshot(
 def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
     with Store.read(run_dir) as store:
         # The link is read first, so that the steps below include the one that it names.
-        linked = _policy_step_at(run_dir / which) if which in ("best", "latest") else None
+        linked = policy_step_at(run_dir / which) if which in ("best", "latest") else None
         record, steps, evals = store.run(), store.steps(), store.evals()
         config, warm_start = record.get("config"), record.get("warm_start", {})
         requests = recorded_options(store) if config else RequestOptions()
@@ -128,7 +128,7 @@ def _take(run_dir: Path, which: str, copy: Path) -> CheckpointSnapshot:
     )
 
 
-def _policy_step_at(link: Path) -> int | None:
+def policy_step_at(link: Path) -> int | None:
     """The step that `best` or `latest` names. A copied run may have a folder for the link."""
     if not (link.is_symlink() or link.exists()):
         return None

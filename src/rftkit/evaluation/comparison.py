@@ -23,7 +23,7 @@ from rftkit.evaluation.setup import EvalOptions, Setup, set_up
 from rftkit.evaluation.stages import Stage, StageGain
 from rftkit.evaluation.statistics import rate_of
 from rftkit.evaluation.unseen_tasks import TRAINED, unseen
-from rftkit.evaluation.validation import wins
+from rftkit.evaluation.validation import Wins, wins
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rewards.success import doubt_about_success, threshold_for
 from rftkit.rollouts import agent_metrics
@@ -128,7 +128,7 @@ class _Scorer:
         self._floor = floor_of(everything, self._rules)
         self.rewards = rewards_of(everything, self._rules)
         self.threshold = threshold_for(config.eval.success_threshold, self.rewards)
-        self._wins: dict[tuple[str, str], tuple[dict[Place, float], int]] = {}
+        self._wins: dict[tuple[str, str], Wins] = {}
 
     async def score(self, model: Measured) -> Score:
         found, counted, unscored = {}, len(model.samples), 0
@@ -137,7 +137,7 @@ class _Scorer:
             theirs = None if model is self._base else self._outcomes(self._base)
             found, counted = by_reward(ours, theirs, self._config.eval.samples), len(ours)
         elif model is not self._base:
-            won, unscored = await self._won(model, self._base, self._judge)
+            won, unscored, _ = await self._won(model, self._base, self._judge)
             found, counted = {"win_rate": rate_of(list(task_means(won).values()))}, len(won)
         found |= count_failures(model.failures, unscored)
         means = agent_metrics.averaged(model.samples.values())
@@ -148,15 +148,13 @@ class _Scorer:
     async def gain(self, stage: Stage, after: Measured, before: Measured) -> StageGain | None:
         if self._judge is None:
             return stages.by_rewards(stage, self._outcomes(after), self._outcomes(before))
-        won, _ = await self._won(after, before, self._judge)
+        won = (await self._won(after, before, self._judge)).shares
         return stages.by_wins(stage, list(task_means(won).values()))
 
     def _outcomes(self, model: Measured) -> dict[Place, Outcome]:
         return outcomes_of(model.samples, self._floor, self._rules, self.threshold)
 
-    async def _won(
-        self, ours: Measured, theirs: Measured, judge: Judge
-    ) -> tuple[dict[Place, float], int]:
+    async def _won(self, ours: Measured, theirs: Measured, judge: Judge) -> Wins:
         pair = ours.name, theirs.name
         if pair not in self._wins:
             self._wins[pair] = await wins(ours.samples, theirs.samples, judge, self._rules)

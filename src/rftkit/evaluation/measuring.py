@@ -215,6 +215,8 @@ class Measurer:
             missing = [place for place in self._places() if place not in filled]
             if missing:
                 await store.add_tasks(self.tasks)
+                work_ahead = {"name": model.name, "rollouts": len(missing), "since": time.time()}
+                await store.set_run(measuring=work_ahead)
                 async with model.start(store) as started:
                     work = self._run(model, started, missing)
                     watching = [started.backend.watch()] if started.backend else []

@@ -56,21 +56,34 @@ class StageGain:
     sentence: str = field(init=False)
 
     def __post_init__(self) -> None:
-        found = self.difference
-        scale, style = (1, "+.3f") if self.measure == "reward" else (100, "+.1f")
+        subject = "The warm start" if self.stage == WARM_START else f"GRPO, after step {self.step},"
+        sentence = (
+            f"{subject} added {self.amount} to {self.before} ({self.evidence}): {self.conclusion}."
+        )
+        object.__setattr__(self, "sentence", sentence)
+
+    @property
+    def amount(self) -> str:
         unit = "in mean reward" if self.measure == "reward" else f"points of {self.measure}"
+        return f"{self._figure(self.difference.mean)} {unit}"
+
+    @property
+    def conclusion(self) -> str:
+        return _FINDINGS[self.finding]
+
+    @property
+    def evidence(self) -> str:
+        found = self.difference
         evidence = f"{found.tasks:,} tasks" if found.tasks > 1 else "1 task"
         if found.low is not None and found.high is not None:
-            interval = f"{scale * found.low:{style}} to {scale * found.high:{style}}"
+            interval = f"{self._figure(found.low)} to {self._figure(found.high)}"
             evidence = f"95% interval {interval} on {evidence}"
         if self.candidates > 1:
             evidence += f", allowing for a choice among {self.candidates} checkpoints"
-        subject = "The warm start" if self.stage == WARM_START else f"GRPO, after step {self.step},"
-        sentence = (
-            f"{subject} added {scale * found.mean:{style}} {unit} to {self.before} ({evidence}): "
-            f"{_FINDINGS[self.finding]}."
-        )
-        object.__setattr__(self, "sentence", sentence)
+        return evidence
+
+    def _figure(self, value: float) -> str:
+        return f"{value:+.3f}" if self.measure == "reward" else f"{100 * value:+.1f}"
 
 
 def by_rewards(
@@ -175,7 +188,7 @@ def _validated(store: Store, stage: Stage, after: Eval, before: Eval) -> StageGa
     rules, queries = RewardRules.recorded(after.rules), store.queries()
     sides = []
     for evaluation in (after, before):
-        attempts = map(queries.outline, store.rollouts(split="validation", step=evaluation.step))
+        attempts = queries.counted("validation", evaluation.step)
         sides.append(
             {
                 (slot.group, slot.index): each

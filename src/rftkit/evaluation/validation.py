@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import count, filterfalse
 from math import fsum
 from statistics import fmean
+from typing import NamedTuple
 
 from rftkit.concurrency import all_of
 from rftkit.config.schema import Config
@@ -18,8 +19,8 @@ from rftkit.evaluation.scoring import (
     outcomes_of,
     passes_of,
 )
-from rftkit.records import Eval, FailedRollout, Policy, Slot, Task, Trajectory
-from rftkit.rewards.judge.judge import Judge
+from rftkit.records import Eval, FailedRollout, Json, Policy, Slot, Task, Trajectory
+from rftkit.rewards.judge.judge import Judge, Preference
 from rftkit.rewards.rules import RewardRules
 from rftkit.rewards.success import USUAL_TOP, threshold_for
 from rftkit.rollouts import agent_metrics
@@ -31,6 +32,7 @@ from rftkit.tasks.splits import digest_of
 
 # These change how fast a backend answers, and not what.
 _NOT_SAMPLED_BY = {"threads", "memory_gb", "timeout"}
+_A_FAILURE = "A rollout that fails loses to one that finishes, so the judge was not asked."
 
 
 def conditions_of(config: Config, agent_identity: str) -> str:
@@ -60,7 +62,9 @@ class Validator:
         metrics, metric_rollouts = agent_metrics.averaged(samples.values())
         reward, success, unscored, ranking = None, None, 0, {}
         if self.judge and needs_judge(samples.values(), rules):
-            won, unscored = await wins(samples, self._finished(0), self.judge, rules)
+            won, unscored, verdicts = await wins(samples, self._finished(0), self.judge, rules)
+            ids = [samples[place].rollout.id for place in won]
+            await all_of(self.store.add_score(id_, None, verdicts[id_]) for id_ in ids)
             scored = set(won)
             if won:
                 reward = metrics["win_rate"] = fmean(won.values())
@@ -179,20 +183,34 @@ def earned_nothing(evaluation: Eval) -> bool:
     return evaluation.ranking.get("finished") == 0
 
 
-async def wins(
-    samples: Samples, base: Samples, judge: Judge, rules: RewardRules
-) -> tuple[dict[Place, float], int]:
-    """1, 0.5 or 0 for each sample against the base model's, and how many were left unscored."""
+class Wins(NamedTuple):
+    """`shares` has 1, 0.5 or 0 for each sample that the judge did not leave `unscored`.
 
-    async def against_base(ours: Trajectory, theirs: Trajectory) -> float | None:
+    `verdicts` has the `win` and the `explanation` of each rollout of either side, by its id.
+    """
+
+    shares: dict[Place, float]
+    unscored: int
+    verdicts: dict[str, Json]
+
+
+async def wins(samples: Samples, base: Samples, judge: Judge, rules: RewardRules) -> Wins:
+    """Compares each sample with the one of `base` at the same place."""
+
+    async def against_base(ours: Trajectory, theirs: Trajectory) -> Preference | None:
         we_failed, they_failed = bool(rules.failure(ours)), bool(rules.failure(theirs))
         if we_failed or they_failed:
-            return 0.5 + (they_failed - we_failed) / 2
+            return Preference(0.5 + (they_failed - we_failed) / 2, _A_FAILURE, _A_FAILURE)
         return await judge.compare(ours, theirs)
 
     places = [place for place in samples if place in base]
-    verdicts = await all_of(against_base(samples[place], base[place]) for place in places)
-    won = {place: v for place, v in zip(places, verdicts, strict=True) if v is not None}
+    found = await all_of(against_base(samples[place], base[place]) for place in places)
+    won, verdicts = {}, {}
+    for place, each in zip(places, found, strict=True):
+        if each:
+            won[place] = each.win
+            verdicts[base[place].rollout.id] = {"win": 1 - each.win, "explanation": each.of_second}
+            verdicts[samples[place].rollout.id] = {"win": each.win, "explanation": each.of_first}
     unscored = len(places) - len(won)
     # What is left would be mostly the ties that needed no judge.
     if unscored > len(won):
@@ -206,4 +224,4 @@ async def wins(
                 ]
             )
         )
-    return won, unscored
+    return Wins(won, unscored, verdicts)

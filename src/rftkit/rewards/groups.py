@@ -1,10 +1,13 @@
 """Turns one task's finished rollouts into the group that GRPO learns from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rftkit.records import Blame, Comparison, Group, Member, Trajectory
 from rftkit.rewards.rules import RewardRules
+
+FIRST_ROUND = 2
+"""The rollouts that an adaptive group begins with."""
 
 # ART treats a smaller difference than this as none.
 _SMALLEST_GAP = 1e-12
@@ -27,6 +30,16 @@ def score_group(number: int, trajectories: Sequence[Trajectory], rules: RewardRu
         misses=frozenset(t.rollout.id for t, _ in scored if rules.blame(t) is Blame.MISS),
         comparisons=list(filter(_has_signal, comparisons)),
     )
+
+
+def first_rewards(groups: Iterable[Group], size: int) -> list[float]:
+    """Those of the rollouts in each group's first `size` places."""
+    return [
+        group.rewards[each.rollout.id]
+        for group in groups
+        for each in group.scored
+        if each.rollout.slot and each.rollout.slot.index < size
+    ]
 
 
 def _has_signal(members: Comparison) -> bool:

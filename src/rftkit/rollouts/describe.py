@@ -83,6 +83,8 @@ def describe_teacher(record: Json) -> str:
         f"{record['model']} passed {record['passed']:,} of {record['tasks']:,} tasks "
         f"({record['passed'] / record['tasks']:.1%})"
     )
+    if lost := record.get("lost"):
+        passed += f" and lost {lost:,} to failures that were not its own"
     if record["prompt_tokens"] is None:
         return f"{passed}, and did not report its tokens"
     return (

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from rftkit.records import Rollout, Split, Trajectory
+from rftkit.records import Rollout, Split, Trajectory, Turn
 from rftkit.store.database import Reader
 from rftkit.store.rollouts import INTERRUPTED, IS_OPEN, rollout_from
 from rftkit.store.turns import read_turns, turn_texts
@@ -15,6 +15,7 @@ from rftkit.store.turns import read_turns, turn_texts
 Order = Literal["newest", "oldest", "highest", "lowest"]
 Outcome = Literal["rewarded", "unrewarded", "pending"]
 
+_UNREAD = Turn({}, {}, (), [], [], 0, 0, 0)
 # The agent's total, else the judge's score. Most rollouts have one reward, which needs no parser.
 _REWARD = """CASE WHEN cause IS NOT NULL THEN NULL
     WHEN instr(rewards, ',') THEN (SELECT sum(value) FROM json_each(rewards))
@@ -84,6 +85,16 @@ class Queries:
         # SQLite's JSON functions would refuse a record with a loss of NaN.
         return self._number("""SELECT sum(NOT instr(record, '"warnings": []')) FROM steps""")
 
+    def steps_gone_back(self) -> int:
+        return self._number(
+            """SELECT count(*) FROM steps WHERE record GLOB '*"went_back_to": [0-9]*'"""
+        )
+
+    def last_rollout_time(self) -> float:
+        """When the newest rollout began, or 0."""
+        query = "SELECT started_at FROM rollouts ORDER BY seq DESC LIMIT 1"
+        return next((float(started) for (started,) in self._reader.rows(query)), 0.0)
+
     def rewards_every(self, stride: int) -> list[float | None]:
         """The mean reward of one step in every `stride`, ending with the last."""
         query = "SELECT record FROM steps WHERE (? - step) % ? = 0 ORDER BY step"
@@ -111,20 +122,20 @@ class Queries:
             INTERRUPTED.error,
         )
 
-    def validation_seconds(self) -> dict[int, float]:
-        """From the first rollout's start to the last one's end, by step."""
-        return dict(
-            self._reader.rows(
-                "SELECT step, max(ended_at) - min(started_at) FROM rollouts "
-                "WHERE step IN (SELECT step FROM evals) AND split = 'validation' GROUP BY step"
-            )
+    def validation_sizes(self) -> dict[int, tuple[int, float]]:
+        """By step, a validation's attempts, and the seconds from the first one to the last."""
+        rows = self._reader.rows(
+            "SELECT step, count(*), max(ended_at) - min(started_at) FROM rollouts "
+            "WHERE step IN (SELECT step FROM evals) AND split = 'validation' GROUP BY step"
         )
+        return {step: (count, seconds) for step, count, seconds in rows}
 
     def interrupted(self, split: Split, abandoned: bool) -> list[tuple[int, int, int]]:
         """A step, a group, and how many of its attempts were cut off by the end of a trainer."""
         return self._reader.rows(
             'SELECT step, "group", count(*) FROM rollouts '
-            f"WHERE split = ? AND {_cause(abandoned)} = 'interrupted' GROUP BY 1, 2",
+            f"WHERE status != 'reward_received' AND split = ? AND {_cause(abandoned)} = "
+            "'interrupted' GROUP BY 1, 2",
             split,
         )
 
@@ -149,6 +160,21 @@ class Queries:
     def outline(self, rollout: Rollout) -> Trajectory:
         """A trajectory without its prompts' token ids, which take most of the time to read."""
         return Trajectory(rollout, read_turns(self._reader, rollout.id, with_prompts=False))
+
+    def counted(
+        self, split: Split | None = None, step: int | None = None, group: int | None = None
+    ) -> list[Trajectory]:
+        """The rollouts that match, oldest first, with a blank in place of each turn.
+
+        That is all that the rules of reward and blame go by, and no turn has to be read for it.
+        """
+        filters = {"split": split, "step": step, "group": group}
+        wanted = {column: value for column, value in filters.items() if value is not None}
+        where = " AND ".join(f'"{column}" = ?' for column in wanted) or "TRUE"
+        turns = "SELECT count(*) FROM turns WHERE rollout_id = rollouts.id AND received"
+        query = f"SELECT ({turns}), * FROM rollouts WHERE {where} ORDER BY seq"
+        rows = self._reader.rows(query, *wanted.values())
+        return [Trajectory(rollout_from(row[1:]), [_UNREAD] * row[0]) for row in rows]
 
     def may_mention(self, rollout_id: str, lowered: str) -> bool:
         """Looks through turns without parsing them, so the name of a field matches too."""

@@ -21,6 +21,13 @@ def run_status(store: Store) -> tuple[str, Json]:
     return status, record
 
 
+def last_active(store: Store, record: Json) -> float:
+    """When the run's latest process ended. If it was killed, its last sign of life."""
+    if ended := record.get("ended_at"):
+        return float(ended)
+    return max(float(record.get("active_at", 0)), store.queries().last_rollout_time())
+
+
 def best_of(evals: list[Eval], earliest: bool = False) -> Eval | None:
     """The highest validation reward or win rate, and by default the later of two that are equal.
 

@@ -112,8 +112,8 @@ class Store:
         row = (evaluation.step, json.dumps(asdict(evaluation)))
         await self._write(("REPLACE INTO evals VALUES (?, ?)", [row]))
 
-    async def add_score(self, rollout_id: str, score: float, details: Json) -> None:
-        """Keep a judge's verdict beside the agent's own rewards."""
+    async def add_score(self, rollout_id: str, score: float | None, details: Json) -> None:
+        """Keep a judge's verdict beside the agent's own rewards. A comparison's has no score."""
         self.rollout(rollout_id)
         row = (score, json.dumps(details), rollout_id)
         await self._write(("UPDATE rollouts SET score = ?, score_details = ? WHERE id = ?", [row]))

@@ -93,6 +93,7 @@ class Loop:
                     await self._validate(done)
                 if left and (reason := self._reason_to_stop()):
                     self._progress.say(reason)
+                    await self._store.set_run(stop_reason=reason)
                     left = 0
                 await self._keep_checkpoints(last=not left)
                 if not left:

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from rftkit.config.schema import Config
 from rftkit.records import Trajectory
-from rftkit.rewards.groups import score_group
+from rftkit.rewards.groups import FIRST_ROUND, first_rewards, score_group
 from rftkit.rewards.success import reaches, threshold_for
 from rftkit.training.batch import Batch
 
@@ -15,8 +15,9 @@ class Rounds:
 
     def __init__(self, config: Config) -> None:
         most = config.train.group_size
-        smaller = range(1, (most - 1).bit_length()) if config.train.has_adaptive_groups else ()
-        self.sizes = [*(2**power for power in smaller), most]
+        self.sizes = [FIRST_ROUND if config.train.has_adaptive_groups else most]
+        while self.sizes[-1] < most:
+            self.sizes.append(min(most, 2 * self.sizes[-1]))
         self._rules, self._threshold = config.rules, config.eval.success_threshold
 
     def are_enough(self, trajectories: Sequence[Trajectory]) -> bool:
@@ -40,10 +41,5 @@ class Rounds:
 
     def reward_mean(self, batch: Batch) -> float | None:
         """That of the first round. Later ones run only on hard tasks, and would bias it."""
-        rewards = [
-            group.rewards[each.rollout.id]
-            for group in batch.groups
-            for each in group.scored
-            if each.rollout.slot and each.rollout.slot.index < self.sizes[0]
-        ]
+        rewards = first_rewards(batch.groups, self.sizes[0])
         return fmean(rewards) if rewards else None

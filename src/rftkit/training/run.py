@@ -28,7 +28,7 @@ from rftkit.rollouts.reuse import discard_misses
 from rftkit.rollouts.services import Agent, start_services
 from rftkit.rollouts.task_loading import tasks_of
 from rftkit.store import Store
-from rftkit.store.run_status import ENDED
+from rftkit.store.run_status import ENDED, last_active
 from rftkit.tasks import TaskSet
 from rftkit.training.idempotent_update import IdempotentBackend
 from rftkit.training.loop import Loop
@@ -178,8 +178,12 @@ async def _status_kept(store: Store) -> AsyncIterator[None]:
     record = store.run()
     generated = record.get("entered_at", {}).get("generating")
     started = record.get("started_at") or generated or time.time()
+    paused = record.get("paused_seconds", 0)
+    if record.get("started_at") or record.get("ended_at"):
+        paused += max(0, time.time() - max(started, last_active(store, record)))
+    times = {"started_at": started, "ended_at": None, "paused_seconds": paused}
     async with _failure_kept(store):
-        await set_status(store, "starting", error=None, started_at=started, ended_at=None)
+        await set_status(store, "starting", error=None, stop_reason=None, **times)
         yield
     await set_status(store, "completed", ended_at=time.time())
 

@@ -5,10 +5,8 @@ import random
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from rftkit.config.schema import TrainSettings
+from rftkit.config.schema import DEFAULT_STEPS, TrainSettings
 from rftkit.records import Task
-
-_DEFAULT_STEPS = 30
 
 
 class Schedule:
@@ -33,7 +31,7 @@ class Schedule:
     def steps_left(self, steps_done: int, groups_done: int) -> int:
         if self.groups is not None:
             return max(0, math.ceil((self.groups - groups_done) / self._settings.groups_per_step))
-        steps = _DEFAULT_STEPS if self._settings.steps is None else self._settings.steps
+        steps = DEFAULT_STEPS if self._settings.steps is None else self._settings.steps
         return max(0, steps - steps_done)
 
     def _shuffled(self, epoch: int) -> list[Task]:

@@ -10,8 +10,9 @@ from rftkit.store import Store
 async def set_status(store: Store, status: str, **fields: object) -> None:
     """Records the run's status, and in `entered_at` the time at which it first had each."""
     entered = store.run().get("entered_at", {})
-    entered.setdefault(status, time.time())
-    await store.set_run(status=status, entered_at=entered, **fields)
+    now = time.time()
+    entered.setdefault(status, now)
+    await store.set_run(status=status, entered_at=entered, active_at=now, **fields)
 
 
 class Totals:

@@ -8,9 +8,9 @@ from rftkit.chat import formats
 from rftkit.records import Json, Status, Trajectory, Turn
 from rftkit.rewards.rules import RewardRules
 from rftkit.store.sequences import continued
-from rftkit.ui.runs import Run, as_text
+from rftkit.ui.runs import Run
+from rftkit.ui.texts import calls_of, preview, title_of, words_of
 
-_PREVIEW = 280
 # An agent with sub-agents goes back to a conversation that it left this many calls ago, at most.
 _LOOK_BACK = 32
 
@@ -18,9 +18,13 @@ _LOOK_BACK = 32
 def card(run: Run, trajectory: Trajectory, rules: RewardRules | None = None) -> Json:
     """What is said of a rollout wherever it is listed."""
     rollout, turns = trajectory.rollout, trajectory.turns
-    prompt = next(iter(run.task(rollout).values()), None)
-    if prompt is None:
-        prompt = _words(turns[0].request["messages"][-1]) if turns else ""
+    if row := run.row(rollout):
+        prompt = title_of(row)
+    else:
+        prompt = preview(words_of(turns[0].request["messages"][-1])) if turns else ""
+    counts = [count for _, count in map(tokens_in, turns) if count is not None]
+    verdict = rollout.score_details or {}
+    is_teachers = rollout.slot is not None and rollout.slot.split == "teacher"
     return {
         "id": rollout.id,
         "slot": rollout.slot,
@@ -33,21 +37,28 @@ def card(run: Run, trajectory: Trajectory, rules: RewardRules | None = None) -> 
         "rewards": rollout.rewards,
         "metrics": rollout.metrics,
         "score": rollout.score,
-        "explanation": (rollout.score_details or {}).get("explanation"),
+        "explanation": verdict.get("explanation"),
+        "win": verdict.get("win"),
+        "answered_by": trajectory.answered_by if rollout.answered_by or is_teachers else None,
+        "passed": run.passed(trajectory),
         "turns": len(turns),
-        "tokens": sum(len(turn.token_ids) for turn in turns),
+        "tokens": sum(counts) if len(counts) == len(turns) else None,
         "seconds": rollout.ended_at and rollout.ended_at - rollout.started_at,
-        "prompt": preview(prompt),
-        "replies": [preview(_words(turn.reply)) for turn in turns[:1] + turns[1:][-1:]],
+        "prompt": prompt,
+        "replies": [preview(words_of(turn.reply)) for turn in turns[:1] + turns[1:][-1:]],
     }
 
 
-def preview(text: str) -> str:
-    return text if len(text) <= _PREVIEW else f"{text[:_PREVIEW]}…"
+def tokens_in(turn: Turn) -> tuple[int | None, int | None]:
+    """The prompt's and the reply's. An outside model has no ids, and may report no counts."""
+    if turn.token_ids:
+        return len(turn.prompt_token_ids), len(turn.token_ids)
+    usage = turn.response.get("usage") or {}
+    return usage.get("prompt_tokens"), usage.get("completion_tokens")
 
 
 def texts_of(message: Json) -> list[str]:
-    return [text for text in (message.get("reasoning"), _words(message)) if text]
+    return [text for text in (message.get("reasoning"), words_of(message)) if text]
 
 
 def conversation(turns: Sequence[Turn]) -> list[Json]:
@@ -71,7 +82,8 @@ def conversation(turns: Sequence[Turn]) -> list[Json]:
                 "reply": _parts(reply)[0],
                 "malformed": formats.has_malformed_call(reply),
                 "finish_reason": turn.finish_reason,
-                "tokens": len(turn.token_ids),
+                "tokens": tokens_in(turn)[1],
+                "route": turn.response.get("route"),
                 "seconds": turn.ended_at - turn.started_at,
                 "kept": kept,
                 "parent": parent + 1 if kept else None,
@@ -104,13 +116,4 @@ def _parts(message: Json) -> list[Json]:
     if results and not text:
         return results
     rest = {"role": message["role"], "text": text, "reasoning": message.get("reasoning")}
-    return [*results, {**rest, "calls": _calls(message)}]
-
-
-def _calls(message: Json) -> list[str]:
-    functions = (call.get("function") or {} for call in message.get("tool_calls") or ())
-    return [f"{each.get('name')}({as_text(each.get('arguments', ''))})" for each in functions]
-
-
-def _words(message: Json) -> str:
-    return "\n".join(filter(None, [as_text(message.get("content") or ""), *_calls(message)]))
+    return [*results, {**rest, "calls": calls_of(message)}]

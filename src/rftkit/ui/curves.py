@@ -1,21 +1,22 @@
-"""A run as a whole: its line in the list of runs, its curves and its alarms."""
+"""A run as a whole: its line in the list of runs, its steps and its curves."""
 
-from collections import Counter, defaultdict
-from dataclasses import asdict
+from collections import Counter
 
-from rftkit.records import Alarm, Cause, Json, Step
-from rftkit.rollouts.failures import failure_headline
-from rftkit.store.run_status import best_of
+import msgspec
+
+from rftkit.records import Json, Step
+from rftkit.rollouts.failures import count_failures
+from rftkit.store.run_status import best_of, lost_many
+from rftkit.ui.alarms import alarms, unfinished_step
 from rftkit.ui.interruptions import interrupted_by_step, with_interrupted
-from rftkit.ui.runs import Run
+from rftkit.ui.runs import Count, Run
 
 _SPARK_POINTS = 60
-_RECORDED = ("error", "started_at", "ended_at", "totals", "teacher")
-_CAUSES = {cause.value for cause in Cause}
+_STEPS_A_PAGE = 100
 
 
 def list_entry(run: Run) -> Json:
-    heading, evals = run.heading(), run.store.evals()
+    heading, evals = run.heading(), run.evals
     return {
         **heading,
         "started_at": run.record.get("started_at"),
@@ -27,18 +28,32 @@ def list_entry(run: Run) -> Json:
     }
 
 
-def overview(run: Run) -> Json:
-    evals, seconds = run.store.evals(), run.queries.validation_seconds()
-    interrupted = interrupted_by_step(run, "train")
+def curves_page(run: Run) -> Json:
+    sizes, evals = run.queries.validation_sizes(), []
+    for each in run.evals:
+        rollouts, seconds = sizes.get(each.step, (0, None))
+        more = {"rollouts": rollouts, "seconds": seconds, "is_unfit": lost_many(each, run.evals)}
+        evals.append(msgspec.to_builtins(each) | more)
+    under_way = unfinished_step(run, run.last_step + 1)
     return {
-        **{key: run.record.get(key) for key in _RECORDED},
-        "steps": [step_summary(with_interrupted(step, interrupted)) for step in run.steps],
-        "interrupted_in_next_step": interrupted[run.last_step + 1],
-        "evals": [{**asdict(each), "seconds": seconds.get(each.step)} for each in evals],
-        "best": best_of(evals),
+        "steps": _summaries(run, run.steps),
+        "unfinished": count_failures(run.failed(under_way)),
+        "evals": evals,
+        "best": best_of(run.evals),
         "alarms": alarms(run.steps),
         "config": _flat(run.config),
     }
+
+
+def steps_page(run: Run, page: Count = 0) -> Json:
+    """The newest first."""
+    shown = run.steps[::-1][page * _STEPS_A_PAGE :][:_STEPS_A_PAGE]
+    return {"steps": _summaries(run, shown), "pages": -(-len(run.steps) // _STEPS_A_PAGE)}
+
+
+def _summaries(run: Run, steps: list[Step]) -> list[Json]:
+    interrupted = interrupted_by_step(run, "train")
+    return [step_summary(with_interrupted(step, interrupted)) for step in steps]
 
 
 def step_summary(step: Step) -> Json:
@@ -57,23 +72,6 @@ def step_summary(step: Step) -> Json:
         "supervised": step.supervised,
         "went_back_to": step.went_back_to,
     }
-
-
-def alarms(steps: list[Step]) -> list[Json]:
-    """Each kind of alarm once, in its latest words, the most recent first."""
-    kinds: dict[tuple[str, str], list[tuple[int, Alarm]]] = defaultdict(list)
-    for step in reversed(steps):
-        for alarm in step.alarms:
-            # Those without a headline share a code, and each says something of its own.
-            kinds[alarm.code, "" if alarm.headline else alarm.text].append((step.step, alarm))
-    shown = []
-    for (code, _), raised in kinds.items():
-        latest, total = raised[0][1], sum(alarm.count for _, alarm in raised)
-        cause = code if code in _CAUSES else None
-        headline = failure_headline(code, total) if cause else latest.headline
-        at = list(dict.fromkeys(step for step, _ in raised))
-        shown.append({"headline": headline, "detail": latest.text, "cause": cause, "steps": at})
-    return shown
 
 
 def _flat(table: Json, prefix: str = "") -> Json:

@@ -1,12 +1,15 @@
 """A step's groups, with the rewards and advantages that training gave their rollouts."""
 
+from math import isclose
 from statistics import fmean, pstdev
 
 from rftkit.records import Group, Json, Step
 from rftkit.rewards.advantages import advantages
-from rftkit.rewards.groups import score_group
+from rftkit.rewards.groups import FIRST_ROUND, first_rewards, score_group
+from rftkit.rollouts.failures import count_failures
+from rftkit.ui.alarms import alarms, unfinished_step
 from rftkit.ui.conversation import card, conversation
-from rftkit.ui.curves import alarms, step_summary
+from rftkit.ui.curves import step_summary
 from rftkit.ui.interruptions import interrupted_by_step, with_interrupted
 from rftkit.ui.runs import Count, NotFound, Run
 
@@ -30,8 +33,30 @@ def step_page(run: Run, step: Count, page: Count = 0) -> Json:
         "step": step,
         "record": record and step_summary(record),
         "alarms": alarms([record] if record else []),
+        "rewards": record and _rewards(run, record),
+        "so_far": None if record else count_failures(run.failed(unfinished_step(run, step))),
+        "is_warming": run.is_warming,
         "groups": [_group(run, number, record) for number in shown],
         "pages": -(-len(numbers) // size),
+    }
+
+
+def _rewards(run: Run, step: Step) -> Json | None:
+    """What a step's reward is the mean of: all its rollouts, or each group's first round."""
+    groups = []
+    for number in step.groups:
+        trained = [t for t in run.queries.counted("train", group=number) if t.rollout.trained]
+        groups.append(score_group(number, trained, run.rules_of(step)))
+    every = [reward for group in groups for reward in group.rewards.values()]
+    if not every or step.reward_mean is None:
+        return None
+    # A step does not record whether its groups were adaptive, and a resumed run may change that.
+    is_of_all = isclose(fmean(every), step.reward_mean, abs_tol=1e-12)
+    return {
+        "count": len(every),
+        "mean": fmean(every),
+        "first_round": None if is_of_all else FIRST_ROUND,
+        "counted": len(every) if is_of_all else len(first_rewards(groups, FIRST_ROUND)),
     }
 
 
@@ -69,7 +94,18 @@ def _group(run: Run, number: int, step: Step | None) -> Json:
         "mean": fmean(rewards) if rewards else None,
         "deviation": pstdev(rewards) if rewards else None,
         "rollouts": cards,
+        "teacher": step and _teachers(run, number, step),
     }
+
+
+def _teachers(run: Run, number: int, step: Step) -> Json | None:
+    """The teacher's last attempt at the task of a group that this step asked it about."""
+    attempts = (
+        run.queries.counted("teacher", step.step, number) if "lessons" in step.metrics else []
+    )
+    if not attempts:
+        return None
+    return {"id": attempts[-1].rollout.id, "passed": run.passed(attempts[-1])}
 
 
 def _credit(group: Group, per_turn: bool) -> dict[str, Json]:

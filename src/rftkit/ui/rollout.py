@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rftkit.records import Json, Trajectory, Turn
-from rftkit.ui.conversation import card, conversation, shared
+from rftkit.ui.conversation import card, conversation, shared, tokens_in
 from rftkit.ui.groups import group_of
 from rftkit.ui.runs import Count, NotFound, Run
 from rftkit.ui.tokens import find_tokenizer, pieces, text_of
@@ -42,7 +42,7 @@ def turn_page(run: Run, id: str, turn: Count) -> Json:
         "has_tokenizer": bool(tokenizer),
         "turn": {**shown, "number": turn, "sampled": _sampled(record, tokenizer)},
         "policy_step": record.policy_step,
-        "prompt_tokens": len(prompt),
+        "prompt_tokens": tokens_in(record)[0],
         "same_tokens": same,
         "seen": {
             name: text_of(tokenizer, ids) if tokenizer else "".join(f"{id_} " for id_ in ids)

@@ -1,21 +1,41 @@
 """Finds the runs to show, and holds one open while a request is answered."""
 
-import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
+from rftkit.config.schema import DEFAULT_STEPS
 from rftkit.errors import UsageError
-from rftkit.records import Blame, Eval, Failure, Json, Rollout, Status, Step, Trajectory
+from rftkit.evaluation.checkpoint_snapshot import policy_step_at
+from rftkit.evaluation.gate.saved import report_files
+from rftkit.records import (
+    Blame,
+    Cause,
+    Eval,
+    FailedRollout,
+    Failure,
+    Json,
+    Rollout,
+    Status,
+    Step,
+    Task,
+    Trajectory,
+)
+from rftkit.rewards.passing import given_reward, passes
 from rftkit.rewards.rules import RewardRules
+from rftkit.rewards.success import USUAL_TOP, threshold_for
+from rftkit.rollouts.agent_outputs import MEASURED
 from rftkit.store import Store
 from rftkit.store.database import FILE_NAME
+from rftkit.store.ownership import LOCK_NAME, has_writer
 from rftkit.store.rollouts import INTERRUPTED
 from rftkit.store.run_status import ENDED, run_status
+from rftkit.ui.texts import columns_of
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 
@@ -28,17 +48,32 @@ class NotFound(Exception):
     """The address names something that is not there."""
 
 
-def find_runs(folders: Sequence[Path]) -> dict[str, Path]:
-    """Each run by the shortest ending of its path that tells it from the others."""
-    left = {run for folder in folders for run in _runs_in(folder.resolve())}
-    named: dict[str, Path] = {}
+def find_runs(folders: Sequence[Path], known: Mapping[str, Path] | None = None) -> dict[str, Path]:
+    """Each run by the shortest ending of its path that tells it from the others.
+
+    One that is `known` keeps its name, since a page may have it open.
+    """
+    found = {run for folder in folders for run in _runs_in(folder.resolve())}
+    named = {name: run for name, run in (known or {}).items() if run in found}
     length = 1
-    while left:
-        endings = {run: "/".join(run.parts[-length:]) for run in left}
+    while left := found - set(named.values()):
+        endings = {run: "/".join(run.parts[-length:]) for run in found}
         uses = Counter(endings.values())
-        named |= {name: run for run, name in endings.items() if uses[name] == 1}
-        left, length = left - set(named.values()), length + 1
+        named |= {endings[run]: run for run in left if uses[endings[run]] == 1}
+        length += 1
     return dict(sorted(named.items()))
+
+
+def folder_of(name: str, runs: Mapping[str, Path]) -> Path:
+    """A link may be older than the dashboard, and name a run by another ending of its path."""
+    if name in runs:
+        return runs[name]
+    alike = [each for each, folder in runs.items() if folder.as_posix().endswith(f"/{name}")]
+    if len(alike) > 1:
+        raise NotFound(f"Several runs are named {name}: {', '.join(alike)}. Choose one of them.")
+    if not alike:
+        raise NotFound(f"There is no run named {name}.")
+    return runs[alike[0]]
 
 
 def _runs_in(folder: Path) -> list[Path]:
@@ -61,11 +96,15 @@ class Run:
         self.live, self.starting = self.status not in ENDED, self.status in _BEFORE_ROLLOUTS
         self.abandoned = self.starting or not self.live
         self.config: Json = self.record.get("config", {})
-        self._tasks: dict[str, dict[str, str]] = {}
+        self._rows: dict[str, Json] = {}
 
     @cached_property
     def steps(self) -> list[Step]:
         return self.store.steps()
+
+    @cached_property
+    def evals(self) -> list[Eval]:
+        return self.store.evals()
 
     @cached_property
     def rules(self) -> RewardRules:
@@ -87,7 +126,7 @@ class Run:
 
     @cached_property
     def _evals(self) -> dict[int, Eval]:
-        return {each.step: each for each in self.store.evals()}
+        return {each.step: each for each in self.evals}
 
     @property
     def _first_rules(self) -> Json:
@@ -102,11 +141,45 @@ class Run:
     def last_step(self) -> int:
         return self.queries.last_step()
 
-    @property
+    @cached_property
     def planned(self) -> int | None:
-        steps: int | None = self.config.get("train", {}).get("steps")
-        supervised: int = self.record.get("warm_start", {}).get("steps", 0)
-        return None if steps is None else steps + supervised
+        """The steps that an unfinished run will have, unless it stops early or counts epochs."""
+        train = self.config.get("train")
+        if not train or train.get("epochs") or self.status == "completed":
+            return None
+        steps: int = DEFAULT_STEPS if train.get("steps") is None else train["steps"]
+        return steps + self.warm_start_steps + self.queries.steps_gone_back()
+
+    @property
+    def warm_start_steps(self) -> int:
+        """The fewest that it will have, which is 0 until its transcripts are chosen."""
+        return int(self.record.get("warm_start", {}).get("steps", 0))
+
+    @property
+    def is_warming(self) -> bool:
+        """Whether the next step is one of the warm start."""
+        is_unfinished = self.last_step < max(1, self.warm_start_steps)
+        return bool(self.config.get("warm_start")) and is_unfinished
+
+    @cached_property
+    def threshold(self) -> float | None:
+        """What the run recorded as a success, or else what its config says."""
+        given = self.config.get("eval", {}).get("success_threshold")
+        threshold: float | None = self.record.get("success_threshold", threshold_for(given, ()))
+        return threshold
+
+    @cached_property
+    def best_policy_step(self) -> int | None:
+        """That of the checkpoint which `export` and the gate take, if the folder holds one."""
+        with suppress(OSError, ValueError, KeyError):  # the link may be moving just now
+            return policy_step_at(self.store.run_dir / "best")
+        return None
+
+    @cached_property
+    def measuring(self) -> list[Path]:
+        """The folders that an evaluation or a gate is writing to now."""
+        locks = self.store.run_dir.glob(f"{MEASURED}/*/{LOCK_NAME}")
+        return [lock.parent for lock in locks if has_writer(lock.parent)]
 
     @property
     def next_step(self) -> int | None:
@@ -126,7 +199,16 @@ class Run:
             "next_step": self.next_step,
             "rollouts": self.queries.rollout_count(),
             "ended_at": self.record.get("ended_at"),
+            "measuring": bool(self.measuring),
+            "gates": self._gates_stamp(),
         }
+
+    def _gates_stamp(self) -> str:
+        """It changes when a report comes or goes, or the newest changes, so that pages follow."""
+        files = list(report_files(self.store.run_dir).values())
+        with suppress(IndexError, OSError):
+            return f"{len(files)} {files[-1].stat().st_mtime_ns}"
+        return ""
 
     def rollout(self, rollout_id: str) -> Rollout:
         try:
@@ -157,20 +239,46 @@ class Run:
         rewarded = rollout.status is Status.REWARD_RECEIVED and not judged
         return bool(rewarded or rollout.failure or rollout.trained)
 
-    def task(self, rollout: Rollout) -> dict[str, str]:
-        """The columns of a rollout's task as text, the prompt first."""
+    def passed(self, trajectory: Trajectory) -> bool | None:
+        """Whether a teacher's rollout is good enough to be imitated. None if it has no reward."""
+        slot = trajectory.rollout.slot
+        if not (slot and slot.split == "teacher"):
+            return None
+        if self.failure(trajectory):
+            return False if self.blame(trajectory) is Blame.MISS else None
+        if given_reward(trajectory) is None:
+            return None
+        given = (self.config.get("warm_start") or {}).get("min_reward")
+        if given is not None:
+            return passes(trajectory, self.rules, given, given)
+        least = self.config.get("eval", {}).get("success_threshold")
+        return passes(trajectory, self.rules, USUAL_TOP if least is None else least)
+
+    def failed(self, trajectories: Iterable[Trajectory]) -> list[FailedRollout]:
+        """The records that a trainer would count and word for these."""
+        failed = []
+        for each in trajectories:
+            slot, failure = each.rollout.slot, self.failure(each)
+            if slot and failure:
+                is_cut_off = failure.cause is Cause.INTERRUPTED
+                blame = Blame.ENVIRONMENT if is_cut_off else self.blame(each) or Blame.OTHER
+                task = Task(slot.task_id, {})
+                failed.append(
+                    FailedRollout(each.rollout.id, task, failure.cause, failure.error, blame)
+                )
+        return failed
+
+    def row(self, rollout: Rollout) -> Json:
+        """The row of a rollout's task, which is empty if it has none."""
         if rollout.slot is None:
             return {}
         task_id = rollout.slot.task_id
-        if task_id not in self._tasks:
+        if task_id not in self._rows:
             try:
-                row = self.store.task(task_id).row
+                self._rows[task_id] = self.store.task(task_id).row
             except KeyError:
-                row = {}
-            names = sorted(row, key=lambda name: name != "prompt")
-            self._tasks[task_id] = {name: as_text(row[name]) for name in names}
-        return self._tasks[task_id]
+                self._rows[task_id] = {}
+        return self._rows[task_id]
 
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    def task(self, rollout: Rollout) -> dict[str, str]:
+        return columns_of(self.row(rollout))

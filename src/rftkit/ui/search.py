@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field, FiniteFloat
 from pydantic import Json as Parsed
@@ -22,6 +22,9 @@ _CONTEXT = 60
 _SHORT_ID = 8
 # Training finds these in rollouts that the store holds as sound.
 _DEDUCED = (Cause.NO_REWARD, Cause.NO_MODEL_CALL, Cause.INVALID_REWARD)
+_MARKS = {"passed": True, "not_passed": False}
+
+_Mark = Literal["passed", "not_passed"]
 
 
 def search_page(
@@ -30,7 +33,7 @@ def search_page(
     split: Split | None = None,
     step: Count | None = None,
     task: str | None = None,
-    outcome: Outcome | Cause | None = None,
+    outcome: Outcome | _Mark | Cause | None = None,
     min: FiniteFloat | None = None,
     max: FiniteFloat | None = None,
     order: Order = "newest",
@@ -41,16 +44,22 @@ def search_page(
     deadline = time.monotonic() + SECONDS
     q, task = q.strip(), task and task.strip()  # What is pasted often has a space at one end.
     among = run.queries.rollout_count() if among is None else among
-    cause, state = (outcome, None) if isinstance(outcome, Cause) else (None, outcome)
+    cause = outcome if isinstance(outcome, Cause) else None
+    state = next((each for each in get_args(Outcome) if each == outcome), None)
+    passed = _MARKS.get(outcome or "")
+    if passed is not None:
+        split = split or "teacher"
     causes = [cause.value, *[""] * (cause in _DEDUCED)] if cause else []
     wanted = Filter(among, split, step, task, state, causes, min, max, run.abandoned)
     total = run.queries.count(wanted)
-    ids = run.queries.ids(wanted, order, offset, _CANDIDATES if q or cause in _DEDUCED else PAGE)
+    scans = bool(q) or cause in _DEDUCED or passed is not None
+    ids = run.queries.ids(wanted, order, offset, _CANDIDATES if scans else PAGE)
     found: list[Json] = []
     searched = offset if ids else total
     for rollout in _in_batches(run, ids):
         searched += 1
-        if row := _row(run, rollout, q, cause):
+        row = _row(run, rollout, q, cause)
+        if row and passed in (None, row["passed"]):
             found.append(row)
         if len(found) == PAGE or time.monotonic() > deadline:
             break
@@ -60,6 +69,7 @@ def search_page(
         "total": total,
         "among": among,
         "causes": list(Cause),
+        "has_teacher": bool((run.config.get("warm_start") or {}).get("model")),
     }
 
 

@@ -7,7 +7,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,10 @@ from rftkit.runtime.access import Access, is_local
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.listening import server_log
 from rftkit.store import Store
-from rftkit.ui import curves, gate, groups, rollout, search, validation
+from rftkit.ui import curves, gate, gate_tasks, groups, overview, rollout, search, validation
 from rftkit.ui.closing import OpenPages
 from rftkit.ui.local_users import is_another_users
-from rftkit.ui.runs import NotFound, Run, find_runs
+from rftkit.ui.runs import NotFound, Run, find_runs, folder_of
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -38,7 +38,9 @@ _TYPES = {
 }
 _PAGES: dict[str, Callable[..., Json]] = {
     "status": lambda run: {},  # Every answer has the run's heading.
-    "overview": curves.overview,
+    "overview": overview.overview,
+    "curves": curves.curves_page,
+    "steps": curves.steps_page,
     "step": groups.step_page,
     "group": groups.group_page,
     "rollouts": search.search_page,
@@ -48,7 +50,7 @@ _PAGES: dict[str, Callable[..., Json]] = {
     "validation": validation.validation_page,
     "task": validation.task_page,
     "gate": gate.gate_page,
-    "gate_task": gate.gate_task_page,
+    "gate_task": gate_tasks.gate_task_page,
 }
 _HEADERS = {
     # With no Trusted Types policy allowed, the browser itself refuses to parse a string as HTML.
@@ -64,13 +66,14 @@ _HEADERS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dashboard:
     """The web server. It answers to the host `names`, or with none to this machine alone."""
 
     folders: Sequence[Path]
     admin_token: str | None = None
     names: Collection[str] = ()
+    _named: dict[str, Path] = field(default_factory=dict, init=False)
 
     @asynccontextmanager
     async def serving(
@@ -132,15 +135,14 @@ class Dashboard:
         return _json({**self._read(page, query), "reopen": reopen})
 
     def _read(self, page: str, query: dict[str, str]) -> Json:
-        runs = find_runs(self.folders)
+        runs = find_runs(self.folders, self._named)
+        self._named = runs
         if page == "runs":
             return {"runs": [_listed(name, folder) for name, folder in runs.items()]}
         name = query.pop("run", "")
         if page not in _PAGES:
             raise NotFound("There is no such page.")
-        if name not in runs:
-            raise NotFound(f"There is no run named {name}.")
-        with Store.read(runs[name]) as store:
+        with Store.read(folder_of(name, runs)) as store:
             run = Run(name, store)
             return {**_checked(page)(run, **query), "run": run.heading()}
 

@@ -10,15 +10,14 @@ from typing import Literal
 from rftkit.evaluation.scoring import floor_of, outcomes_of
 from rftkit.records import Json, Rollout, Trajectory
 from rftkit.rewards.rules import RewardRules
-from rftkit.rewards.success import threshold_for
 from rftkit.store.queries import Filter
-from rftkit.store.run_status import best_of
+from rftkit.store.run_status import best_of, lost_many
 from rftkit.ui.conversation import card, conversation
 from rftkit.ui.interruptions import interrupted_by_step, with_interrupted
 from rftkit.ui.runs import Count, NotFound, Run
 
 Change = Literal["better", "worse", "same", "unknown"]
-Result = Literal["failing", "passing", "scored", "unscored"]
+Result = Literal["failing", "passing", "scored", "judged", "unscored"]
 
 _PAGE = 50
 _Side = dict[int, list[Trajectory]]
@@ -27,18 +26,24 @@ _Floors = Callable[[RewardRules], float]
 
 @dataclass(frozen=True)
 class _TaskResult:
-    """One task's samples at one step: their mean reward, and the positions of those that failed."""
+    """One task's samples at one step: their mean reward, and the positions of those that failed.
+
+    If they `are_judged`, the mean is their share of wins against the base model's.
+    """
 
     samples: list[Trajectory]
     mean: float | None
     scored: int
     failing: list[int]
     knows_success: bool
+    are_judged: bool
 
     @property
     def result(self) -> Result:
         if self.failing:
             return "failing"
+        if self.are_judged:
+            return "judged"
         if not self.scored:
             return "unscored"
         return "passing" if self.knows_success else "scored"
@@ -72,7 +77,8 @@ def validation_page(
         "tasks": [_row(run, number, *tasks[number]) for number in listed[page * _PAGE :][:_PAGE]],
         "changes": dict(Counter(_change(*pair) for pair in tasks.values())),
         "results": dict(Counter(later.result for _, later in tasks.values())),
-        "threshold": _threshold(run),
+        "unfit": [each.step for each in run.evals if lost_many(each, run.evals)],
+        "threshold": run.threshold,
         "pages": -(-len(listed) // _PAGE),
         "first": None if chosen["evals"] else _first_validation(run),
     }
@@ -146,7 +152,7 @@ def _row(run: Run, number: int, before: _TaskResult, after: _TaskResult) -> Json
 
 def _chosen(run: Run, before: int | None, after: int | None) -> Json:
     """The two steps to compare: by default the first, and the best of the later ones."""
-    evals = run.store.evals()
+    evals = run.evals
     best, later = best_of(evals), best_of(evals[1:] or evals)
     return {
         "evals": evals,
@@ -202,17 +208,14 @@ def _by(run: Run, rollouts: Iterable[Rollout], field: str) -> _Side:
 def _result_of(run: Run, samples: list[Trajectory], floors: _Floors) -> _TaskResult:
     slot = samples[0].rollout.slot if samples else None
     rules = run.validation_rules(slot.step) if slot else run.rules
-    outcomes = outcomes_of(dict(enumerate(samples)), floors(rules), rules, _threshold(run))
+    outcomes = outcomes_of(dict(enumerate(samples)), floors(rules), rules, run.threshold)
     mean = fmean(each.reward for each in outcomes.values()) if outcomes else None
+    verdicts = (each.rollout.score_details or {} for each in samples)
+    wins = [each["win"] for each in verdicts if "win" in each]
+    if wins:
+        mean = fmean(wins)
     failing = [at for at, each in outcomes.items() if each.passed is False]
-    return _TaskResult(samples, mean, len(outcomes), failing, _threshold(run) is not None)
-
-
-def _threshold(run: Run) -> float | None:
-    """What the run recorded as a success, or else what its config says."""
-    given = run.config.get("eval", {}).get("success_threshold")
-    threshold: float | None = run.record.get("success_threshold", threshold_for(given, ()))
-    return threshold
+    return _TaskResult(samples, mean, len(outcomes), failing, run.threshold is not None, bool(wins))
 
 
 def _change(before: _TaskResult, after: _TaskResult) -> Change:

@@ -280,7 +280,7 @@ async def test_comparing_cancels_a_liking_for_the_first_place(llm, tuned, base, 
         (name, llm.rule(messages) + 0.3 * (name == "1"))
         for name, messages in shown_trajectories(body).items()
     )
-    assert await judge_of(llm).compare(*group(tuned, base)) == outcome
+    assert (await judge_of(llm).compare(*group(tuned, base))).win == outcome
 
 
 async def test_half_a_comparison_is_no_comparison(llm):

@@ -3,10 +3,14 @@
 import shlex
 from dataclasses import dataclass, field
 
+from rftkit.evaluation.cost import Money, dollars
 from rftkit.evaluation.gate.calibration import Point
 from rftkit.evaluation.scorecard import table_lines
 from rftkit.rollouts.failures import describe_counts
 from rftkit.sdk.routing import route
+
+SERVE_URL = "http://127.0.0.1:8700/v1"
+WORTH_TRYING = "A cascade looks worth trying"
 
 _NOT_DEPLOYED = (
     "The URL is that of `rftkit serve`. Another server may be more or less sure of the same "
@@ -39,12 +43,12 @@ class CascadeResult:
             f"{self.kept / calls:.0%} of {calls:,} calls."
         )
 
-    def curve_lines(self) -> list[str]:
+    def curve_lines(self, money: Money | None) -> list[str]:
         if not self.curve:
             return []
         has_success = self.curve[0].success is not None
         measure = "success" if has_success else "reward"
-        rows = [["confidence", "calls kept", measure, "reward against production", ""]]
+        rows = [["confidence", "calls kept", measure, "reward against production", "bill", ""]]
         for point in self.curve:
             rows.append(
                 [
@@ -52,6 +56,7 @@ class CascadeResult:
                     f"{point.kept:.0%}",
                     f"{point.success:.1%}" if has_success else f"{point.reward:.3f}",
                     f"{point.difference:+.3f}",
+                    dollars(bill_at(point, money)),
                     "chosen" if point.confidence == self.confidence else "",
                 ]
             )
@@ -68,3 +73,10 @@ class CascadeResult:
         lines += [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
         lines.append(f"Add {route.KEY} if the server has a key, and {route.SHARE} for a canary.")
         return lines if is_deployed else [*lines, _NOT_DEPLOYED]
+
+
+def bill_at(point: Point, money: Money | None) -> float | None:
+    """Production's bill for 1,000 tasks, if each call that is left to it costs its average."""
+    if money is None or money.before is None:
+        return None
+    return money.before * (1 - point.kept)

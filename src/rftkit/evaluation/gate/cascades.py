@@ -7,7 +7,7 @@ from dataclasses import replace
 from rftkit.errors import UsageError
 from rftkit.evaluation.gate import calibration
 from rftkit.evaluation.gate.calibration import NEVER_KEPT, Target, Trial
-from rftkit.evaluation.gate.cascade_report import CascadeResult
+from rftkit.evaluation.gate.cascade_report import SERVE_URL, WORTH_TRYING, CascadeResult
 from rftkit.evaluation.gate.evidence import Evidence
 from rftkit.evaluation.gate.pairing import Paired, paired
 from rftkit.evaluation.gate.report import GateReport
@@ -22,7 +22,6 @@ from rftkit.rollouts.outside.cascade import met_a_server_fault, routes_of
 from rftkit.rollouts.outside.deployed import Deployed, require_logprobs
 from rftkit.sdk.routing import route, rules
 
-_SERVE_URL = "http://127.0.0.1:8700/v1"
 _MOST_FAULTS = 0.05
 _WORTH_KEEPING = 0.2
 
@@ -89,7 +88,7 @@ def with_routes(report: GateReport, tuned: Measured, deployed: Deployed | None) 
         return report
     variables = {}
     if report.verdict == "pass":
-        variables[route.URL] = deployed.url if deployed else _SERVE_URL
+        variables[route.URL] = deployed.url if deployed else SERVE_URL
         if deployed and deployed.model:
             variables[route.MODEL] = deployed.model
         variables[route.CONFIDENCE] = f"{report.cascade.confidence:g}"
@@ -128,7 +127,7 @@ def hint_for(tuned: Measured, pairs: Paired, margin: float, risk: float) -> str:
             "are too often wrong."
         )
     return (
-        f"A cascade looks worth trying: the tuned model could keep its surest {kept:.0%} of the "
+        f"{WORTH_TRYING}: the tuned model could keep its surest {kept:.0%} of the "
         "calls, leave the rest to production, and stay within the margin. To gate that, add "
         "--cascade."
     )

@@ -1,6 +1,6 @@
 """Sets two models' rollouts side by side, task by task, and reaches the verdict."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from rftkit.config.schema import Config
@@ -19,6 +19,7 @@ from rftkit.evaluation.scoring import (
     task_means,
 )
 from rftkit.evaluation.validation import wins
+from rftkit.records import Json
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rewards.success import threshold_for
 from rftkit.rollouts.failures import explained
@@ -30,7 +31,7 @@ class Paired:
     """Each model's reward at the places that it finished, which lie from `worst` to `best`.
 
     If it is `judged`, rewards are shares of wins, and there are no `successes`. Nor are there any
-    without a `threshold`.
+    without a `threshold`. `verdicts` are the judge's, by the rollout's id.
     """
 
     tuned: dict[Place, float]
@@ -40,6 +41,7 @@ class Paired:
     judged: bool = False
     threshold: float | None = None
     successes: tuple[float, float] | None = None
+    verdicts: dict[str, Json] = field(default_factory=dict)
 
     @property
     def means(self) -> dict[int, tuple[float, float]]:
@@ -90,8 +92,9 @@ async def paired(
             "gets those of an unusual provider only through agent.env."
         )
     if judge and needs_judge(everything, rules):
-        won, _ = await wins(tuned.samples, _readable(production), judge, rules)
-        return Paired(won, {place: 1 - share for place, share in won.items()}, 0, 1, judged=True)
+        won, _, verdicts = await wins(tuned.samples, _readable(production), judge, rules)
+        lost = {place: 1 - share for place, share in won.items()}
+        return Paired(won, lost, 0, 1, judged=True, verdicts=verdicts)
     floor = floor_of(everything, rules)
     threshold = threshold_for(config.eval.success_threshold, rewards_of(everything, rules))
     sides = [outcomes_of(each.samples, floor, rules, threshold) for each in (tuned, production)]

@@ -80,6 +80,14 @@ class Fit:
     held_out: Estimate
 
 
+@dataclass(frozen=True)
+class Invocation:
+    """The path of a gate's config, and those of its options that the report has no field for."""
+
+    config: str = "rft.toml"
+    options: dict[str, list[str]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class GateReport:
     """`tasks` are those that both models finished, the worst for the tuned one first.
@@ -123,6 +131,7 @@ class GateReport:
     cascade: CascadeResult | None = None
     cascade_hint: str = ""
     money: Money | None = None
+    invocation: Invocation | None = None
 
     @property
     def sentence(self) -> str:
@@ -138,11 +147,11 @@ class GateReport:
             "undecided": f"Undecided whether {ours} is no {gap}.",
         }[self.verdict]
         kept = self.cascade.sentence if self.cascade else ""
-        parts = [outcome, self._evidence, kept, self._left_out, *self._remedies]
+        parts = [outcome, self.evidence, kept, self.left_out_sentence, *self.remedies]
         return " ".join(filter(None, parts))
 
     @property
-    def _evidence(self) -> str:
+    def evidence(self) -> str:
         if (found := self.difference) is None:
             return ""
         measure = "win rate over one half" if self.judged else "reward"
@@ -160,12 +169,12 @@ class GateReport:
         return text
 
     @property
-    def _left_out(self) -> str:
+    def left_out_sentence(self) -> str:
         counts = [f"{count:,} that {reason}" for reason, count in self.left_out.items()]
         return f"Tasks left out: {'; '.join(counts)}." if counts else ""
 
     @property
-    def _remedies(self) -> list[str]:
+    def remedies(self) -> list[str]:
         if self.format == 1:
             return [_OF_FORMAT_1]
         if self.obstacles or self.verdict != "undecided":
@@ -183,7 +192,7 @@ class GateReport:
         return remedies
 
     def __str__(self) -> str:
-        lines = self.cascade.curve_lines() if self.cascade else []
+        lines = self.cascade.curve_lines(self.money) if self.cascade else []
         if self.tuned and self.production:
             rows = self._figures(self.tuned, self.production)
             lines += [*table_lines(row for row in rows if any(row[1:])), ""]

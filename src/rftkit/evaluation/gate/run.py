@@ -18,7 +18,14 @@ from rftkit.evaluation.gate.evidence import Evidence, evidence_for, number_of_tr
 from rftkit.evaluation.gate.noninferiority import ties_would_pass
 from rftkit.evaluation.gate.obstacles import RETRY, cut_off, earned_nothing, open_to_losses
 from rftkit.evaluation.gate.pairing import Paired, paired
-from rftkit.evaluation.gate.report import FORMAT, GateReport, Side, TaskResult, prompt_of
+from rftkit.evaluation.gate.report import (
+    FORMAT,
+    GateReport,
+    Invocation,
+    Side,
+    TaskResult,
+    prompt_of,
+)
 from rftkit.evaluation.gate.saved import save_report, saved_reports
 from rftkit.evaluation.measuring import Backends, Measured
 from rftkit.evaluation.setup import EvalOptions, Setup, set_up
@@ -53,6 +60,7 @@ async def gate(
     fresh: bool = False,
     agent: Agent | None = None,
     backends: Backends = backend_for,
+    invocation: Invocation | None = None,
 ) -> GateReport:
     """Run both models on the test tasks, or else the validation tasks, and save the report.
 
@@ -74,6 +82,7 @@ async def gate(
             report,
             endpoint=deployed.url if deployed else "",
             cascade=CascadeResult() if cascade else None,
+            invocation=invocation,
         )
         measurer = setup.measurer(evidence.tasks, evidence.split, timed=True)
         if evidence.tasks:
@@ -84,19 +93,22 @@ async def gate(
                     report, setup, evidence, production, deployed
                 )
         models = []
+        pairs = None
         if not report.obstacles:
             confidence = report.cascade.confidence if report.cascade else None
             name = "cascade" if cascade else "tuned"
             tuned = await measurer.candidate(name, setup.model, deployed, confidence)
             theirs = await measurer.outside("production", production)
             models = [tuned, theirs]
-            report = await _with_verdict(report, setup, evidence, tuned, theirs, by)
+            pairs = await paired(tuned, theirs, config, setup.judge(evidence.tasks))
+            report = await _with_verdict(report, setup, evidence, tuned, theirs, pairs, by)
             report = cascades.with_routes(report, tuned, deployed)
             report = replace(report, money=_money(tuned, theirs, prices or Prices()))
         report = replace(report, made_at=time.time())
         try:
+            attempts = [model.attempts for model in models]
             folder = await save_report(
-                report, evidence.tasks, [m.attempts for m in models], run_dir
+                report, evidence.tasks, attempts, pairs, config.rules, run_dir
             )
             setup.progress.say(f"Saved the report in {folder}.")
         except (OSError, RftError) as error:
@@ -133,10 +145,10 @@ async def _with_verdict(
     evidence: Evidence,
     tuned: Measured,
     production: Measured,
+    pairs: Paired,
     by: Sequence[str],
 ) -> GateReport:
     tasks = evidence.tasks
-    pairs = await paired(tuned, production, setup.config, setup.judge(tasks))
     results = [TaskResult(n, prompt_of(tasks[n]), *means) for n, means in pairs.means.items()]
     if not results:
         failures = [*tuned.failures, *production.failures]

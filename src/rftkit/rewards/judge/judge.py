@@ -6,7 +6,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import tenacity
 
@@ -20,12 +20,24 @@ from rftkit.rewards.judge.transcript import reference_note, tools_of, transcript
 if TYPE_CHECKING:
     from rftkit.rewards.judge.ruler import Ruler
 
-__all__ = ["Judge", "JudgeSettings", "Spend", "Verdict"]
+__all__ = ["Judge", "JudgeSettings", "Preference", "Spend", "Verdict"]
 
 # This many groups in a row with no usable reply mean that the judge is broken, not unlucky.
 _MAX_UNUSABLE_GROUPS = 5
 _MAX_WAIT_SECONDS = 60
 _MIN_TRANSCRIPT_CHARS = 1000
+_SAME = "The two conversations are the same, so the judge was not asked."
+
+
+class Preference(NamedTuple):
+    """`win` is 1 if the first of two is better, 0.5 for a tie, and 0 if it is worse.
+
+    The rest is what the judge said of each.
+    """
+
+    win: float
+    of_first: str
+    of_second: str
 
 
 class Judge:
@@ -62,20 +74,21 @@ class Judge:
         """
         return await self._judge(trajectories, shuffle=True) if trajectories else []
 
-    async def compare(self, tuned: Trajectory, base: Trajectory) -> float | None:
-        """1 if `tuned` is better, 0.5 for a tie, 0 if it is worse, None if left unscored.
+    async def compare(self, tuned: Trajectory, base: Trajectory) -> Preference | None:
+        """Whether `tuned` is better, or None if that is left unscored.
 
         Both orders are judged and added up, so a liking for either position cancels out.
         """
         limit = self._settings.max_transcript_chars
         if transcript(tuned.turns, limit) == transcript(base.turns, limit):
-            return 0.5
+            return Preference(0.5, _SAME, _SAME)
         first = await self._judge([tuned, base], shuffle=False)
         second = first and await self._judge([base, tuned], shuffle=False)
         if not first or not second:
             return None
         ours, theirs = first[0].score + second[1].score, first[1].score + second[0].score
-        return 0.5 if math.isclose(ours, theirs, abs_tol=1e-9) else float(ours > theirs)
+        win = 0.5 if math.isclose(ours, theirs, abs_tol=1e-9) else float(ours > theirs)
+        return Preference(win, _reasons(first[0], second[1]), _reasons(second[0], first[1]))
 
     def take_alarms(self) -> list[Alarm]:
         """Why groups were left unscored since this was last called."""
@@ -161,6 +174,13 @@ class Judge:
                 "Choose a `judge.model` that supports structured output and has room for a "
                 "whole group, and check that `judge.rubric` asks for scores from 0 to 1."
             ) from failure
+
+
+def _reasons(when_first: Verdict, when_second: Verdict) -> str:
+    return (
+        f"Shown first, it scored {when_first.score:g}: {when_first.explanation}\n"
+        f"Shown second, it scored {when_second.score:g}: {when_second.explanation}"
+    )
 
 
 def _load_ruler(settings: JudgeSettings) -> "Ruler":

@@ -53,6 +53,8 @@ class Summary:
             said = [f"step {step.step}  {describe_step(step)}"]
             said += [f"warning: {alarm}" for alarm in unrepeated(step, self.steps[:at])]
             lines.insert(0, (step.step, "\n".join(said)))
+        if reason := self.record.get("stop_reason"):
+            lines.append((len(self.steps), reason))
         return [line for _, line in sorted(lines, key=lambda entry: entry[0])]
 
     def __str__(self) -> str:

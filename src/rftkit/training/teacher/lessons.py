@@ -13,13 +13,14 @@ from rftkit.chat.messages import content_text
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.records import Alarm, Group, Json, Lesson, Task, Transcript
+from rftkit.rewards.passing import passes
 from rftkit.rewards.success import threshold_for
 from rftkit.rollouts.services import Services
 from rftkit.store import Store
 from rftkit.tasks import TaskSet
 from rftkit.tasks.splits import digest_of
 from rftkit.training.teacher.selection import Selection
-from rftkit.training.teacher.teacher import Teacher, passes
+from rftkit.training.teacher.teacher import Teacher
 from rftkit.transcripts.saved import TRAINED_FILE, load_transcripts
 from rftkit.transcripts.withdrawals import Withdrawals
 

@@ -11,8 +11,8 @@ from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.scoring import rewards_of
 from rftkit.records import Alarm, Blame, Policy, Slot, Task, Trajectory, Transcript
-from rftkit.rewards.rules import RewardRules
-from rftkit.rewards.success import pass_mark, reaches, required_threshold
+from rftkit.rewards.passing import PASSING_SCORE, given_reward, passes
+from rftkit.rewards.success import pass_mark, required_threshold
 from rftkit.rollouts.describe import describe_teacher
 from rftkit.rollouts.executor import Filled
 from rftkit.rollouts.failures import failure_alarms
@@ -28,8 +28,6 @@ from rftkit.transcripts.saved import TEACHER_FILE, load_transcripts, save_transc
 
 _TRIAL_TASKS = 8
 """These come first, so that an agent that earns nothing costs little."""
-_PASSING_SCORE = 0.7
-"""Of a judge's, which runs from 0 to 1 and seldom reaches the top."""
 _ASKING = "which of the teacher's rollouts are good", "warm_start.min_reward"
 
 
@@ -78,7 +76,7 @@ class Teacher:
             # Before the rest are paid for.
             rewards = rewards_of((slot.trajectory for slot in slots), self.config.rules)
             required_threshold(self._least, rewards, *_ASKING)
-            if all(_reward(slot.trajectory) is None for slot in slots):
+            if all(given_reward(slot.trajectory) is None for slot in slots):
                 break
         alarms = failure_alarms([failure for slot in slots for failure in slot.failures])
         alarms += self.services.judge.take_alarms() if self.services.judge else []
@@ -144,6 +142,7 @@ class Teacher:
         latest = list(self._latest.values())
         tasks = len(self._paid_tasks() | self._latest.keys())
         record = {"model": self._name, "tasks": tasks, "passed": len(self._passing(latest))}
+        record["lost"] = sum(not self.config.rules.counts(each) for each in latest)
         await self.store.set_run(teacher=record | tokens_of(self._paid.values()))
 
     def _paid_tasks(self) -> set[str]:
@@ -160,7 +159,7 @@ class Teacher:
                 task, self.config.eval_sampling, lambda: place, self._model
             )
         trajectory = filled.trajectory
-        is_unscored = _reward(trajectory) is None and not executor.rules.failure(trajectory)
+        is_unscored = given_reward(trajectory) is None and not executor.rules.failure(trajectory)
         if (
             judge
             and is_unscored
@@ -203,7 +202,7 @@ class Teacher:
 
     def _passing(self, trajectories: list[Trajectory]) -> list[Trajectory]:
         given, rules = self._settings.min_reward, self.config.rules
-        least_score = _PASSING_SCORE if given is None else given
+        least_score = PASSING_SCORE if given is None else given
         least_reward = pass_mark(self._least, rewards_of(trajectories, rules), *_ASKING)
         return [each for each in trajectories if passes(each, rules, least_reward, least_score)]
 
@@ -212,24 +211,7 @@ class Teacher:
             for turn in trajectory.turns:
                 if reason := turn.request.get(UNREADABLE):
                     raise ValueError(reason)
-            return from_trajectory(trajectory, _reward(trajectory), faults)
+            return from_trajectory(trajectory, given_reward(trajectory), faults)
         except ValueError as error:
             self.progress.warn(f"teacher: {trajectory.rollout.id} is skipped, as {error}.")
             return []
-
-
-def passes(
-    trajectory: Trajectory,
-    rules: RewardRules,
-    least_reward: float,
-    least_score: float = _PASSING_SCORE,
-) -> bool:
-    """By the agent's reward or, if it gives none, by the judge's score."""
-    reward = _reward(trajectory)
-    least = least_reward if trajectory.rollout.rewards else least_score
-    return reward is not None and reaches(reward, least) and not rules.failure(trajectory)
-
-
-def _reward(trajectory: Trajectory) -> float | None:
-    rollout = trajectory.rollout
-    return sum(rollout.rewards) if rollout.rewards else rollout.score

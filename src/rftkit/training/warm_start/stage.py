@@ -201,7 +201,7 @@ class WarmStart:
         else:
             said += " (warm_start.max_tasks)."
         self._progress.say(said)
-        await set_status(self._store, "teaching")
+        await set_status(self._store, "teaching", teaching_tasks=len(tasks))
         teacher = Teacher(self._config, self._store, services, self._progress)
         return await teacher.first_transcripts(tasks, self._selection.chooser.faults)
 

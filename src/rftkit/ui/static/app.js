@@ -4,8 +4,10 @@ import { address, here, remember } from "./address.js";
 import { ask, beforeClosing, connection } from "./api.js";
 import { clearCharts } from "./charts.js";
 import { fill, find, tickClocks } from "./dom.js";
+import { explained } from "./glossary.js";
 import "./keys.js";
-import { gate, gateTask } from "./pages/gate.js";
+import { gate } from "./pages/gate.js";
+import { gateTask } from "./pages/gate_tasks.js";
 import { fault, signIn } from "./pages/notices.js";
 import { compare, overview } from "./pages/overview.js";
 import { rollout, turn } from "./pages/rollout.js";
@@ -75,6 +77,7 @@ function draw(view, place) {
   [shown, waiting] = [view, null];
   clearCharts();
   fill(main, view.page.draw(view.data, view.query));
+  main.append(explained(main, view.page.tab) ?? "");
   drawHeader(view.page.tab);
   const names = [find("h1").textContent, view.data.run?.name, "rftkit"];
   document.title = [...new Set(names.filter(Boolean))].join(" · ");
@@ -99,6 +102,7 @@ async function open(mine) {
   main.ariaBusy = "false";
   learn(view.runs);
   draw({ ...view, entry }, returning ? back : carriedOver(from, view));
+  if (!returning) find(".sought")?.scrollIntoView();
   if (returning && from && from.path !== view.path) pointTo(from.path);
 }
 
@@ -112,7 +116,8 @@ function carriedOver(from, to) {
   return turned ? {} : place;
 }
 
-const follows = ({ page, data, runs }) => runs.some(({ live }) => live) && !page.settled?.(data);
+const isBusy = ({ live, measuring }) => live || measuring;
+const follows = ({ page, data, runs }) => runs.some(isBusy) && !page.settled?.(data);
 // A run that has ended may be resumed, and may even end again before the next look.
 const stamp = (runs) => JSON.stringify(runs.map((run) => run.live || run));
 
@@ -150,7 +155,7 @@ async function readLast() {
 
 /** Asks for each tab of a run, and for its failing tasks, as the links to them will. */
 async function readTabs({ name: run }) {
-  const pages = ["validation", "overview", "rollouts", "status"];
+  const pages = ["validation", "overview", "steps", "rollouts", "gate", "status"];
   const [{ evals }] = await Promise.all(pages.map((page) => ask(page, { run })));
   for (const after of [evals.at(-1)?.step, null])
     await ask("validation", { run, after, result: "failing" });

@@ -1,5 +1,6 @@
-// Charts over steps, drawn by uPlot.
+// Charts, drawn by uPlot.
 
+import { axisFor, tickLabel } from "./axis.js";
 import { fill, h, number } from "./dom.js";
 
 // These read well on both backgrounds.
@@ -43,37 +44,69 @@ function repaint() {
 addEventListener("theme", repaint);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", repaint);
 
+const STEPS = {
+  name: (step) => `Step ${step}`,
+  by: "step",
+  format: number,
+  incrs: [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]),
+};
+const MARKS = {
+  warm: { colour: "#8a8f9c", label: "warm start" },
+  back: { colour: "#e0525e", label: "went back" },
+  taught: { colour: "#c559c9", label: "taught a lesson" },
+};
+const isDrawn = ([, value]) => Number.isFinite(value);
+
 /**
- * `series` each have a `label`, a `colour` and `points` of [step, value].
+ * A figure, or null if there is nothing to show.
+ *
+ * `series` each have a `label`, a `colour` and `points` of [step, value], and may be `dashed` or
+ * `unjoined`. `marks` each have a `kind`, a `step` and a `text`. `x` replaces the axis of steps.
  * `open(step)` follows a click, and `zoom(from, to)` a drag.
  */
-export function chart({ title, note, series, blank = "Nothing recorded yet", ...options }) {
-  const present = series.filter(({ points }) => points.some(([, value]) => value != null));
-  const key = (each) => h("span", swatch(each.colour), each.label);
-  const legend = options.bars ? h("div.legend", present.map(key)) : null;
-  const body = present.length ? plot(title, present, options) : h("div.plot.empty", blank);
+export function chart({ title, note, series, marks = [], named, ...options }) {
+  const shows = options.bars ? ([, value]) => value > 0 : isDrawn;
+  const present = series.filter(({ points }) => points.some(shows));
+  if (!present.length) return null;
+  const xs = [...new Set(present.flatMap(({ points }) => points.map(([step]) => step)))];
+  xs.sort((a, b) => a - b);
+  const [from = xs[0], to = xs.at(-1)] = options.range ?? [];
+  const inView = marks.filter(({ kind, step }) => step >= from && (step <= to || kind === "warm"));
+  const key = (each, kind = "") => h(`span.${kind}`, swatch(each.colour), each.label);
+  const kinds = [...new Set(inView.map(({ kind }) => kind))];
+  const keys = [
+    ...(named || options.bars || present.length > 1 ? present : []).map((each) =>
+      key(each, each.dashed ? "dashed" : ""),
+    ),
+    ...kinds.map((kind) => key(MARKS[kind], kind)),
+  ];
+  const heading = h("h3", title);
   return h(
     "figure.panel.chart",
-    h("figcaption", h("h3", title), h("span.muted", note)),
-    body,
-    legend,
+    h("figcaption", heading, h("span.muted", note)),
+    plot(heading.textContent, present, xs, { ...options, from, to, marks: inView }),
+    keys.length > 0 && h("div.legend", keys),
   );
 }
 
-function plot(
-  title,
-  series,
-  { bars, smoothing = 0, format = number, range, open, zoom, ...scale },
-) {
-  const xs = [...new Set(series.flatMap(({ points }) => points.map(([step]) => step)))];
-  xs.sort((a, b) => a - b);
+function plot(title, series, xs, { from, to, marks, x = STEPS, format, open, zoom, ...style }) {
   const values = series.map(({ points }) => {
-    const byStep = new Map(points);
+    const byStep = new Map(points.filter(isDrawn));
     return xs.map((step) => byStep.get(step) ?? null);
   });
-  const layers = bars ? stacked(series, values) : lines(series, values, smoothing, scale.dots);
+  const heights = style.bars ? stacked(values) : values;
+  const isInView = (value, at) => value !== null && xs[at] >= from && xs[at] <= to;
+  const visible = heights.flatMap((each) => each.filter(isInView));
+  // `around` is a range to show at least, so that noise does not look like a swing.
+  const around = style.bars ? [0] : (style.around ?? []);
+  const y = axisFor([...visible, ...around], style.whole);
+  const labels = y.ticks.map((tick) => (format ?? tickLabel)(tick));
+  const place = (value) => (value === null ? null : Math.max(-99, Math.min(99, y.place(value))));
+  const places = heights.map((each) => each.map(place));
+  const layers = style.bars ? bars(series, places) : lines(series, places, style);
   const tip = h("div.tip", { hidden: true, role: "status" });
-  const box = h("div.plot.stop", { tabindex: 0, role: "group", "aria-label": `${title}, by step` });
+  const name = `${title}, by ${x.by}`;
+  const box = h("div.plot.stop", { tabindex: 0, role: "group", "aria-label": name });
   let index = null;
 
   function point(u) {
@@ -82,8 +115,15 @@ function plot(
     if (tip.hidden) return;
     const line = (each, n) =>
       values[n][index] !== null &&
-      h("div", swatch(each.colour), h("span", each.label), h("b", format(values[n][index])));
-    fill(tip, h("strong", `Step ${xs[index]}`), series.map(line));
+      h(
+        "div",
+        swatch(each.colour),
+        h("span", each.label),
+        h("b", (format ?? number)(values[n][index])),
+      );
+    const said = marks.filter(({ step }) => step === xs[index]);
+    const notes = said.map(({ text }) => h("div.muted", text));
+    fill(tip, h("strong", x.name(xs[index])), series.map(line), notes);
     const left = u.valToPos(xs[index], "x");
     const room = u.over.clientWidth - tip.offsetWidth;
     tip.style.left = `${left + 12 < room ? left + 12 : Math.max(-40, left - 12 - tip.offsetWidth)}px`;
@@ -92,32 +132,41 @@ function plot(
   function create(width, height) {
     const ink = (property) => () => getComputedStyle(box)[property];
     const grid = { stroke: ink("borderTopColor"), width: 1 };
-    const axis = { stroke: ink("color"), font: FONT, ticks: { show: false }, gap: 4 };
-    const [from = xs[0], to = xs.at(-1)] = range ?? [];
-    const margin = bars || from >= to ? 0.6 : 0;
+    const axis = { stroke: ink("color"), font: FONT, ticks: { show: false }, gap: 6 };
+    const margin = style.bars || from >= to ? 0.6 : 0;
+    const widest = Math.max(...labels.map((label) => label.length));
     const settings = {
       width,
       height,
-      padding: [8, 12, 0, 0],
+      padding: [8, 18, 0, 0],
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 6 } },
       scales: {
         x: { time: false, range: () => [from - margin, to + margin] },
-        y: { range: (_, low, high) => extent(low, high, bars, scale.around) },
+        y: { range: () => [style.bars ? 0 : -0.04, 1.04] },
       },
       axes: [
-        { ...axis, size: 24, grid: { show: false }, incrs: wholeSteps, values: ticks(number) },
         {
           ...axis,
-          size: 52,
+          size: 24,
+          grid: { show: false },
+          values: (_, splits) => splits.map((value) => x.format(value)),
+          ...(x.incrs ? { incrs: x.incrs } : { space: 64 }),
+        },
+        {
+          ...axis,
+          size: Math.max(52, 12 + 7 * widest),
           grid,
-          space: 32,
-          values: ticks(format),
-          ...(scale.whole && { incrs: wholeSteps }),
+          splits: () => y.ticks.map(y.place),
+          values: () => labels,
         },
       ],
-      series: [{}, ...layers.map(([style]) => style)],
-      hooks: { setCursor: [point], setSelect: [selected] },
+      series: [{}, ...layers.map(([look]) => look)],
+      hooks: {
+        drawAxes: [(u) => marks.forEach((mark) => drawMark(u, mark))],
+        setCursor: [point],
+        setSelect: [selected],
+      },
     };
     const u = new uPlot(settings, [xs, ...layers.map(([, data]) => data)], box);
     u.over.append(tip);
@@ -127,9 +176,9 @@ function plot(
 
   function selected(u) {
     const { left, width } = u.select;
-    const [from, to] = [left, left + width].map((x) => Math.round(u.posToVal(x, "x")));
+    const [first, last] = [left, left + width].map((at) => Math.round(u.posToVal(at, "x")));
     u.setSelect({ width: 0, height: 0 }, false);
-    if (to > from) zoom?.(from, to);
+    if (last > first) zoom?.(first, last);
   }
 
   function moveTo(wanted) {
@@ -156,36 +205,56 @@ function plot(
   return box;
 }
 
-const wholeSteps = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [
-  power,
-  2 * power,
-  5 * power,
-]);
-const ticks = (format) => (_, splits) => splits.map((value) => format(value));
-
-/** `around` is a range to show at least, so that rounding noise does not look like a swing. */
-function extent(low, high, bars, around = []) {
-  if (bars) return [0, 1.08 * high || 1];
-  const [least, most] = [Math.min(low ?? 0, ...around), Math.max(high ?? 0, ...around)];
-  // Given nothing but zeros, uPlot would go up to 100.
-  return least || most ? uPlot.rangeNum(least, most, 0.08, true) : [0, 1];
+/** A band over the warm start, a line where the run went back, or a triangle under a lesson. */
+function drawMark(u, { kind, step }) {
+  const { ctx } = u;
+  const { left, top, width, height } = u.bbox;
+  const at = Math.min(u.valToPos(step, "x", true), left + width);
+  const pixel = uPlot.pxRatio;
+  ctx.save();
+  ctx.fillStyle = MARKS[kind].colour;
+  if (kind === "taught") {
+    ctx.beginPath();
+    ctx.moveTo(at, top + height - 7 * pixel);
+    ctx.lineTo(at + 4 * pixel, top + height);
+    ctx.lineTo(at - 4 * pixel, top + height);
+    ctx.fill();
+  } else {
+    ctx.fillRect(at - pixel / 2, top, kind === "back" ? 2 * pixel : pixel, height);
+  }
+  if (kind === "warm") {
+    ctx.globalAlpha = 0.14;
+    ctx.fillRect(left, top, at - left, height);
+  }
+  ctx.restore();
 }
 
-function stacked(series, values) {
+/** The top of each series' bars, which stand on those of the series before. */
+function stacked(values) {
   let tops = values[0].map(() => 0);
-  const paths = uPlot.paths.bars({ size: [tops.length > 200 ? 1 : 0.7, 28, 1] });
-  const layer = ({ colour }, n) => {
-    tops = tops.map((top, at) => top + (values[n][at] ?? 0));
-    return [{ paths, fill: colour, width: 0, points: { show: false } }, tops];
-  };
+  return values.map((each) => {
+    tops = tops.map((top, at) => Math.min(Number.MAX_VALUE, top + Math.max(0, each[at] ?? 0)));
+    return tops;
+  });
+}
+
+function bars(series, tops) {
+  const paths = uPlot.paths.bars({ size: [tops[0].length > 200 ? 1 : 0.7, 28, 1] });
+  const layer = ({ colour }, n) => [
+    { paths, fill: colour, width: 0, points: { show: false } },
+    tops[n],
+  ];
   return series.map(layer).reverse();
 }
 
-function lines(series, values, smoothing, dots) {
-  return series.flatMap(({ colour, points }, n) => {
-    const lone = points.filter(([, value]) => value != null).length < 2;
-    const marks = { show: lone || Boolean(dots && points.length < 60), size: 7, fill: colour };
+function lines(series, values, { smoothing = 0, dots }) {
+  return series.flatMap(({ colour, points, dashed, unjoined }, n) => {
+    const lone = unjoined || points.filter(isDrawn).length < 2;
+    const show = lone || Boolean(dots && points.length < 60);
+    const marks = { show, size: unjoined ? 11 : 7, fill: colour };
     const style = { stroke: colour, width: 2, spanGaps: true, points: marks };
+    if (unjoined) return [[{ ...style, paths: () => null }, values[n]]];
+    if (dashed) return [[{ ...style, width: 1.5, dash: [5, 4] }, values[n]]];
     if (!smoothing) return [[style, values[n]]];
     const faint = { ...style, stroke: `${colour}48`, width: 1 };
     return [
@@ -209,16 +278,18 @@ function smoothed(values, decay) {
 
 export function sparkline(values) {
   const box = h("div.spark", { "aria-hidden": "true" });
+  const { place } = axisFor(values.filter(Number.isFinite));
+  const places = values.map((value) => (Number.isFinite(value) ? place(value) : null));
   const settings = {
     padding: [3, 1, 3, 1],
     legend: { show: false },
     cursor: { show: false },
-    scales: { x: { time: false } },
+    scales: { x: { time: false }, y: { range: [0, 1] } },
     axes: [{ show: false }, { show: false }],
     series: [{}, { stroke: colour(0), width: 1.5, spanGaps: true, points: { show: false } }],
   };
   const create = (width, height) =>
-    new uPlot({ ...settings, width, height }, [[...values.keys()], values], box);
+    new uPlot({ ...settings, width, height }, [[...values.keys()], places], box);
   plots.set(box, { create });
   sizes.observe(box);
   return box;

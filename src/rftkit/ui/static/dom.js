@@ -33,7 +33,9 @@ export function number(value, digits = 3, least = 0) {
     size >= 1000
       ? { maximumFractionDigits: 0 }
       : { maximumFractionDigits: digits, minimumFractionDigits: least };
-  return (value || 0).toLocaleString("en", options).replace("-", "−");
+  // A tie is rounded as the terminal rounds it.
+  const rounded = { ...options, roundingMode: "halfEven" };
+  return (value || 0).toLocaleString("en", rounded).replace("-", "−");
 }
 
 /** With all its decimals, to line up in a column. */
@@ -67,9 +69,10 @@ export function tickClocks() {
 export const badge = (text, kind = "") => h(`span.badge.${kind}`, text);
 export const empty = (...text) => h("p.empty", text);
 
-/** Each column is a title, with a class in front if it needs one: `"number|Reward"`. */
+/** Each column is a title, with a class in front if it needs one: `"number|Reward"`, or a pair. */
 export function table(columns, rows) {
-  const parts = columns.map((column) => (column.includes("|") ? column.split("|") : ["", column]));
+  const pair = (column) => (column.includes("|") ? column.split(/\|(.*)/s) : ["", column]);
+  const parts = columns.map((column) => (Array.isArray(column) ? column : pair(column)));
   const head = h(
     "tr",
     parts.map(([kind, title]) => h(`th.${kind}`, { scope: "col" }, title)),

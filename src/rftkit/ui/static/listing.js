@@ -5,6 +5,7 @@ import { ask } from "./api.js";
 
 export const PAGE = 50;
 export const FILTERS = ["q", "split", "step", "task", "outcome", "min", "max", "order"];
+export const MARKS = { passed: "Teacher passed", not_passed: "Teacher did not pass" };
 const KEPT = 8;
 
 const kept = new Map();
@@ -18,11 +19,12 @@ class Listing {
   /** How many rows the reader has asked for. */
   wanted = PAGE;
 
-  constructor(filters, { run, rollouts, searched, total, among, causes }) {
-    Object.assign(this, { run, rollouts, searched, total, among, causes });
+  constructor(filters, { run, rollouts, searched, total, among, causes, has_teacher }) {
+    Object.assign(this, { run, rollouts, searched, total, among, causes, has_teacher });
     this.#filters = filters;
     /** Whether each rollout has to be read to tell if it matches. */
-    this.scans = Boolean(filters.q?.trim()) || causes.includes(filters.outcome);
+    this.scans =
+      Boolean(filters.q?.trim()) || [...causes, ...Object.keys(MARKS)].includes(filters.outcome);
   }
 
   get hasMore() {

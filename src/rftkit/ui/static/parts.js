@@ -1,7 +1,7 @@
 // What several pages show: rewards, advantages, tasks and alarms.
 
 import { changed, link } from "./address.js";
-import { badge, h, number, percent, signed, sum, tone } from "./dom.js";
+import { badge, h, number, percent, plural, signed, sum, tone } from "./dom.js";
 
 const OUTCOMES = {
   trained: ["good", "Its rewards differ, so the model learned from it."],
@@ -20,9 +20,29 @@ export const shortId = (id) => (id.length > 20 ? id.slice(0, 8) : id);
 export const measure = (each) => ("win_rate" in each.metrics ? percent : number)(each.reward_mean);
 export const change = (from, to) => [h("span.muted", `${from} → `), to];
 
+export const isGrpo = (step) => !step.supervised && step.went_back_to === null;
+/** A count of tokens, which a provider may not have reported. */
+export const tokenCount = (count) =>
+  count === null ? "tokens not reported" : plural(count, "token");
+
+/** Its lines break between words, and never inside an option's name. */
+export function command(text) {
+  const words = text
+    .split(" ")
+    .map((word, n) => [n > 0 && " ", word.startsWith("-") ? h("span.whole", word) : word]);
+  return h("code.command", words);
+}
+
+/** The tasks that a validation's figure rests on. */
+export function onTasks({ tasks, lost }) {
+  if (!lost) return `on ${plural(tasks, "task")}`;
+  return h("strong.bad", `on only ${number(tasks - lost)} of ${plural(tasks, "task")}`);
+}
+
 /** How validation has gone: its first and `latest` figure, the gain or loss, and the best. */
 export function validationTrend(before, latest, best) {
-  if (before.step === latest.step) return [measure(latest), "before training"];
+  const lost = latest.lost > 0 && [", ", onTasks(latest)];
+  if (before.step === latest.step) return [measure(latest), ["before training", lost]];
   const gain = (latest.reward_mean ?? NaN) - (before.reward_mean ?? NaN);
   const points = "win_rate" in latest.metrics ? `${signed(100 * gain, 1)} points` : signed(gain, 3);
   const peak = best.step === latest.step ? "best" : `best ${measure(best)}`;
@@ -31,6 +51,7 @@ export function validationTrend(before, latest, best) {
     [
       !Number.isNaN(gain) && [h(`span.${tone(gain)}`, points), ", "],
       `${peak} at step ${best.step}`,
+      lost,
     ],
   ];
 }
@@ -50,15 +71,16 @@ export function rewardOf(rollout) {
   return rollout.failure ? null : rollout.rewards ? sum(rollout.rewards) : rollout.score;
 }
 
-export function stateOf({ failure, blame, status, running, slot }) {
+export function stateOf({ failure, blame, status, running, slot, passed }) {
   if (running) return badge("running", "live");
   if (failure) return failureBadge(failure.cause, blame);
+  if (passed !== null) return passed ? badge("passed", "good") : badge("did not pass", "bad");
   if (status !== "pending") return null;
   // The store calls a dead trainer's rollouts interrupted only once the run is resumed.
   return slot ? failureBadge("interrupted", "environment") : badge("unfinished");
 }
 
-function failureBadge(cause, blame) {
+export function failureBadge(cause, blame) {
   const [kind, colour, meaning] = BLAMES[blame] ?? [];
   const shown = badge(kind ? `${kind}: ${cause}` : cause, colour ?? "bad");
   if (meaning) shown.title = meaning;
@@ -101,21 +123,27 @@ export function taskPanel(task) {
 }
 
 export function alarmList(alarms, { withSteps = true } = {}) {
-  const item = ({ headline, detail, cause, steps, run }) => {
+  const item = ({ headline, detail, cause, steps, run, phase, filters }) => {
     const to = (parts, values) => (run ? run.link(parts, values) : link(parts, values));
     const recent = steps
       .slice(0, LISTED_STEPS)
       .map((step) => h("a", { href: to(["step", step]) }, step));
     const more = steps.length > LISTED_STEPS && `and ${number(steps.length - LISTED_STEPS)} more`;
-    const failed = to(["rollouts"], { outcome: cause, step: withSteps ? null : steps[0] });
+    const failed = to(["rollouts"], {
+      outcome: cause,
+      ...(filters ?? { split: "train", step: withSteps ? null : steps[0] }),
+    });
     return h(
       "li",
       h(
         "div.row",
         run && badge(run.name),
+        phase && badge(phase, "warn"),
         headline && h("strong", headline),
-        withSteps && h("span.row.muted", steps.length > 1 ? "steps" : "step", recent, more),
-        cause && h("a", { href: failed }, "Read them"),
+        withSteps &&
+          !phase &&
+          h("span.row.muted", steps.length > 1 ? "steps" : "step", recent, more),
+        cause && filters !== null && h("a", { href: failed }, "Read them"),
       ),
       h(
         "p.text",

@@ -46,7 +46,10 @@ export function showStatus() {
     update(place, live && connection.lost ? badge(`last seen ${status}`) : badge(status, kind));
   }
   const run = known.get(here().run);
-  document.body.classList.toggle("still", connection.lost || run?.live === false);
+  document.body.classList.toggle(
+    "still",
+    connection.lost || (run?.live === false && !run.measuring),
+  );
   update(find("#closed"), connection.lost && notice(run ? [run] : [...known.values()]));
 }
 

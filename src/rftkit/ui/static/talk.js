@@ -2,10 +2,11 @@
 
 import { link } from "./address.js";
 import { badge, h, number, percent, plural } from "./dom.js";
-import { advantageOf, rewardOf, shortId, stateOf } from "./parts.js";
+import { advantageOf, rewardOf, shortId, stateOf, tokenCount } from "./parts.js";
 
 const LONG_TEXT = 1500;
 const DARKEST_LOGPROB = -5;
+const WINS = { 1: "won", 0.5: "tied", 0: "lost" };
 const SPLITS = {
   new: () => "This call shares no message with an earlier one, as with a sub-agent.",
   rewritten: ({ kept, parent }) =>
@@ -31,6 +32,7 @@ function text(words) {
 const calls = (message) => message.calls.map((call) => h("div.call.text", call));
 const said = (message) => [
   message.reasoning && h("div.reasoning", h("div.role", "thinking"), text(message.reasoning)),
+  message.reasoning && message.text && h("div.role", "answer"),
   text(message.text),
 ];
 
@@ -76,11 +78,20 @@ export function shadingKey(hasTokenizer) {
   return h("span.row.muted", "Chance of each token", scale, !hasTokenizer && h("span", missing));
 }
 
+/** Who answered a call that a cascade offered to the small model. */
+function routed(route) {
+  if (!route) return null;
+  const sure = route.confidence === null ? "" : `, confidence ${number(route.confidence)}`;
+  return route.handed_over
+    ? badge(`production: ${route.handed_over}${sure}`, "warn")
+    : badge(`small model${sure}`);
+}
+
 export function reply(rollout, turn, count, withTokens) {
   const sampled = withTokens && turn.sampled?.ids.length ? turn.sampled : null;
   const advantage = rollout.advantages?.[count - 1];
   const reward = rollout.turns > 1 && rollout.rewards?.length === rollout.turns;
-  const about = [plural(turn.tokens, "token")];
+  const about = [tokenCount(turn.tokens)];
   if (reward) about.push(`reward ${number(rollout.rewards[count - 1])}`);
   const blank =
     !turn.reply.text &&
@@ -93,10 +104,13 @@ export function reply(rollout, turn, count, withTokens) {
       linkTo(rollout, ["turn", count], `Turn ${count}`),
       h("span.plain", about.join(" · ")),
       advantageOf({ advantage }),
+      routed(turn.route),
       turn.finish_reason === "length" && badge("out of tokens", "warn"),
       turn.malformed && badge("malformed call", "bad"),
     ),
-    !sampled?.texts && [said(turn.reply), blank],
+    // Among the tokens, nothing but the model's own markers would tell a thought from the answer.
+    (!sampled?.texts || turn.reply.reasoning) && [said(turn.reply), blank],
+    sampled?.texts && turn.reply.reasoning && h("div.role", "as sampled"),
     sampled && shaded(sampled),
     calls(turn.reply),
   );
@@ -104,7 +118,9 @@ export function reply(rollout, turn, count, withTokens) {
 
 /** A gate's rollouts are not the run's, and have no pages of their own. */
 function linkTo({ id, pageless }, parts, label) {
-  return pageless ? h("span", label) : h("a.stop", { href: link(["rollout", id, ...parts]) }, label);
+  return pageless
+    ? h("span", label)
+    : h("a.stop", { href: link(["rollout", id, ...parts]) }, label);
 }
 
 export function split(turn) {
@@ -142,14 +158,15 @@ export function talk(rollout, { withTokens = false, skip = 0 } = {}) {
       : opening(turn, turn.messages),
     reply(rollout, turn, n + 1, withTokens),
   ]);
-  const { failure, score, explanation } = rollout;
+  const { failure, score, win, explanation } = rollout;
+  const verdict = win === null ? number(score) : WINS[win];
   return h(
     "div.talk",
     turns.length ? turns : h("p.muted", "No model call was recorded."),
     failure &&
       h("div.message.error", h("div.role", `Failed: ${failure.cause}`), text(failure.error)),
-    score !== null &&
-      h("div.message.judge", h("div.role", `Judge: ${number(score)}`), text(explanation ?? "")),
+    (score ?? win) !== null &&
+      h("div.message.judge", h("div.role", `Judge: ${verdict}`), text(explanation ?? "")),
   );
 }
 

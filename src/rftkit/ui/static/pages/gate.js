@@ -1,95 +1,355 @@
-// The gate's reports: the tuned model against the one in production.
+// A gate's report as a decision: whether to switch, why, what it saves, and what to run next.
 
-import { changed, go, link } from "../address.js";
+import { changed, go, here, link, remember } from "../address.js";
 import { ask } from "../api.js";
-import { badge, empty, h, heading, number, percent, select, table } from "../dom.js";
-import { pager, taskPanel, total } from "../parts.js";
-import { sideBySide } from "../talk.js";
+import { chart, colour } from "../charts.js";
+import {
+  badge,
+  facts,
+  fixed,
+  h,
+  heading,
+  number,
+  percent,
+  plural,
+  select,
+  signed,
+  table,
+} from "../dom.js";
+import { agentTerm, term } from "../glossary.js";
+import { alarmList, byCause, change, command, total } from "../parts.js";
+import { CHOICES, candidateName, dollars, measuringNow } from "../verdicts.js";
+import { sideColumns, sliceTable, taskList } from "./gate_tasks.js";
 
 const VERDICTS = { pass: "good", fail: "bad", undecided: "warn" };
-const SIDES = ["number|Tuned", "number|Production"];
-const CURVE = ["Confidence, on validation tasks", "number|Calls kept", "number|Reward", "number|Against production"];
+const WHEN = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" };
 
-function point({ confidence, kept, reward, difference }, chosen) {
-  const name = confidence === chosen ? `${confidence} (chosen)` : `${confidence}`;
-  return [name, percent(kept), number(reward), number(difference)];
+const section = (title, ...body) =>
+  h("section.panel.stack", { "aria-label": title }, h("h2", title), body);
+const sentences = (all) => all.filter(Boolean).map((each) => h("p.breaks", each));
+const when = (report) => new Date(1000 * report.made_at).toLocaleString(undefined, WHEN);
+
+function titleOf(report) {
+  if (report.unreadable) return `Unreadable: ${report.name}`;
+  const subject = `${candidateName(report).toLowerCase()} after step ${report.step}`;
+  return `${report.recommendation.headline}: ${subject}, ${when(report)}`;
 }
 
-function figures({ tuned, production, judged }) {
-  const row = (title, read) => [title, read(tuned), read(production)];
-  const names = [...new Set([tuned, production].flatMap(({ metrics }) => Object.keys(metrics)))];
+/** A tab that was opened with no report named goes on to each newer one. A link keeps to its own. */
+const isFollowing = (query) => !query.name || Boolean(history.state?.follows);
+
+/** Puts the report's name in the address, so that a copy of it opens the same report for good. */
+function nameInAddress({ name }) {
+  const { query } = here();
+  if (!isFollowing(query) || query.name === name) return;
+  history.replaceState(
+    { ...history.state, follows: true, replaced: query.name },
+    "",
+    changed({ name }),
+  );
+  remember();
+}
+
+function news({ name, reports }) {
+  const newest = reports.at(-1);
+  const notice = (text, report) =>
+    h(
+      "p.news",
+      { role: "status" },
+      h("strong", text),
+      " ",
+      h("a", { href: link(["gate"], { name: report.name }) }, titleOf(report)),
+    );
+  if (newest.name !== name) return notice("This is not the latest gate. The latest is:", newest);
+  const replaced = reports.find((each) => each.name === history.state?.replaced);
+  return (
+    replaced &&
+    notice("A newer gate has ended, and this is its report. Before, the page showed:", replaced)
+  );
+}
+
+function decision(data) {
+  const { headline, reason, choice } = data.recommendation;
+  const outdated = `These are the weights after step ${data.step}, which are not the run's best.`;
+  const warnings = [...data.warnings, data.is_outdated && outdated].filter(Boolean);
+  return h(
+    `section.panel.decision.${CHOICES[choice]}`,
+    { "aria-label": "Decision" },
+    h("div.row", h("h2", headline), badge(`gate: ${data.verdict}`, VERDICTS[data.verdict])),
+    sentences([reason, ...data.remedies]),
+    warnings.map((warning) => h("p.warning.breaks", h("strong", "Warning: "), warning)),
+  );
+}
+
+const keptShare = ({ kept, handed_over: handed }) => kept / (kept + total(handed));
+
+function headlines(data) {
+  const { tuned, production, judged, cascade, money } = data;
+  if (!tuned) return null;
+  const compared = (title, read) => [
+    title,
+    change(read(production), read(tuned)),
+    `production → ${candidateName(data).toLowerCase()}`,
+  ];
+  const isPriced = money && money.before !== null && money.after !== null;
+  const isPassOrFail = [tuned, production].every((side) => side.success === side.reward);
+  return facts(
+    judged && ["Win rate", percent(tuned.reward), "against production"],
+    !judged && !isPassOrFail && compared("Reward", (side) => number(side.reward)),
+    tuned.success !== null && compared("Success", (side) => percent(side.success)),
+    cascade?.kept + total(cascade?.handed_over ?? {}) > 0 && [
+      "Calls kept",
+      percent(keptShare(cascade)),
+      `at a confidence of ${cascade.confidence}`,
+    ],
+    money && [
+      "Bill for 1,000 tasks",
+      isPriced ? change(dollars(money.before), dollars(money.after)) : "Unknown",
+      isPriced &&
+        money.after < money.before &&
+        `${number(100 - (100 * money.after) / money.before, 0)}% less`,
+    ],
+    isPriced && [
+      "Server pays for itself at",
+      money.break_even === null ? "Never" : number(money.break_even),
+      `${money.break_even === null ? "" : "tasks a month, "}if it costs $${number(money.server_cost)} a month`,
+    ],
+  );
+}
+
+/** The difference with its bounds, on a line that shows the margin and production's level. */
+function interval({ difference: { mean, low, high }, margin, verdict }) {
+  const [least, most] = [Math.min(low, -margin), Math.max(high, 0)];
+  const room = 0.25 * (most - least) || 1;
+  const at = (value) => `${(100 * (value - least + room)) / (most - least + 2 * room)}%`;
+  const part = (name, from, to, ...text) =>
+    h(`div.${name}`, { style: { "--from": at(from), "--to": at(to) } }, text);
+  const words = `${signed(mean, 3)}, from ${signed(low, 3)} to ${signed(high, 3)}`;
   return [
-    row(judged ? "Win rate" : "Reward", (side) => number(side.reward)),
-    ...(judged ? [] : [row("Success", (side) => percent(side.success))]),
-    ...names.map((name) => row(name, ({ metrics }) => number(metrics[name] ?? null))),
-    row("Prompt tokens", (side) => number(side.prompt_tokens)),
-    row("Completion tokens", (side) => number(side.completion_tokens)),
-    row("Seconds, median", (side) => number(side.median_seconds)),
-    row("Seconds, 95th percentile", (side) => number(side.p95_seconds)),
-    row("Misses", (side) => number(total(side.misses))),
-    row("Environment failures", (side) => number(total(side.environment_failures))),
+    h("p", term("Difference", "Difference from production"), ": ", h("strong", words)),
+    h(
+      "div.interval",
+      { "aria-hidden": "true" },
+      part("beyond", least - room, -margin, h("span", `margin ${number(-margin)}`)),
+      part("level", 0, 0, h("span", "production")),
+      part(`bounds.${VERDICTS[verdict]}`, low, high),
+      part(`mean.${VERDICTS[verdict]}`, mean, mean),
+    ),
   ];
 }
 
-function change({ tuned, production }) {
-  if (tuned === production) return badge("same");
-  return tuned < production ? badge("worse", "bad") : badge("better", "good");
+function why(data) {
+  if (!data.difference) return null;
+  return section(
+    "Why",
+    interval(data),
+    sentences([data.evidence, data.cascade_hint]),
+    data.advice.length > 0 &&
+      h(
+        "ul.breaks",
+        data.advice.map((each) => h("li", each)),
+      ),
+  );
 }
 
-const compared = (each) => [number(each.tuned), number(each.production), change(each)];
+function next({ recommendation: { actions } }) {
+  const item = (action) => h("li", h("p", action.text), command(action.command));
+  return section("What to do next", h("ol.actions", actions.map(item)));
+}
 
-const bounds = ({ difference }) => (difference ? `${number(difference.low)} to ${number(difference.high)}` : "");
+function measured(data) {
+  const { run, difference, cascade, step } = data;
+  let ours = `${run.model} after step ${step} of this run`;
+  if (data.endpoint) ours = `the model deployed at ${data.endpoint}`;
+  else if (!data.policy_step) ours = `${run.model}, which this run had not yet trained`;
+  if (cascade) ours += ", with production answering the calls that it was unsure of";
+  const source = data.production?.source ?? data.against;
+  const theirs = source === "production" ? "the agent as it is deployed" : `the agent on ${source}`;
+  const lost = link(["gate"], { name: data.name, show: "lost" });
+  const tasks = difference
+    ? `Both finished ${plural(difference.tasks, `${data.split} task`)}`
+    : "No task was run";
+  return section(
+    "What was measured",
+    h("p.breaks", h("strong", `${candidateName(data)}: `), `${ours}.`),
+    h("p.breaks", h("strong", "Production: "), `${theirs}.`),
+    h(
+      "p",
+      `${tasks}, on ${when(data)}. `,
+      data.judged && "A judge compared their conversations. ",
+      data.lost > 0 && [
+        h("a", { href: lost }, `${plural(data.lost, "task")} lost to failures`),
+        ` ${data.lost > 1 ? "are" : "is"} not in the figures. `,
+      ],
+      data.left_out,
+    ),
+    sentences([data.money_sentence]),
+    data.tuned && table(["Figure", ...sideColumns(data)], figures(data)),
+  );
+}
+
+function figures({ name, tuned, production, judged }) {
+  const row = (title, read) => [term(title), read(tuned), read(production)];
+  const metric = (each) => [
+    agentTerm(each),
+    ...[tuned, production].map(({ metrics }) => number(metrics[each])),
+  ];
+  const names = new Set([tuned, production].flatMap(({ metrics }) => Object.keys(metrics)));
+  const tokens = (count) => (count === null ? "unknown" : number(count, 0));
+  const href = link(["gate"], { name, show: "failed" });
+  const failed = (counts) => (total(counts) ? h("a.wraps", { href }, byCause(counts)) : "0");
+  return [
+    row(judged ? "Win rate" : "Reward", (side) => fixed(side.reward)),
+    ...(tuned.success === null ? [] : [row("Success", (side) => percent(side.success))]),
+    ...[...names].map(metric),
+    row("Prompt tokens", (side) => tokens(side.prompt_tokens)),
+    row("Completion tokens", (side) => tokens(side.completion_tokens)),
+    row("Seconds, median", (side) => number(side.median_seconds, 2, 2)),
+    row("Seconds, 95th percentile", (side) => number(side.p95_seconds, 2, 2)),
+    row("Misses", (side) => failed(side.misses)),
+    row("Environment failures", (side) => failed(side.environment_failures)),
+  ];
+}
+
+/** Success against production's bill, or against its share of the calls if it has no price. */
+function cascadeChart({ curve, cascade, tuned, production, money, judged }) {
+  const isPriced = money?.before > 0 && money.after !== null;
+  const hasSuccess = curve[0].success !== null && tuned?.success !== null;
+  const height = (each) => (hasSuccess ? each.success : each.reward);
+  const across = (point) => (isPriced ? point.bill : 1 - point.kept);
+  const estimates = (points) => points.map((point) => [across(point), height(point)]);
+  const chosen = curve.filter(({ confidence }) => confidence === cascade.confidence);
+  const series = [
+    { label: "thresholds, on validation tasks", colour: colour(0), points: estimates(curve) },
+    { label: "the chosen threshold", colour: colour(1), points: estimates(chosen), unjoined: true },
+  ];
+  const alone = isPriced ? money.before : 1;
+  const together = isPriced ? money.after : 1 - keptShare(cascade);
+  if (tuned && Number.isFinite(together))
+    series.push(
+      {
+        label: "the cascade, on test tasks",
+        colour: colour(2),
+        points: [[together, height(tuned)]],
+        unjoined: true,
+      },
+      {
+        label: "production, on test tasks",
+        colour: colour(7),
+        points: [[alone, height(production)]],
+        unjoined: true,
+      },
+    );
+  const format = isPriced ? dollars : percent;
+  const name = (x) => {
+    const point = curve.find((each) => across(each) === x);
+    return point ? `${format(x)} at a confidence of ${point.confidence}` : format(x);
+  };
+  const subject = hasSuccess ? "success" : judged ? "win rate" : "reward";
+  const against = isPriced
+    ? "production's bill for 1,000 tasks"
+    : "production's share of the calls";
+  const widest = Math.max(alone, together || 0);
+  return chart({
+    title: "The cascade's curve",
+    note: `${subject} against ${against}`,
+    series,
+    dots: true,
+    format: hasSuccess || judged ? percent : undefined,
+    x: { name, format, by: isPriced ? "bill" : "share" },
+    range: [-0.02 * widest, 1.02 * widest],
+  });
+}
+
+function cascadePart(data) {
+  const { curve, cascade } = data;
+  if (!curve.length) return null;
+  const hasSuccess = curve[0].success !== null;
+  const row = (point) => [
+    [
+      String(point.confidence),
+      " ",
+      point.confidence === cascade.confidence && badge("chosen", "good"),
+    ],
+    percent(point.kept),
+    hasSuccess ? percent(point.success) : fixed(point.reward),
+    signed(point.difference, 3),
+    dollars(point.bill),
+  ];
+  const columns = [
+    "Confidence",
+    "number|Calls kept",
+    `number|${hasSuccess ? "Success" : "Reward"}`,
+    "optional.number|Against production",
+    "number|Estimated bill",
+  ];
+  const handed = total(cascade.handed_over) > 0 && [
+    term("Handed over", "Calls handed over"),
+    ` to production on the test tasks: ${byCause(cascade.handed_over)}.`,
+  ];
+  return h(
+    "div.stack.large",
+    cascadeChart(data),
+    sentences([handed]),
+    h(
+      "details",
+      h("summary", `The thresholds, from ${plural(cascade.calibration_tasks, "validation task")}`),
+      table(columns, curve.map(row)),
+    ),
+  );
+}
+
+function noReport(data) {
+  return section(
+    "No gate has been run",
+    h(
+      "p",
+      "The gate runs your agent on held-out tasks, with the tuned model and as it runs in production, and says whether you can switch. Its margin is the mean reward that you can afford to lose. Name the run's own config:",
+    ),
+    command(data.command),
+  );
+}
+
+function unreadable(data) {
+  return h(
+    "section.panel.decision.bad",
+    { "aria-label": "Decision" },
+    h("h2", "This report cannot be read"),
+    sentences([data.unreadable, "It may overrule any earlier verdict, so run the gate again."]),
+    command(data.command),
+  );
+}
 
 export const gate = {
   tab: "Gate",
-  load: ({ name, page }) => ask("gate", { name, page }),
-  draw(data, query) {
-    const { name, names, slices, tasks } = data;
-    if (!names.length) {
-      const command = h("code", "rftkit eval rft.toml --gate 0.05");
-      return [heading("Gate"), empty("No gate has been run. To run one: ", command)];
-    }
-    const options = names.map((each) => [each, each]);
-    const choose = (chosen) => go(changed({ name: chosen, page: null }));
-    const slice = (each) => [`${each.column} = ${each.value}`, number(each.tasks), ...compared(each), bounds(each)];
-    const task = (each) => [
-      h("a.stop.clamp.breaks", { href: link(["gate", each.number], { name }) }, each.prompt),
-      ...compared(each),
-    ];
-    return [
-      heading("Gate", { beside: badge(data.verdict, VERDICTS[data.verdict]) }),
-      h("p.breaks", `After step ${data.step}. ${data.sentence}`),
-      data.notes.map((note) => h("p.breaks", note)),
-      data.warnings.map((warning) => h("p.muted.breaks", `Warning: ${warning}`)),
-      names.length > 1 && h("div.filters", select("Report", name, options, choose)),
-      data.advice.length > 0 && h("ul.breaks", data.advice.map((each) => h("li", each))),
-      data.tuned && table(["Figure", ...SIDES], figures(data)),
-      slices.length > 0 &&
-        table(["Slice", "number|Tasks", ...SIDES, "number|Change", "number|95% interval"], slices.map(slice)),
-      data.cascade?.curve.length > 0 &&
-        table(CURVE, data.cascade.curve.map((each) => point(each, data.cascade.confidence))),
-      tasks.length > 0 && table(["Task, worst first", ...SIDES, "number|Change"], tasks.map(task)),
-      pager(Number(query.page) || 0, data.pages),
-    ];
+  load(query) {
+    const { page, show, slice } = query;
+    return ask("gate", { name: isFollowing(query) ? null : query.name, page, show, slice });
   },
-};
-
-export const gateTask = {
-  tab: "Gate",
-  load: async ({ name }, { names: [position] }) => ({
-    ...(await ask("gate_task", { name, number: position })),
-    position,
-  }),
-  draw(data, { name }) {
-    const beside = (to) => to !== null && link(["gate", to], { name });
+  draw(data, query) {
+    const running = [measuringNow(data.measuring), alarmList(data.measuring?.alarms ?? [])];
+    if (!data.name) return [heading("Gate"), running, noReport(data)];
+    nameInAddress(data);
+    const options = data.reports.toReversed().map((each) => [each.name, titleOf(each)]);
+    const choose = (name) => go(link(["gate"], { name }));
+    const top = [
+      h(
+        "div.heading",
+        h("h1", "Gate"),
+        options.length > 1 && select("Report", data.name, options, choose),
+      ),
+      running,
+      news(data),
+    ];
+    if (data.unreadable) return [top, unreadable(data)];
     return [
-      heading(`Task ${data.position}`, {
-        trail: [["Gate", link(["gate"], { name })]],
-        previous: beside(data.previous),
-        next: beside(data.next),
-      }),
-      taskPanel(data.task),
-      sideBySide(data.sides, { titles: ["Tuned", "Production"] }),
+      top,
+      decision(data),
+      headlines(data),
+      h("div.halves", why(data), next(data)),
+      h("div.halves", measured(data), cascadePart(data)),
+      sliceTable(data),
+      data.tuned && taskList(data, query),
     ];
   },
 };

@@ -17,18 +17,20 @@ import {
   sum,
   table,
 } from "../dom.js";
-import { alarmList, change, measure, validationTrend } from "../parts.js";
+import { alarmList, change, isGrpo, onTasks, validationTrend } from "../parts.js";
 import { statusBadge } from "../status.js";
+import { story } from "../story.js";
 
 const FIRST_ALARMS = 2;
+const RECENT_STEPS = 5;
 
-function alarms(all) {
-  const rest = all.slice(FIRST_ALARMS);
+/** Those that have not been raised for some steps are folded away. */
+function alarms(all, run) {
+  const isRecent = ({ steps }) => steps[0] > run.steps - RECENT_STEPS;
+  const first = all.filter(isRecent).slice(0, FIRST_ALARMS);
+  const rest = all.slice(first.length);
   const summary = h("summary", plural(rest.length, "earlier alarm"));
-  return [
-    alarmList(all.slice(0, FIRST_ALARMS)),
-    rest.length > 0 && h("details", summary, alarmList(rest)),
-  ];
+  return [alarmList(first), rest.length > 0 && h("details", summary, alarmList(rest))];
 }
 
 function success(evals) {
@@ -42,25 +44,27 @@ function success(evals) {
     "Success",
     evals.length > 1 ? change(percent(before.pass_at_1), share) : share,
     [
-      `on ${plural(latest.tasks, "task")}`,
+      onTasks(latest),
       latest.pass_at_1 < 1 && [", ", h("a.whole", { href: failing }, "see failing")],
     ],
   ];
 }
 
-function warmStart(evaluation) {
-  const compared = link(["validation"], { after: evaluation.step });
+function time({ run, steps, started_at: started, last_active: ended, paused_seconds: paused }) {
+  if (!started || (!run.live && ended < started)) return null;
+  const pace =
+    steps.length > 0 && `${duration(sum(steps.map((step) => step.seconds)) / steps.length)} a step`;
+  const pause = paused >= 60 && `not counting a pause of ${duration(paused)}`;
   return [
-    "After the warm start",
-    evaluation.pass_at_1 === null ? measure(evaluation) : percent(evaluation.pass_at_1),
-    h("a.whole", { href: compared }, `step ${evaluation.step}, before GRPO`),
+    "Time",
+    run.live ? clock(started + paused) : duration(ended - started - paused),
+    [pace, pause].filter(Boolean).join(", "),
   ];
 }
 
-function headline({ run, steps, evals, best, totals, teacher, started_at, ended_at }) {
-  const trained = steps.filter((step) => !step.supervised && step.went_back_to === null);
-  const [first, last] = [trained.at(0), trained.at(-1)];
-  const warm = evals.find((each) => each.warm_started);
+function headline(data) {
+  const { run, steps, evals, best, totals } = data;
+  const trained = steps.filter(isGrpo);
   const tokens = totals?.judge_prompt_tokens + totals?.judge_completion_tokens;
   return facts(
     best && [
@@ -68,35 +72,22 @@ function headline({ run, steps, evals, best, totals, teacher, started_at, ended_
       ...validationTrend(evals[0], evals.at(-1), best),
     ],
     evals.at(-1)?.pass_at_1 != null && success(evals),
-    warm && warmStart(warm),
-    teacher && [
-      "Teacher",
-      h("a", { href: link(["rollouts"], { split: "teacher" }) }, percent(teacher.passed / teacher.tasks)),
-      teacher.prompt_tokens === null
-        ? "passed"
-        : `passed, with ${number(teacher.prompt_tokens + teacher.completion_tokens)} tokens`,
-    ],
-    first && [
+    trained.length > 0 && [
       "Training reward",
-      change(number(first.reward_mean), number(last.reward_mean)),
+      change(number(trained[0].reward_mean), number(trained.at(-1).reward_mean)),
       "first and latest step",
     ],
     [
       "Steps",
       [number(run.steps), run.planned > run.steps && h("span.muted", ` / ${number(run.planned)}`)],
-      plural(last?.policy_step ?? 0, "update"),
+      plural(steps.at(-1)?.policy_step ?? 0, "update"),
     ],
     [
       "Rollouts",
       number(run.rollouts),
       `${number(sum(steps.map((step) => step.trained_tokens)))} tokens trained`,
     ],
-    started_at &&
-      (run.live || ended_at) && [
-        "Time",
-        run.live ? clock(started_at) : duration(ended_at - started_at),
-        last && `${duration(sum(steps.map((step) => step.seconds)) / steps.length)} a step`,
-      ],
+    time(data),
     tokens && [
       "Judge tokens",
       number(tokens),
@@ -105,7 +96,13 @@ function headline({ run, steps, evals, best, totals, teacher, started_at, ended_
   );
 }
 
-function ending({ run, error }) {
+function ending({ run, error, stop_reason: reason }) {
+  if (reason && !error)
+    return h(
+      "div.message",
+      h("div.role", `It ended early, after step ${run.steps}`),
+      h("div.text", reason),
+    );
   const killed =
     run.status === "killed" && "Its process ended without warning. Run the same command to go on.";
   return (
@@ -132,24 +129,38 @@ export const overview = {
       "Nothing has been trained in this run. ",
       h("a", { href: link(["rollouts"]) }, "Read its rollouts."),
     );
+    const hasBegun = data.started_at || data.run.steps > 0;
     return [
       heading(data.run.name, { beside: h("span.muted.breaks", data.run.model) }),
       ending(data),
+      alarmList([...(data.measuring?.alarms ?? []), ...data.phase_alarms]),
+      hasBegun && story(data),
       headline(data),
-      alarms(data.alarms),
-      data.started_at || data.run.steps ? curves([data], query) : untrained,
+      alarms(data.alarms, data.run),
+      hasBegun ? curves([data], query) : untrained,
       config.length > 0 && h("details", h("summary", "Config"), table(["Key", "Value"], config)),
     ];
   },
 };
 
 export const compare = {
-  load: async () => ({
-    runs: await Promise.all(here().runs.map((run) => ask("overview", { run }))),
-  }),
+  async load() {
+    const gone = [];
+    // A run that has been deleted or damaged must not take the others with it.
+    const read = (run) =>
+      ask("curves", { run }).catch((error) => {
+        if (![404, 500].includes(error.status)) throw error;
+        gone.push(`${run} is left out. ${error.message}`);
+      });
+    const runs = await Promise.all(here().runs.map(read));
+    return { runs: runs.filter(Boolean), gone: gone.sort() };
+  },
   runs: ({ runs }) => runs.map(({ run }) => run),
-  draw({ runs }, query) {
-    const top = heading("Compare runs", { trail: [["Runs", address([], { run: here().runs })]] });
+  draw({ runs, gone }, query) {
+    const top = [
+      heading("Compare runs", { trail: [["Runs", address([], { run: here().runs })]] }),
+      gone.map((each) => h("p.warn.breaks", each)),
+    ];
     if (!runs.length) return [top, empty("Tick some runs in the list.")];
     const differs = (key) => new Set(runs.map(({ config }) => String(config[key]))).size > 1;
     const differences = keysOf(runs, "config")

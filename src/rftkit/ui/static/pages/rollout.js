@@ -3,6 +3,7 @@
 import { changed, link, linkBack, valuesOn } from "../address.js";
 import { ask } from "../api.js";
 import { duration, facts, h, heading, number, plural, segments, sum, table } from "../dom.js";
+import { agentTerm } from "../glossary.js";
 import { filtersOf, keepListing, lastListing, newListing } from "../listing.js";
 import { advantageOf, outcomeBadge, rewardOf, shortId, stateOf, taskPanel } from "../parts.js";
 import { chance, message, reply, shade, shadingKey, split, talk, words } from "../talk.js";
@@ -74,6 +75,9 @@ function origin(data) {
   return data.rewards?.length > 1 && data.rewards.length < 7 && own;
 }
 
+const author = (data) =>
+  data.answered_by ? ["Answered by", data.answered_by] : ["Policy step", data.policy_step];
+
 export const rollout = {
   tab: "Rollouts",
   async load(query, { names: [id] }) {
@@ -82,7 +86,10 @@ export const rollout = {
   },
   settled: ({ settled, outcome }) => settled && outcome !== null,
   draw(data, query) {
-    const withTokens = query.view ? query.view === "tokens" : data.has_tokenizer;
+    const hasTokens = !data.answered_by;
+    const withTokens = hasTokens && (query.view ?? localStorage.getItem("view")) === "tokens";
+    const keep = ({ target }) =>
+      target.href && localStorage.setItem("view", target.text.toLowerCase());
     const splits = data.conversation.filter((turn) => turn.split).length;
     const unshaded = withTokens && data.conversation.some((turn) => !turn.sampled);
     const view = (text, name) => [
@@ -104,26 +111,39 @@ export const rollout = {
           data.turns,
           splits && `history splits ${splits === 1 ? "once" : `${splits} times`}`,
         ],
-        ...Object.entries(data.metrics ?? {}).map(([name, value]) => [name, number(value)]),
-        ["Sampled tokens", number(data.tokens)],
-        ["Policy step", data.policy_step],
+        ...Object.entries(data.metrics ?? {}).map(([name, value]) => [
+          agentTerm(name),
+          number(value),
+        ]),
+        ["Reply tokens", number(data.tokens), data.tokens === null && "not reported"],
+        author(data),
         ["Time", duration(data.seconds)],
       ),
       h(
         "div.with-aside",
         h(
           "section.stack",
-          h(
-            "div.row",
-            segments([view("Text", "text"), view("Tokens", "tokens")]),
-            withTokens && shadingKey(data.has_tokenizer),
-          ),
+          hasTokens &&
+            h(
+              "div.row",
+              { onclick: keep },
+              segments([view("Text", "text"), view("Tokens", "tokens")]),
+              withTokens && shadingKey(data.has_tokenizer),
+            ),
           unshaded && h("p.muted", "This rollout is long. Open a later turn to see its tokens."),
           talk(data, { withTokens }),
         ),
         h(
           "aside.stack",
-          data.slot && [h("h2", "Task"), taskPanel(data.task)],
+          data.slot && [
+            h("h2", "Task"),
+            taskPanel(data.task),
+            h(
+              "a",
+              { href: link(["rollouts"], { task: data.slot.task_id }) },
+              "Every rollout of this task",
+            ),
+          ],
           shortId(data.id) !== data.id && [h("h2", "Id"), h("code.breaks", data.id)],
         ),
       ),
@@ -167,6 +187,12 @@ function prompt({ seen, turn, same_tokens }) {
   ];
 }
 
+/** The messages that a turn replies to: the last, and any tool results straight before it. */
+function answered(messages) {
+  const before = messages.slice(0, -1).findLastIndex(({ role }) => role !== "tool");
+  return messages.slice(before + 1);
+}
+
 export const turn = {
   tab: "Rollouts",
   load: (_, { names: [id, turn] }) => ask("turn", { id, turn }),
@@ -189,17 +215,21 @@ export const turn = {
       }),
       facts(
         ["Prompt tokens", number(data.prompt_tokens)],
-        ["Sampled tokens", number(turn.tokens), `finish reason: ${turn.finish_reason}`],
+        ["Reply tokens", number(turn.tokens), `finish reason: ${turn.finish_reason}`],
         logprobs.length && ["Mean logprob", number(sum(logprobs) / logprobs.length)],
-        ["Temperature", number(request.temperature), `top-p ${number(request.top_p)}`],
-        ["Policy step", data.policy_step],
+        request.temperature !== undefined && [
+          "Temperature",
+          number(request.temperature),
+          `top-p ${number(request.top_p)}`,
+        ],
+        author(data),
         ["Time", duration(turn.seconds)],
       ),
-      shadingKey(data.has_tokenizer),
+      logprobs.length > 0 && shadingKey(data.has_tokenizer),
       h(
         "div.talk",
         split(turn),
-        turn.messages.slice(-1).map(message),
+        answered(turn.messages).map(message),
         reply(data, turn, turn.number, true),
       ),
       logprobs.length > 0 && [leastLikely(turn.sampled), prompt(data)],

@@ -2,7 +2,15 @@
 
 import { changed, go, link, reread } from "../address.js";
 import { badge, empty, fill, find, h, heading, number, plural, select, table } from "../dom.js";
-import { FILTERS, PAGE, filtersOf, keepListing, lastListing, newListing } from "../listing.js";
+import {
+  FILTERS,
+  MARKS,
+  PAGE,
+  filtersOf,
+  keepListing,
+  lastListing,
+  newListing,
+} from "../listing.js";
 import { rewardOf, shortId, stateOf } from "../parts.js";
 
 const COLUMNS = [
@@ -40,7 +48,7 @@ function row(rollout, query) {
   ];
 }
 
-function filters(query, causes) {
+function filters(query, { causes, has_teacher: hasTeacher }) {
   const form = h("form.filters");
   const apply = (values) => {
     const href = changed({ ...Object.fromEntries(new FormData(form)), ...values });
@@ -48,7 +56,7 @@ function filters(query, causes) {
   };
   const input = (label, name, attributes) =>
     h(
-      `label.field.${name}`,
+      `label.field.${name === "q" ? "q" : ""}`,
       h("span", label),
       h("input", { name, value: query[name], ...attributes }),
     );
@@ -60,6 +68,7 @@ function filters(query, causes) {
     ["rewarded", "Rewarded"],
     ["unrewarded", "Without a reward"],
     ["pending", "Running"],
+    ...(hasTeacher ? Object.entries(MARKS) : []),
   ];
   form.onsubmit = (event) => {
     event.preventDefault();
@@ -83,6 +92,7 @@ function filters(query, causes) {
       ...outcomes,
       ...causes.map((cause) => [cause, `Failed: ${cause}`]),
     ]),
+    input("Task id", "task", { type: "search" }),
     input("Step", "step", { type: "number", min: 0 }),
     input("Reward from", "min", decimal),
     input("Reward to", "max", decimal),
@@ -162,14 +172,7 @@ export const rollouts = {
   draw(listing, query) {
     keepListing(query, listing);
     const filtered = FILTERS.some((name) => query[name]);
-    const beside = [
-      query.task && badge(`task ${query.task}`),
-      filtered && h("a", { href: link(["rollouts"]) }, "Clear filters"),
-    ];
-    return [
-      heading("Rollouts", { beside }),
-      filters(query, listing.causes),
-      results(listing, query),
-    ];
+    const beside = filtered && h("a", { href: link(["rollouts"]) }, "Clear filters");
+    return [heading("Rollouts", { beside }), filters(query, listing), results(listing, query)];
   },
 };

@@ -52,8 +52,9 @@ export const runs = {
     const ticked = () => [...document.querySelectorAll("td :checked")].map((box) => box.value);
     const onchange = () => go(changed({ run: ticked() }));
     const all = runs.filter((run) => !run.error).map((run) => run.name);
-    const chosen = here().runs.length ? here().runs : all;
-    const text = here().runs.length ? `Compare ${chosen.length}` : "Compare all";
+    const wanted = here().runs.filter((name) => all.includes(name));
+    const chosen = wanted.length ? wanted : all;
+    const text = wanted.length ? `Compare ${chosen.length}` : "Compare all";
     const compare = h("a.button.primary", { href: address(["compare"], { run: chosen }) }, text);
     const newest = runs.toSorted((a, b) => (b.started_at ?? 0) - (a.started_at ?? 0));
     return [

@@ -16,16 +16,28 @@ import {
   select,
   table,
 } from "../dom.js";
-import { agentMetrics, failureKinds, measure, pager, stateOf, taskPanel, total } from "../parts.js";
+import { term } from "../glossary.js";
+import {
+  agentMetrics,
+  failureKinds,
+  measure,
+  onTasks,
+  pager,
+  stateOf,
+  taskPanel,
+  total,
+} from "../parts.js";
 import { sideBySide } from "../talk.js";
 
 const CHANGES = { better: "good", worse: "bad", same: "", unknown: "" };
-const RESULTS = { failing: "bad", passing: "good", scored: "", unscored: "" };
+const RESULTS = { failing: "bad", passing: "good", scored: "", judged: "", unscored: "" };
 
 function choosers({ evals, best, before, after }) {
   const options = evals.map(({ step, warm_started: warm }) => {
     const latest = step === evals.at(-1).step;
-    const marks = [warm && "warm start", step === best && "best", latest && "latest"].filter(Boolean);
+    const marks = [warm && "warm start", step === best && "best", latest && "latest"].filter(
+      Boolean,
+    );
     return [step, `Step ${step}${marks.length ? ` (${marks.join(", ")})` : ""}`];
   });
   const chooser = (label, name, value) =>
@@ -66,7 +78,7 @@ function noneYet({ run, first }) {
   ];
 }
 
-function summary(title, evaluation) {
+function summary(title, evaluation, unfit) {
   if (!evaluation) return null;
   const { misses, environment, other } = failureKinds(evaluation);
   const failed = [
@@ -75,14 +87,17 @@ function summary(title, evaluation) {
     [other, "failed"],
   ].flatMap(([counts, what]) => (total(counts) ? [`${total(counts)} ${what}`] : []));
   const means = agentMetrics(evaluation.metrics).map(([name, mean]) => `${name} ${number(mean)}`);
-  const success =
-    evaluation.pass_at_1 === null
-      ? "wins against the base model"
-      : `${percent(evaluation.pass_at_1)} success`;
+  let success = "win_rate" in evaluation.metrics ? "wins against the base model" : "mean reward";
+  if (evaluation.pass_at_1 !== null) success = `${percent(evaluation.pass_at_1)} success`;
   return [
-    `${title}, step ${evaluation.step}`,
+    term("Validation", `${title}, step ${evaluation.step}`),
     measure(evaluation),
-    [success, ...failed, ...means].join(", "),
+    [
+      success,
+      evaluation.lost > 0 && [" ", onTasks(evaluation)],
+      unfit.includes(evaluation.step) && ", so it cannot be the best",
+      [...failed, ...means].map((each) => `, ${each}`),
+    ],
   ];
 }
 
@@ -136,9 +151,9 @@ export const validation = {
     return [
       heading("Validation"),
       facts(
-        summary("Before", at(before)),
-        summary("After", at(after)),
-        ![before, after].includes(latest.step) && summary("Latest", latest),
+        summary("Before", at(before), data.unfit),
+        summary("After", at(after), data.unfit),
+        ![before, after].includes(latest.step) && summary("Latest", latest, data.unfit),
         [
           "Tasks",
           number(total(data.changes)),
@@ -187,7 +202,6 @@ export const task = {
           series,
           dots: true,
           open,
-          blank: "The agent gave no reward",
         }),
       ),
       h(
