@@ -32,7 +32,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Recommendation:
-    """`reason` is one plain sentence, and `actions` are in their order."""
+    """`reason` is in plain words, and `actions` are in their order."""
 
     choice: Choice
     headline: str
@@ -71,17 +71,21 @@ def _reason(report: GateReport) -> str:
         return "This gate may have cut production's replies short."
     if report.obstacles:
         return "This gate could not reach a verdict."
-    ours = f"the {candidate_of(report)}"
-    if report.cascade:
-        ours += ", with production behind it,"
-    measure = "win rate" if report.judged else "mean reward"
+    ours = "cascade" if report.cascade else candidate_of(report)
     theirs = report.against or PRODUCTION
-    gap = f"more than {report.margin:g} behind {theirs} in {measure}, which is your margin"
-    return {
-        "pass": f"With 95% confidence, {ours} is no {gap}.",
-        "fail": f"With 95% confidence, {ours} is {gap}.",
-        "undecided": f"It is not yet shown that {ours} is no {gap}.",
+    if report.judged:
+        figure, level = f"the {ours}'s win rate against {theirs}", "one half"
+    else:
+        figure, level = f"the {ours}'s mean reward", f"{theirs}'s"
+    gap = f"{report.margin:g} below {level}"
+    reason = {
+        "pass": f"With 95% confidence, {figure} is at most {gap}.",
+        "fail": f"With 95% confidence, {figure} is more than {gap}.",
+        "undecided": f"These tasks do not show that {figure} is at most {gap}.",
     }[report.verdict]
+    if report.cascade:
+        reason += " In a cascade, production answers what the small model is unsure of."
+    return reason
 
 
 def _to_ship(report: GateReport, commands: "_Commands") -> list[Action]:
@@ -121,19 +125,18 @@ def _to_improve(report: GateReport, commands: "_Commands") -> list[Action]:
     if report.cascade_hint.startswith(WORTH_TRYING):
         text = "Gate a cascade, in which production answers what the small model is unsure of."
         actions.append(Action(text, commands.gate(cascade=True)))
-    is_within = report.difference is not None and report.difference.mean > -report.margin
-    if report.more_tasks and is_within:
-        text = f"Add about {report.more_tasks:,} to the tasks in tasks.test, and gate again."
-        return [*actions, Action(text, again)]
+    difference = report.difference.mean if report.difference else 0
+    if report.more_tasks and difference > -report.margin:
+        actions.append(Action("Add tasks to tasks.test, and gate again.", again))
+        if difference >= 0:
+            return actions
     lead = "Or make" if actions else "Make"
-    text = f"{lead} the model better: raise train.steps, and train on."
-    actions.append(Action(text, commands.train()))
-    if report.endpoint:
-        return [
-            *actions,
-            Action("Then deploy the new weights, and gate them.", commands.gate(best=True)),
-        ]
-    return [*actions, Action("Then gate the new weights.", commands.gate(best=True))]
+    then = "deploy the new weights, and gate them" if report.endpoint else "gate the new weights"
+    return [
+        *actions,
+        Action(f"{lead} the model better: raise train.steps, and train on.", commands.train()),
+        Action(f"Then {then}.", commands.gate(best=True)),
+    ]
 
 
 class _Commands:

@@ -3,18 +3,17 @@
 
 const INTERVALS = 4;
 const SMALLEST = 1e-300;
-// Values that differ by less than this share of their size are drawn as a flat line.
+// Values that differ by less than this share of their size are a flat line, on an axis from 0.
 const ROUNDING = 1e-3;
-const FLAT_MARGIN = 0.01;
 const SLACK = 1e-9;
 // A value this close to a tick, in steps, needs no further tick beyond it.
 const NEAR = 0.01;
 
 /**
  * The `ticks` that span some values, and the `place` of any value among them.
- * `whole` keeps the ticks to whole numbers.
+ * `areCounts` keeps the ticks whole even from 0 to 1.
  */
-export function axisFor(values, whole = false) {
+export function axisFor(values, areCounts = false) {
   let low = values.reduce((least, value) => Math.min(least, value), Infinity);
   let high = values.reduce((most, value) => Math.max(most, value), -Infinity);
   if (!values.length || Math.max(-low, high) < SMALLEST) [low, high] = [0, 1];
@@ -22,8 +21,9 @@ export function axisFor(values, whole = false) {
   const size = Math.max(-low, high);
   const unit = 10 ** Math.floor(Math.log10(size));
   const isFlat = high / unit - low / unit < (ROUNDING * size) / unit;
-  const margin = isFlat ? (FLAT_MARGIN * size) / unit : 0;
-  const [from, to] = [low / unit - margin, high / unit + margin];
+  const from = (isFlat ? Math.min(low, 0) : low) / unit;
+  const to = (isFlat ? Math.max(high, 0) : high) / unit;
+  const whole = areCounts || (values.every(Number.isInteger) && to - from > 1 / unit);
   const step = roundStep(Math.max((to - from) / INTERVALS, whole ? 1 / unit : 0), whole);
   const first = Math.floor(from / step + NEAR);
   const last = Math.ceil(to / step - NEAR);

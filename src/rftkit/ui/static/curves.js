@@ -128,7 +128,10 @@ class Curves {
     const sound = (each) => (each.is_unfit ? null : read(each));
     const unfit = (each) => (each.is_unfit ? read(each) : null);
     const apart = { label: "lost too many tasks to count", colour: RED, unjoined: true };
-    const series = [...this.each("evals", sound), ...this.beside("evals", unfit, apart)];
+    const series = [
+      ...this.each("evals", sound, "validation"),
+      ...this.beside("evals", unfit, apart),
+    ];
     const open = this.opener((after) => [["validation"], { after }]);
     return this.curve(title, note, series, { smoothing: 0, dots: true, open, ...options });
   }
@@ -196,15 +199,16 @@ function learning(curves) {
       ],
       { smoothing: 0, dots: true, around: [0], range: [], marks: [] },
     ),
-    curves.curve(
-      "Movement",
-      "how far each update moved the model",
-      [
-        ...curves.metric("movement", "grpo", "moved"),
-        ...curves.beside("grpo", target, { label: "target", colour: GREY, dashed: true }),
-      ],
-      { around: [0], marks: curves.marks },
-    ),
+    curves.recorded("grpo").includes("movement") &&
+      curves.curve(
+        "Movement",
+        "how far each update moved the model",
+        [
+          ...curves.metric("movement", "grpo", "moved"),
+          ...curves.beside("grpo", target, { label: "target", colour: GREY, dashed: true }),
+        ],
+        { around: [0], marks: curves.marks },
+      ),
     curves.curve("Flat groups", "equal rewards teach nothing", curves.each("grpo", flatShare), {
       format: percent,
       around: [0, 1],

@@ -33,6 +33,10 @@ export function command(text) {
   return h("code.command", words);
 }
 
+/** A message of the terminal's, with what it has in backticks as code. */
+export const withCode = (text) =>
+  text.split("`").map((part, n) => (n % 2 ? h("code", part) : part));
+
 /** The tasks that a validation's figure rests on. */
 export function onTasks({ tasks, lost }) {
   if (!lost) return `on ${plural(tasks, "task")}`;
@@ -49,7 +53,7 @@ export function validationTrend(before, latest, best) {
   return [
     change(measure(before), h(`b.${gain < 0 ? "bad" : ""}`, measure(latest))),
     [
-      !Number.isNaN(gain) && [h(`span.${tone(gain)}`, points), ", "],
+      !Number.isNaN(gain) && latest.lost === before.lost && [h(`span.${tone(gain)}`, points), ", "],
       `${peak} at step ${best.step}`,
       lost,
     ],

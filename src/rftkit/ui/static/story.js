@@ -3,7 +3,7 @@
 import { link } from "./address.js";
 import { badge, duration, fixed, h, number, percent, plural, sum } from "./dom.js";
 import { term } from "./glossary.js";
-import { command, failureKinds, isGrpo, measure, onTasks } from "./parts.js";
+import { command, failureKinds, isGrpo, measure, onTasks, withCode } from "./parts.js";
 import { CHOICES, candidateName, dollars, measuringNow } from "./verdicts.js";
 
 const FINDINGS = { gain: "good", loss: "bad", "none shown": "warn" };
@@ -27,6 +27,11 @@ function result({ evals }, evaluation) {
   let figure = [measure(evaluation), term("Validation reward", "reward")];
   if ("win_rate" in metrics) figure[1] = term("Wins against the base model", "wins");
   else if (isPassOrFail) figure = [percent(success), term("Success", "success")];
+  if (evaluation.is_unfit)
+    return [
+      h("p.verdict.bad", "Too few tasks to tell"),
+      aside(figure[0], " ", figure[1], " ", onTasks(evaluation)),
+    ];
   const also = !isPassOrFail && success !== null && `${percent(success)} success `;
   return [
     h("p.figure", h("b", figure[0]), " ", figure[1]),
@@ -202,7 +207,11 @@ function grpo(data) {
       best ? result(data, best) : !isNow && aside(state),
       gained(gains.grpo, gains.warm),
       isUncompared &&
-        aside("The judge compared this only with the base model. rftkit eval compares the stages."),
+        aside(
+          withCode(
+            "The judge compared this only with the base model. `rftkit eval` compares the stages.",
+          ),
+        ),
       best &&
         latest !== best &&
         aside(
@@ -279,7 +288,11 @@ function gate({ gate, measuring }) {
 function exported({ export: chosen, evals, best }) {
   if (!chosen) return null;
   if (chosen.problem)
-    return h("p.panel.exported", h("strong", "Nothing to export"), `, as ${chosen.problem}.`);
+    return h(
+      "p.panel.exported",
+      h("strong", "Nothing to export"),
+      withCode(`, as ${chosen.problem}.`),
+    );
   let why = "They are the latest, and there is no validation to choose by.";
   if (best?.policy_step === chosen.policy_step) why = "They validated best.";
   else if (evals.length) why = "They validated best of those that are still kept.";

@@ -107,7 +107,7 @@ function headlines(data) {
       isPriced ? change(dollars(money.before), dollars(money.after)) : "Unknown",
       isPriced &&
         money.after < money.before &&
-        `${number(100 - (100 * money.after) / money.before, 0)}% less`,
+        `${number(100 - (100 * money.after) / money.before, 0)}% less${data.recommendation.choice === "wait" ? ", if you switched" : ""}`,
     ],
     isPriced && [
       "Server pays for itself at",
