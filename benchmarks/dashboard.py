@@ -122,7 +122,7 @@ def pages_of(url, steps):
     }
     return {
         "overview": ("", "overview?"),
-        "steps": ("steps", "overview?"),
+        "steps": ("steps", "steps?"),
         "step": (f"step/{step}", f"step?step={step}"),
         "group": (f"group/{group}", f"group?group={group}"),
         "rollout": (f"rollout/{id_}", f"rollout?id={id_}"),

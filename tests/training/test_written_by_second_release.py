@@ -14,7 +14,8 @@ from rftkit.evaluation.gate.saved import saved_reports
 from rftkit.store import Store
 from rftkit.store.json_lines import rollout_lines
 from rftkit.training.run import run
-from rftkit.ui.gate import gate_page, gate_task_page
+from rftkit.ui.gate import gate_page
+from rftkit.ui.gate_tasks import gate_task_page
 from rftkit.ui.runs import Run
 from tests.support import shipping
 from tests.support.fake_llm import FakeLLM
@@ -52,7 +53,7 @@ def test_it_is_read_whole_and_unchanged(old, tmp_path):
     with Store.read(run_dir) as store:
         rows = list(map(json.loads, rollout_lines(store)))
         page = gate_page(Run("run", store))
-        task = gate_task_page(Run("run", store), page["name"], 0)
+        task = gate_task_page(Run("run", store), 0, page["name"])
     assert {(row["split"], row["answered_by"]) for row in rows} == {
         ("train", "policy"),
         ("validation", "policy"),

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.support.tiny_models import save_model
 from tests.ui import runs
-from tests.ui.support import chromium, dashboard, finish, served
+from tests.ui.support import CLOSED, chromium, dashboard, finish, served
 from tests.ui.written import Written
 
 expect.set_options(timeout=6_000)
@@ -48,7 +48,10 @@ def page(browser, expected):
     context.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
     context.clock.install()
     yield context.new_page()
+    before = len(faults)
     context.close()
+    # The test's dashboard has closed by now, and a page may have asked it once more.
+    faults[before:] = [each for each in faults[before:] if not any(p in each for p in CLOSED)]
     assert [each for each in faults if not any(part in each for part in expected)] == []
 
 

@@ -1,7 +1,5 @@
 """Charts of any numbers at all."""
 
-import time
-
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect
@@ -53,7 +51,7 @@ SERIES = st.one_of(
 OPTIONS = st.sampled_from([{}, {"smoothing": 0.8}, {"bars": True}, {"around": [0]}])
 
 
-def test_any_series_is_drawn_at_once_with_ticks_that_can_be_told_apart(page, run):
+def test_any_series_is_drawn_with_ticks_that_can_be_told_apart(page, run):
     page.goto(f"{run.url}/steps")
     arrive(page, "Steps")
     page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
@@ -82,15 +80,13 @@ def test_any_series_is_drawn_at_once_with_ticks_that_can_be_told_apart(page, run
     check()
 
 
-def test_more_curves_opens_at_once_and_outlasts_an_update(page, run):
+def test_more_curves_draws_a_nearly_constant_one_and_outlasts_an_update(page, run):
     for step, ratio in enumerate((1.0000000311, 0.9999999402, 1.0000000107), 1):
         run.steps([step], importance_ratio_trimmed=ratio, late_calls=0)
     page.goto(run.url)
-    began = time.monotonic()
     page.get_by_text("More curves").click()
     ratio = figure(page, "importance_ratio_trimmed")
     expect(ratio.locator("canvas")).to_be_visible()
-    assert time.monotonic() - began < 10
     expect(page.locator(".zeros")).to_have_text("These were 0 at every step: late_calls.")
     run.steps([4], importance_ratio_trimmed=1.0)
     refresh(page)

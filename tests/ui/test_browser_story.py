@@ -100,7 +100,7 @@ def test_a_validation_that_lost_most_tasks_says_so_and_is_not_the_best(page, hom
         finish(training.run_with(tmp_path, backend, agent, **tables))
     page.goto(home)
     expect(fact(page, "Success")).to_contain_text("50% → 100%on only 1 of 10 tasks")
-    expect(fact(page, "Validation reward")).to_contain_text("best 0.5 at step 0")
+    expect(fact(page, "Validation reward")).to_contain_text("of 10 tasks, best 0.5 at step 0")
     expect(stage(page, "GRPO")).to_contain_text("9 lost to the environment (environment_error)")
     expect(page.locator(".exported")).to_contain_text("Nothing to export")
     expect(figure(page, "Validation reward")).to_contain_text("lost too many tasks to count")
@@ -125,7 +125,7 @@ def test_a_teachers_outage_is_not_a_weak_teacher(page, home, tmp_path, status):
         tables["train"] = {"steps": 0}
         backend = training.ScriptedBackend(vllm)
         summary = finish(training.run_with(tmp_path, backend, deployed_on(llm), *"abcde", **tables))
-    assert "passed 1 of 5 tasks (20.0%) and lost 3 to failures" in str(summary)
+    assert "passed 1 of 2 tasks (50.0%) and lost 3 more to failures" in str(summary)
     page.goto(home)
     warm = stage(page, "Warm start")
     expect(warm).to_contain_text("Teacher: 1 of 2 tasks passed (50%), 3 tasks lost to failures")
@@ -183,7 +183,7 @@ def test_an_adaptive_step_explains_its_reward(page, home, tmp_path):
         finish(training.run_with(tmp_path, training.ScriptedBackend(vllm), agent, train=train))
     page.goto(f"{home}/step/1")
     expect(fact(page, "Reward")).to_have_text("Reward0mean of 2 first-round rollouts")
-    expect(page.locator(".rounds")).to_contain_text("All 8 are trained on, and their mean is 0.5.")
+    expect(page.locator(".rounds")).to_contain_text("Training uses all 8, whose mean is 0.5.")
     expect(page.locator(".tile", has_text="first round").locator(".reward")).to_have_text(["0"] * 2)
     expect(page.locator(".tile", has_text="later round")).to_have_count(6)
 
@@ -220,9 +220,8 @@ def test_a_warm_start_shows_live_and_then_what_each_stage_added(page, home, tmp_
             expect(warm.locator(".live")).to_contain_text("The teacher has run")
             taught.set()
             see(page, home, warm, "Training on step 1 of at least 1")
-            expect(page.locator("figure h3")).to_have_text(
-                ["Validation reward", "Time per phase", "Validation success"]
-            )
+            expect(page.locator("figure")).to_have_count(0)
+            expect(page.locator("main")).not_to_contain_text("again")
             page.goto(f"{home}/step/1")
             expect(page.locator(".heading .badge")).to_have_text("in progress")
 
@@ -236,6 +235,8 @@ def test_a_warm_start_shows_live_and_then_what_each_stage_added(page, home, tmp_
         for words in (gain.amount, gain.conclusion, gain.evidence):
             expect(stage(page, name)).to_contain_text(words)
     expect(stage(page, "GRPO")).to_contain_text("1 step, 8 rollouts")
+    for name in ("Base model", "Warm start", "GRPO"):
+        expect(stage(page, name)).to_contain_text("30 validation rollouts")
     expect(stage(page, "GRPO")).to_contain_text("2 lessons taught")
     expect(page.locator(".exported")).to_contain_text("after step 1. They validated best.")
     expect(figure(page, "Warm start loss").locator("canvas")).to_be_visible()

@@ -64,6 +64,7 @@ def test_every_page_and_fold_out_opens_fits_a_phone_and_explains_its_figures(pag
     page.goto(trained)
     page.locator("h1").wait_for()
     waiting, opened, charts = deque(["#/"]), Counter(), set()
+    texts = []
     found = set(waiting)
     while waiting:
         address = waiting.popleft()
@@ -76,6 +77,7 @@ def test_every_page_and_fold_out_opens_fits_a_phone_and_explains_its_figures(pag
         assert (seen["isFault"], seen["unexplained"], problems) == (False, [], []), address
         assert seen["width"] == 390, address
         charts.update(seen["charts"])
+        texts.append(seen["text"])
         reports = [f"#/run/taught/gate?name={name}" for name in seen["reports"]]
         new = [each for each in dict.fromkeys(seen["links"] + reports) if each not in found]
         found.update(new)
@@ -89,6 +91,8 @@ def test_every_page_and_fold_out_opens_fits_a_phone_and_explains_its_figures(pag
     assert len({kind[1] for kind in opened if kind[0] == "#/run/taught/gate/N"}) == 3
     wanted = {"Warm start loss", "Movement", "importance_ratio_trimmed", "The cascade's curve"}
     assert wanted <= charts
+    for words in ("Teacher: ", "later round", "of transcript chat-", "Judge: ", "kind = date"):
+        assert any(words in text for text in texts), words
 
 
 def prose_of(text):

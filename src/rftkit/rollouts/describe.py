@@ -79,12 +79,14 @@ def describe_eval(evaluation: Eval, with_metrics: bool = True) -> str:
 
 
 def describe_teacher(record: Json) -> str:
-    passed = (
-        f"{record['model']} passed {record['passed']:,} of {record['tasks']:,} tasks "
-        f"({record['passed'] / record['tasks']:.1%})"
-    )
-    if lost := record.get("lost"):
-        passed += f" and lost {lost:,} to failures that were not its own"
+    """Lost tasks are left out of the share, or an outage would read as a weak teacher."""
+    lost = record.get("lost", 0)
+    finished = record["tasks"] - lost
+    passed = f"{record['model']} passed {record['passed']:,} of {finished:,} tasks"
+    if finished:
+        passed += f" ({record['passed'] / finished:.1%})"
+    if lost:
+        passed += f" and lost {lost:,} more to failures that were not its own"
     if record["prompt_tokens"] is None:
         return f"{passed}, and did not report its tokens"
     return (

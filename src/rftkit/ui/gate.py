@@ -99,7 +99,8 @@ def _progress(run: Run, folder: Path) -> Json:
         work = store.run()["measuring"]
         attempts = [t for t in store.queries().counted() if t.rollout.started_at >= work["since"]]
         own = Run(run.name, store)
-        own.config = run.config
+        # This store has no status of its own, and it is being written to.
+        own.config, own.abandoned = run.config, False
         ended = [each for each in attempts if each.rollout.ended_at is not None]
         done = {each.rollout.slot for each in ended if own.rules.counts(each)}
         alarms = phase_alarms(f"Measuring {work['name']}", own.failed(ended), None)

@@ -32,6 +32,7 @@ def step_page(run: Run, step: Count, page: Count = 0) -> Json:
     return {
         "step": step,
         "record": record and step_summary(record),
+        "metric_rollouts": record and record.metric_rollouts,
         "alarms": alarms([record] if record else []),
         "rewards": record and _rewards(run, record),
         "so_far": None if record else count_failures(run.failed(unfinished_step(run, step))),

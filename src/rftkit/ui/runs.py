@@ -219,7 +219,10 @@ class Run:
     def failure(self, trajectory: Trajectory, rules: RewardRules | None = None) -> Failure | None:
         """Why a rollout failed. Training counts some as failed that their agents did not."""
         rollout = trajectory.rollout
-        if self.abandoned and rollout.status is Status.READY and self.queries.is_open(rollout.id):
+        may_be_open = rollout.status is Status.READY or (
+            rollout.status is Status.PENDING and rollout.slot is not None
+        )
+        if self.abandoned and may_be_open and self.queries.is_open(rollout.id):
             return INTERRUPTED  # before its reward came, as the store will say on resuming
         finished = rollout.slot and rollout.ended_at is not None
         return (rules or self.rules).failure(trajectory) if finished else rollout.failure
@@ -227,8 +230,11 @@ class Run:
     def blame(self, trajectory: Trajectory, rules: RewardRules | None = None) -> Blame | None:
         """Whose fault a failure of a trainer's rollout was, by the rules of its time."""
         slot = trajectory.rollout.slot
-        if slot is None or not self.failure(trajectory, rules):
+        failure = self.failure(trajectory, rules)
+        if slot is None or failure is None:
             return None
+        if failure.cause is Cause.INTERRUPTED:
+            return Blame.ENVIRONMENT
         if slot.split != "train":
             return self.validation_rules(slot.step).blame(trajectory)
         return (rules or self.rules_of(self.consumer(slot.group))).blame(trajectory)
@@ -260,8 +266,7 @@ class Run:
         for each in trajectories:
             slot, failure = each.rollout.slot, self.failure(each)
             if slot and failure:
-                is_cut_off = failure.cause is Cause.INTERRUPTED
-                blame = Blame.ENVIRONMENT if is_cut_off else self.blame(each) or Blame.OTHER
+                blame = self.blame(each) or Blame.OTHER
                 task = Task(slot.task_id, {})
                 failed.append(
                     FailedRollout(each.rollout.id, task, failure.cause, failure.error, blame)

@@ -100,10 +100,13 @@ def _to_ship(report: GateReport, commands: "_Commands") -> list[Action]:
     variables = report.cascade.variables if report.cascade else {route.URL: report.endpoint}
     variables = variables | {route.SHARE: _CANARY, "RFT_CAPTURE": "captured"}
     settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    others = f"{route.KEY} if the server has a key"
+    if route.MODEL not in variables:
+        others += f", and {route.MODEL} if it asks for a model's name"
     return [
         Action(
-            f"Start a canary on one call in ten: set these where the agent runs, with {route.KEY} "
-            "if the server has a key, and restart it.",
+            "Start a canary on one call in ten: set these where the agent runs, and restart it. "
+            f"Add {others}.",
             f"export {settings}",
         ),
         Action(

@@ -60,8 +60,9 @@ const isDrawn = ([, value]) => Number.isFinite(value);
 /**
  * A figure, or null if there is nothing to show.
  *
- * `series` each have a `label`, a `colour` and `points` of [step, value], and may be `dashed` or
- * `unjoined`. `marks` each have a `kind`, a `step` and a `text`. `x` replaces the axis of steps.
+ * `series` each have a `label`, a `colour` and `points` of [step, value], and may be `dashed`,
+ * `unjoined` or `ringed`. `marks` each have a `kind`, a `step` and a `text`. `x` replaces the
+ * axis of steps.
  * `open(step)` follows a click, and `zoom(from, to)` a drag.
  */
 export function chart({ title, note, series, marks = [], named, ...options }) {
@@ -76,7 +77,7 @@ export function chart({ title, note, series, marks = [], named, ...options }) {
   const kinds = [...new Set(inView.map(({ kind }) => kind))];
   const keys = [
     ...(named || options.bars || present.length > 1 ? present : []).map((each) =>
-      key(each, each.dashed ? "dashed" : ""),
+      key(each, ["dashed", "ringed"].find((style) => each[style])),
     ),
     ...kinds.map((kind) => key(MARKS[kind], kind)),
   ];
@@ -248,11 +249,13 @@ function bars(series, tops) {
 }
 
 function lines(series, values, { smoothing = 0, dots }) {
-  return series.flatMap(({ colour, points, dashed, unjoined }, n) => {
+  return series.flatMap(({ colour, points, dashed, unjoined, ringed }, n) => {
     const lone = unjoined || points.filter(isDrawn).length < 2;
     const show = lone || Boolean(dots && points.length < 60);
     const marks = { show, size: unjoined ? 11 : 7, fill: colour };
     const style = { stroke: colour, width: 2, spanGaps: true, points: marks };
+    const ring = { show: true, size: 17, width: 2, fill: "transparent" };
+    if (ringed) return [[{ ...style, paths: () => null, points: ring }, values[n]]];
     if (unjoined) return [[{ ...style, paths: () => null }, values[n]]];
     if (dashed) return [[{ ...style, width: 1.5, dash: [5, 4] }, values[n]]];
     if (!smoothing) return [[style, values[n]]];

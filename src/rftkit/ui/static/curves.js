@@ -125,6 +125,8 @@ class Curves {
 
   /** One that lost many of its tasks stands apart, since its figure says little. */
   validated(title, note, read, options) {
+    // Before there is a second validation, the story above the curves has all there is to say.
+    if (this.alone && this.runs[0].evals.every((each) => each.step === 0)) return null;
     const sound = (each) => (each.is_unfit ? null : read(each));
     const unfit = (each) => (each.is_unfit ? read(each) : null);
     const apart = { label: "lost too many tasks to count", colour: RED, unjoined: true };
@@ -225,7 +227,8 @@ function learning(curves) {
     failed("Misses", "in training: the model's failures, scored", "misses"),
     failed("Environment failures", "in training: retried, never scored", "environment"),
     failed("Other failures", "in training", "other"),
-    curves.breakdown("Time per phase", "seconds", phases, 0),
+    curves.runs.some(({ steps }) => steps.length) &&
+      curves.breakdown("Time per phase", "seconds", phases, 0),
   ];
 }
 

@@ -107,7 +107,7 @@ const BY_TAB = {
     "Handed over":
       "Why production answered a call: the small model was unsure, its reply was cut_off or malformed, the call came after a tool_error, or it stayed with production after an earlier call. The routing guide has the other reasons.",
     Confidence:
-      "The threshold of a cascade, from 0 to 1. A reply of the small model that is less sure than this is dropped, and production is asked.",
+      "How sure the small model is of a reply, from 0 to 1. A cascade drops a reply that is less sure than its threshold, and asks production.",
     "Against production":
       "The estimated mean reward at this threshold, minus production's on the same tasks.",
     "Bill for 1,000 tasks":

@@ -15,6 +15,7 @@ const BLAMES = {
 const AGENT = "agent/";
 const LISTED_STEPS = 6;
 const LISTED_TURNS = 8;
+const LONG_WORD = 24;
 
 export const shortId = (id) => (id.length > 20 ? id.slice(0, 8) : id);
 export const measure = (each) => ("win_rate" in each.metrics ? percent : number)(each.reward_mean);
@@ -25,11 +26,11 @@ export const isGrpo = (step) => !step.supervised && step.went_back_to === null;
 export const tokenCount = (count) =>
   count === null ? "tokens not reported" : plural(count, "token");
 
-/** Its lines break between words, and never inside an option's name. */
+/** Its lines break between words, and inside only those that may be too long for one. */
 export function command(text) {
   const words = text
     .split(" ")
-    .map((word, n) => [n > 0 && " ", word.startsWith("-") ? h("span.whole", word) : word]);
+    .map((word, n) => [n > 0 && " ", word.length < LONG_WORD ? h("span.whole", word) : word]);
   return h("code.command", words);
 }
 
@@ -45,17 +46,18 @@ export function onTasks({ tasks, lost }) {
 
 /** How validation has gone: its first and `latest` figure, the gain or loss, and the best. */
 export function validationTrend(before, latest, best) {
-  const lost = latest.lost > 0 && [", ", onTasks(latest)];
-  if (before.step === latest.step) return [measure(latest), ["before training", lost]];
+  const lost = latest.lost > 0 && [onTasks(latest), ", "];
+  if (before.step === latest.step) return [measure(latest), [lost, "before training"]];
   const gain = (latest.reward_mean ?? NaN) - (before.reward_mean ?? NaN);
   const points = "win_rate" in latest.metrics ? `${signed(100 * gain, 1)} points` : signed(gain, 3);
+  const moved = gain ? h(`span.${tone(gain)}`, points) : "no change";
   const peak = best.step === latest.step ? "best" : `best ${measure(best)}`;
   return [
     change(measure(before), h(`b.${gain < 0 ? "bad" : ""}`, measure(latest))),
     [
-      !Number.isNaN(gain) && latest.lost === before.lost && [h(`span.${tone(gain)}`, points), ", "],
-      `${peak} at step ${best.step}`,
+      !Number.isNaN(gain) && latest.lost === before.lost && [moved, ", "],
       lost,
+      `${peak} at step ${best.step}`,
     ],
   ];
 }
@@ -75,13 +77,11 @@ export function rewardOf(rollout) {
   return rollout.failure ? null : rollout.rewards ? sum(rollout.rewards) : rollout.score;
 }
 
-export function stateOf({ failure, blame, status, running, slot, passed }) {
+export function stateOf({ failure, blame, status, running, passed }) {
   if (running) return badge("running", "live");
   if (failure) return failureBadge(failure.cause, blame);
   if (passed !== null) return passed ? badge("passed", "good") : badge("did not pass", "bad");
-  if (status !== "pending") return null;
-  // The store calls a dead trainer's rollouts interrupted only once the run is resumed.
-  return slot ? failureBadge("interrupted", "environment") : badge("unfinished");
+  return status === "pending" ? badge("unfinished") : null;
 }
 
 export function failureBadge(cause, blame) {

@@ -83,6 +83,11 @@ function validating(data) {
   ];
 }
 
+function validationCost(evals) {
+  const rollouts = sum(evals.map((each) => each.rollouts));
+  return rollouts > 0 && line(plural(rollouts, "validation rollout"));
+}
+
 const inValidation = (evaluation) =>
   evaluation && failed("Validation", [evaluation], { split: "validation", step: evaluation.step });
 
@@ -95,7 +100,7 @@ function base(data) {
     config["train.init_adapter"] ? "Starting adapter" : "Base model",
     first && link(["validation"], { after: 0 }),
     [first ? result(data, first) : waiting, isNow && validating(data), inValidation(first)],
-    [first && line(plural(first.rollouts, "validation rollout"))],
+    [first && validationCost([first])],
   );
 }
 
@@ -167,6 +172,7 @@ function warmStart(data) {
             duration(sum(steps.map((step) => step.seconds))),
           ),
         ),
+      validated && validationCost([validated]),
       loss != null &&
         line(
           term("Warm start loss", "Loss"),
@@ -232,6 +238,7 @@ function grpo(data) {
             duration(sum(steps.map((step) => step.seconds))),
           ),
         ),
+      validationCost(later),
       lessons > 0 && line(term("Lessons", `${plural(lessons, "lesson")} taught`)),
       teaching?.grpo.tasks > 0 && taught(teaching.grpo),
       falls > 0 && line(`It went back ${falls === 1 ? "once" : `${falls} times`} after a fall`),
@@ -266,7 +273,7 @@ function decision(gate) {
 
 function gate({ gate, measuring }) {
   let body = [
-    aside("Not run. It tells whether you can switch from production:"),
+    aside("Not run yet. It tells you whether you can switch from production."),
     gate.command && command(gate.command),
   ];
   if (gate.unreadable) body = h("p.bad", "Its latest report cannot be read.");
@@ -285,8 +292,10 @@ function gate({ gate, measuring }) {
 }
 
 /** Which checkpoint a plain `rftkit export` would take, and why. */
-function exported({ export: chosen, evals, best }) {
+function exported({ run, export: chosen, evals, best }) {
   if (!chosen) return null;
+  // The reasons end in advice to train again, which a run that is training has no need of.
+  if (chosen.problem && run.live) return h("p.panel.exported", "There is nothing to export yet.");
   if (chosen.problem)
     return h(
       "p.panel.exported",

@@ -2,6 +2,7 @@
 
 import { link } from "./address.js";
 import { badge, h, number, percent, plural } from "./dom.js";
+import { term } from "./glossary.js";
 import { advantageOf, rewardOf, shortId, stateOf, tokenCount } from "./parts.js";
 
 const LONG_TEXT = 1500;
@@ -81,10 +82,10 @@ export function shadingKey(hasTokenizer) {
 /** Who answered a call that a cascade offered to the small model. */
 function routed(route) {
   if (!route) return null;
-  const sure = route.confidence === null ? "" : `, confidence ${number(route.confidence)}`;
+  const sure = route.confidence === null ? "" : `, confidence ${number(route.confidence, 4)}`;
   return route.handed_over
-    ? badge(`production: ${route.handed_over}${sure}`, "warn")
-    : badge(`small model${sure}`);
+    ? badge(term("Handed over", `production: ${route.handed_over}${sure}`), "warn")
+    : badge(term("Confidence", `small model${sure}`));
 }
 
 export function reply(rollout, turn, count, withTokens) {

@@ -106,13 +106,18 @@ function headlines(data) {
       "Bill for 1,000 tasks",
       isPriced ? change(dollars(money.before), dollars(money.after)) : "Unknown",
       isPriced &&
-        money.after < money.before &&
-        `${number(100 - (100 * money.after) / money.before, 0)}% less${data.recommendation.choice === "wait" ? ", if you switched" : ""}`,
+        money.after < money.before && [
+          `${number(100 - (100 * money.after) / money.before, 0)}% less`,
+          data.recommendation.choice === "wait" && ", if you switched",
+        ],
     ],
     isPriced && [
       "Server pays for itself at",
       money.break_even === null ? "Never" : number(money.break_even),
-      `${money.break_even === null ? "" : "tasks a month, "}if it costs $${number(money.server_cost)} a month`,
+      [
+        money.break_even !== null && "tasks a month, ",
+        `if it costs $${number(money.server_cost)} a month`,
+      ],
     ],
   );
 }
@@ -124,9 +129,13 @@ function interval({ difference: { mean, low, high }, margin, verdict }) {
   const at = (value) => `${(100 * (value - least + room)) / (most - least + 2 * room)}%`;
   const part = (name, from, to, ...text) =>
     h(`div.${name}`, { style: { "--from": at(from), "--to": at(to) } }, text);
-  const words = `${signed(mean, 3)}, from ${signed(low, 3)} to ${signed(high, 3)}`;
   return [
-    h("p", term("Difference", "Difference from production"), ": ", h("strong", words)),
+    h(
+      "p",
+      "The bar is where the ",
+      term("Difference", "difference from production"),
+      " lies. To pass, all of it must be to the right of the margin.",
+    ),
     h(
       "div.interval",
       { "aria-hidden": "true" },
@@ -183,7 +192,7 @@ function measured(data) {
       ],
       data.left_out,
     ),
-    sentences([data.money_sentence]),
+    data.money?.unknown && sentences([data.money_sentence]),
     data.tuned && table(["Figure", ...sideColumns(data)], figures(data)),
   );
 }
@@ -192,7 +201,10 @@ function figures({ name, tuned, production, judged }) {
   const row = (title, read) => [term(title), read(tuned), read(production)];
   const metric = (each) => [
     agentTerm(each),
-    ...[tuned, production].map(({ metrics }) => number(metrics[each])),
+    ...[tuned, production].map(({ metrics, metric_rollouts: covered }) => [
+      number(metrics[each]),
+      Object.hasOwn(covered, each) && h("div.muted.small", plural(covered[each], "rollout")),
+    ]),
   ];
   const names = new Set([tuned, production].flatMap(({ metrics }) => Object.keys(metrics)));
   const tokens = (count) => (count === null ? "unknown" : number(count, 0));
@@ -221,7 +233,7 @@ function cascadeChart({ curve, cascade, tuned, production, money, judged }) {
   const chosen = curve.filter(({ confidence }) => confidence === cascade.confidence);
   const series = [
     { label: "thresholds, on validation tasks", colour: colour(0), points: estimates(curve) },
-    { label: "the chosen threshold", colour: colour(1), points: estimates(chosen), unjoined: true },
+    { label: "the chosen threshold", colour: colour(1), points: estimates(chosen), ringed: true },
   ];
   const alone = isPriced ? money.before : 1;
   const together = isPriced ? money.after : 1 - keptShare(cascade);

@@ -87,10 +87,10 @@ export function taskList(data, query) {
   const listed = { name: data.name, show: query.show, slice: query.slice };
   const failed = ({ side, failure, blame }) =>
     h(
-      "div.small.clamp.breaks",
+      "div.small.cause.breaks",
       `${sides(data)[side]} `,
       failureBadge(failure.cause, blame),
-      ` ${failure.error}`,
+      h("div.clamp", failure.error),
     );
   const row = (task) => [
     [
@@ -145,7 +145,11 @@ export const gateTask = {
     const result =
       data.change === "lost"
         ? "This task is not in the gate's figures, since one of the two has no score on it."
-        : `${titles[0]} ${number(data.tuned)}, production ${number(data.production)}, in ${measure}.`;
+        : [
+            `${titles[0]} ${number(data.tuned)}, production ${number(data.production)}, in `,
+            term("Each model", measure),
+            ".",
+          ];
     return [
       heading(`Task ${data.number}`, {
         trail: [["Gate", link(["gate"], { ...listed, page: data.page || null })]],

@@ -85,7 +85,7 @@ function headline(data) {
     [
       "Rollouts",
       number(run.rollouts),
-      `${number(sum(steps.map((step) => step.trained_tokens)))} tokens trained`,
+      `${plural(sum(steps.map((step) => step.trained_tokens)), "token")} trained`,
     ],
     time(data),
     tokens && [

@@ -29,7 +29,7 @@ function row(run, onchange) {
     h("input", { type: "checkbox", value: run.name, checked, onchange, "aria-label": label }),
     [
       h("a.stop.strong", { href: address(["run", run.name]) }, run.name),
-      h("div.muted.breaks", run.model),
+      h("div.muted.breaks.optional", run.model),
     ],
     statusBadge(run),
     [number(run.steps), run.planned > run.steps && h("span.muted", ` / ${number(run.planned)}`)],

@@ -198,7 +198,7 @@ function lessons({ lessons: taught, stuck_groups: stuck }) {
   return stuck > 0 && ["Lessons", number(taught), `for ${plural(stuck, "group")} with no success`];
 }
 
-function figures({ record, rewards }) {
+function figures({ record, rewards, metric_rollouts: covered }) {
   const { metrics } = record;
   const metric = (title, name) => name in metrics && [title, number(metrics[name])];
   const rounds = rewards?.first_round ? "first-round rollout" : "rollout";
@@ -210,7 +210,11 @@ function figures({ record, rewards }) {
     ],
     isGrpo(record) && ["Groups", sum(Object.values(record.groups)), counted(record.groups)],
     ...failureFacts(record),
-    ...agentMetrics(metrics).map(([name, mean]) => [agentTerm(name), number(mean), "mean"]),
+    ...agentMetrics(metrics).map(([name, mean]) => [
+      agentTerm(name),
+      number(mean),
+      Object.hasOwn(covered, name) ? `mean of ${plural(covered[name], "rollout")}` : "mean",
+    ]),
     movement(metrics),
     lessons(metrics),
     metric("Loss", record.supervised ? "supervised_loss" : "loss"),
@@ -228,7 +232,7 @@ function rounds(rewards) {
     "p.rounds",
     `The step's reward counts only the first ${rewards.first_round} rollouts of each group. More `,
     "are run only where those teach nothing and have not succeeded, so hard tasks would weigh too ",
-    `much. All ${number(rewards.count)} are trained on, and their mean is ${number(rewards.mean)}.`,
+    `much. Training uses all ${number(rewards.count)}, whose mean is ${number(rewards.mean)}.`,
   );
 }
 
