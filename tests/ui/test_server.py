@@ -130,7 +130,8 @@ async def test_odd_runs_and_values_spoil_nothing_else(tmp_path):
             assert (await page("overview"))["steps"][0]["metrics"] == {"loss": None}
             (group,) = (await page("step", step=2))["groups"]
             assert group["task"] == {"prompt": "half \\ud83d", "big": str(2**80)}
-            assert (group["outcome"], group["rollouts"][0]["failure"]) == (None, None)
+            assert group["outcome"] is None
+            assert group["rollouts"][0]["failure"]["cause"] == "interrupted"
             assert (await page("rollout", id="served"))["conversation"] == []
             assert (await page("validation"))["tasks"] == []
 
