@@ -10,6 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
+
 from rftkit.errors import UsageError
 from rftkit.files import private_folder
 from rftkit.records import Alarm, Eval, Json, Rollout, Split, Step, Task, Trajectory
@@ -159,7 +161,7 @@ class Store:
 
     def _records(self, table: str) -> list[Json]:
         rows = self._reader.rows(f"SELECT record FROM {table} ORDER BY step")
-        return [json.loads(record) for (record,) in rows]
+        return [_parsed(record) for (record,) in rows]
 
     async def _write(self, *statements: _Statement) -> None:
         def write(db: sqlite3.Connection) -> None:
@@ -172,6 +174,15 @@ class Store:
         if self._writer is None:
             raise RuntimeError("This store was opened for reading. Use Store.open to write.")
         return self._writer
+
+
+def _parsed(text: str) -> Json:
+    """msgspec is quicker, but refuses a loss of NaN and half of a surrogate pair."""
+    try:
+        record: Json = msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        record = json.loads(text)
+    return record
 
 
 def _step_from(record: Json) -> Step:

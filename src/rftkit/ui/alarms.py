@@ -30,8 +30,10 @@ def alarms(steps: list[Step]) -> list[Json]:
 
 def unfinished_step(run: Run, step: int) -> list[Trajectory]:
     """The rollouts that were begun for a step, and that none has trained on."""
-    consumed = {number for each in run.steps for number in each.groups}
     begun = run.queries.counted("train", step)
+    if not begun:
+        return []
+    consumed = {number for each in run.steps for number in each.groups}
     return [each for each in begun if each.rollout.slot and each.rollout.slot.group not in consumed]
 
 

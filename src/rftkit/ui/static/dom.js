@@ -29,13 +29,20 @@ export function number(value, digits = 3, least = 0) {
   if (!present(value)) return "–";
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e9)) return value.toExponential(1).replaceAll("-", "−");
-  const options =
-    size >= 1000
-      ? { maximumFractionDigits: 0 }
-      : { maximumFractionDigits: digits, minimumFractionDigits: least };
-  // A tie is rounded as the terminal rounds it.
-  const rounded = { ...options, roundingMode: "halfEven" };
-  return (value || 0).toLocaleString("en", rounded).replace("-", "−");
+  const format = size >= 1000 ? formatFor(0, 0) : formatFor(digits, least);
+  return format.format(value || 0).replace("-", "−");
+}
+
+const formats = new Map();
+
+/** Making a format takes far longer than using it. A tie is rounded as the terminal rounds it. */
+function formatFor(most, least) {
+  const key = `${most} ${least}`;
+  if (!formats.has(key)) {
+    const digits = { maximumFractionDigits: most, minimumFractionDigits: least };
+    formats.set(key, new Intl.NumberFormat("en", { ...digits, roundingMode: "halfEven" }));
+  }
+  return formats.get(key);
 }
 
 /** With all its decimals, to line up in a column. */

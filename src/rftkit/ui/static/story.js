@@ -201,7 +201,8 @@ function grpo(data) {
   const later = evals.filter((each) => each.step >= steps[0]?.step);
   const lessons = sum(steps.map((step) => step.metrics.lessons ?? 0));
   const falls = data.steps.filter((step) => step.went_back_to !== null).length;
-  let state = steps.length ? "Not validated" : "Not begun";
+  let state = run.status === "completed" ? "Not run" : "Not begun";
+  if (steps.length) state = "Not validated";
   if (steps.length && steps.every((step) => !step.trained_tokens))
     state = "It made no update, since no group had rollouts with different rewards.";
   const isUncompared = best && !gains.grpo && isWarmed && "win_rate" in best.metrics;
