@@ -56,7 +56,9 @@ def test_any_series_is_drawn_with_ticks_that_can_be_told_apart(page, run):
     arrive(page, "Steps")
     page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
 
-    @settings(max_examples=80, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=80, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+    )
     @given(SERIES, OPTIONS)
     @example([1.0000000311, 0.9999999402, 1.0], {})
     @example([1.7976931348623157e308, -1.7976931348623157e308], {})

@@ -52,7 +52,9 @@ def tasks(page):
 
 def test_a_fail_and_a_cascade_each_say_what_to_do_and_what_it_saves(page, tab, tmp_path):
     page.goto(tab)
-    expect(page.locator(".command")).to_contain_text(f"--run-dir {tmp_path / 'run'} --gate 0.05")
+    expect(page.locator(".command")).to_have_text(
+        f"rftkit eval rft.toml --run-dir {tmp_path / 'run'} --gate 0.05"
+    )
     with gating(tmp_path) as made:
         made.answer([sure(0.9, "1"), sure(0.1, "0")] * 24, ["1"] * 48)
         made.test_tasks({"prompt": str(n), "kind": n % 2} for n in range(24))
@@ -116,7 +118,9 @@ def test_slices_and_lost_tasks_lead_to_their_conversations_and_back(page, tab, t
     finish(gated(tmp_path, tuned, ["1", "0.75", *["1"] * 42], by=["kind"]))
     page.goto(tab)
     follow(page, "1 task lost to failures", "Gate")
-    expect(page.locator("table").last).to_contain_text("environment_error The database is down.")
+    expect(page.locator(".cause > *")).to_have_text(
+        ["environment: environment_error", "The database is down."]
+    )
     follow(page, "2", "Task 2")
     expect(page.locator("article .error")).to_contain_text("The database is down.")
 

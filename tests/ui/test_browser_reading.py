@@ -4,6 +4,7 @@ import shutil
 
 from playwright.sync_api import expect
 
+from rftkit.rollouts.describe import describe_reward
 from tests.support import tiny_models
 from tests.support.fake_vllm import call
 from tests.ui.runs import user
@@ -34,6 +35,15 @@ def test_a_turn_shows_each_of_several_tool_results(page, run):
     id_ = run.conversation(([user("Add.")], calls), (later, {"content": "Three."}))
     page.goto(f"{run.url}/rollout/{id_}/turn/3")
     expect(page.locator(".tool .text")).to_have_text(["one", "two"])
+
+
+def test_figures_are_rounded_as_in_the_terminal(page, run):
+    rewards = [0.6375, 0.8125, 0.2125, 0.1875, 0.0625, 2 / 3]
+    for step, reward in enumerate(rewards, 1):
+        run.steps([step], entropy=reward)
+    page.goto(f"{run.url}/steps")
+    for step, reward in enumerate(rewards, 1):
+        expect(page.locator("tr", has_text=f"Step {step}")).to_contain_text(describe_reward(reward))
 
 
 def test_the_task_filter_has_a_field(page, run):

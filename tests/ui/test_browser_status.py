@@ -59,6 +59,7 @@ def test_a_fall_is_shown_with_the_first_the_latest_and_the_best(page, run):
 def test_a_page_in_use_says_that_it_is_paused_and_its_status_goes_on(page, run, reason):
     address, hold, let_go = HOLDS[reason]
     run.validation(0, [0.25])
+    run.steps([1])
     page.goto(run.url + address)
     hold(page)
     run.validation(1, [0.875])
@@ -133,6 +134,7 @@ def test_there_is_no_step_after_the_last(page, run, expected):
 def test_an_axis_of_zeros_goes_up_to_one(page, run):
     run.steps([1], loss=0)
     run.validation(0, [0])
+    run.validation(1, [0])
     page.add_init_script(KEEP_LABELS)
     page.goto(run.url)
     page.get_by_text("More curves").click()

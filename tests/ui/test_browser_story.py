@@ -221,7 +221,7 @@ def test_a_warm_start_shows_live_and_then_what_each_stage_added(page, home, tmp_
             taught.set()
             see(page, home, warm, "Training on step 1 of at least 1")
             expect(page.locator("figure")).to_have_count(0)
-            expect(page.locator("main")).not_to_contain_text("again")
+            expect(page.locator(".exported")).to_have_text("There is nothing to export yet.")
             page.goto(f"{home}/step/1")
             expect(page.locator(".heading .badge")).to_have_text("in progress")
 

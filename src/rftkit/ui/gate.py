@@ -28,7 +28,7 @@ def gate_page(
     about = {
         "reports": [_summary(run, *each) for each in reports.items()],
         "measuring": measuring(run),
-        "command": first_gate_command(run.store.run_dir),
+        "command": first_gate_command(run.store.run_dir, run.config),
     }
     name = name or next(reversed(reports), None)
     if name is None:
@@ -57,7 +57,7 @@ def gate_summary(run: Run) -> Json:
     """The latest report in short, or else the command for a first one."""
     files = report_files(run.store.run_dir)
     if not files:
-        return {"command": first_gate_command(run.store.run_dir)}
+        return {"command": first_gate_command(run.store.run_dir, run.config)}
     name = next(reversed(files))
     return _summary(run, name, read_report(files[name]))
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from rftkit.cli.app import app
 from rftkit.evaluation.gate import run as gate_module
-from rftkit.evaluation.gate.recommendation import recommend
+from rftkit.evaluation.gate.recommendation import first_gate_command, recommend
 from rftkit.evaluation.gate.saved import latest_report, report_files
 from tests.support.fake_vllm import FakeVllm
 from tests.support.gating import gated, gating, trained_run
@@ -83,6 +83,16 @@ async def test_each_verdict_has_its_own_next_step(folder, tuned, choice, first):
     advice = recommend(await gated(folder, tuned, ONES), folder / "run")
     assert advice.choice == choice
     assert advice.actions[0].text.startswith(first)
+
+
+@pytest.mark.parametrize("config", ["example/rft.toml", "project/rft.toml"])
+def test_a_first_gates_command_finds_the_config(tmp_path, monkeypatch, config):
+    (tmp_path / config).parent.mkdir()
+    (tmp_path / config).touch()
+    monkeypatch.chdir(tmp_path)
+    recorded = {"tasks": {"train": str(tmp_path / "example" / "train.jsonl")}}
+    command = first_gate_command(tmp_path / "project" / "runs" / "one", recorded)
+    assert command == f"rftkit eval {config} --run-dir project/runs/one --gate 0.05"
 
 
 async def test_a_damaged_report_does_not_bring_back_an_older_pass(folder):

@@ -1,5 +1,6 @@
 """What a gate's report means for the switch, and the commands to run next."""
 
+import os
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Literal
 
 from rftkit.evaluation.gate.cascade_report import WORTH_TRYING
 from rftkit.evaluation.gate.report import GateReport, Invocation
+from rftkit.records import Json
 from rftkit.sdk.payload import PRODUCTION
 from rftkit.sdk.routing import route
 
@@ -20,6 +22,7 @@ _HEADLINES: dict[Choice, str] = {
 }
 _NOT_FOR_A_CASCADE = ("--api-base", "--api-key-env", "--temperature")
 _CANARY = "0.1"
+_CONFIG_FILE = "rft.toml"
 
 
 @dataclass(frozen=True)
@@ -185,8 +188,13 @@ class _Commands:
         return shlex.join(words)
 
 
-def first_gate_command(run_dir: Path) -> str:
-    words = ["rftkit", "eval", "rft.toml", "--run-dir", _typed(run_dir), "--gate", "0.05"]
+def first_gate_command(run_dir: Path, config: Json) -> str:
+    """A run does not record its config's path, so that is looked for beside its tasks or itself."""
+    tasks = config.get("tasks", {}).get("train")
+    neighbours = [Path(tasks), run_dir.parent] if isinstance(tasks, str) else [run_dir.parent]
+    beside = (each.parent / _CONFIG_FILE for each in neighbours)
+    found = next(filter(os.path.isfile, beside), Path(_CONFIG_FILE))
+    words = ["rftkit", "eval", _typed(found), "--run-dir", _typed(run_dir), "--gate", "0.05"]
     return shlex.join(words)
 
 

@@ -30,9 +30,11 @@ export function number(value, digits = 3, least = 0) {
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e9)) return value.toExponential(1).replaceAll("-", "−");
   const format = size >= 1000 ? formatFor(0, 0) : formatFor(digits, least);
-  return format.format(value || 0).replace("-", "−");
+  // With its exact digits, 0.6375 is the 0.63749… that the terminal rounds down, and no tie.
+  return format.format(Number(value || 0).toFixed(EXACT_DIGITS)).replace("-", "−");
 }
 
+const EXACT_DIGITS = 30;
 const formats = new Map();
 
 /** Making a format takes far longer than using it. A tie is rounded as the terminal rounds it. */

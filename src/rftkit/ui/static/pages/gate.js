@@ -316,7 +316,7 @@ function noReport(data) {
     "No gate has been run",
     h(
       "p",
-      "The gate runs your agent on held-out tasks, with the tuned model and as it runs in production, and says whether you can switch. Its margin is the mean reward that you can afford to lose. Name the run's own config:",
+      "The gate runs your agent on held-out tasks, with the tuned model and as it runs in production, and says whether you can switch. Its margin is the mean reward that you can afford to lose. Check that this names the run's own config:",
     ),
     command(data.command),
   );
