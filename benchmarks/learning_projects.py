@@ -33,6 +33,8 @@ def project(name, target, tasks, max_tokens, environment, short_start=0):
         "tasks.validation": tasks / "validation.jsonl",
         "tasks.test": tasks / "test.jsonl",
         "sampling.max_tokens": max_tokens,
+        # It only saves time: the default cache does not hold a hundred conversations at once.
+        "backend.memory_gb": 8,
     }
     return Project(name, settings, environment, short_start)
 
@@ -64,7 +66,7 @@ def game(folder, name, *arguments, short_start=0):
 
 
 def calculating(folder):
-    return game(folder, "calculating", "arithmetic", "--calculator", short_start=4)
+    return game(folder, "calculating", "arithmetic", "--calculator", short_start=6)
 
 
 def common_sense(folder):
@@ -75,6 +77,13 @@ def support(folder):
     example = EXAMPLES / "support"
     environment = {"SUPPORT_URL": serve(example / "teacher.py")}
     return project("support", f"{example / 'agent.py'}:support", example, 64, environment, 40)
+
+
+def demo():
+    example = EXAMPLES / "calculator"
+    calculator = project("demo", f"{example / 'agent.py'}:solve", example, 48, {})
+    del calculator.settings["backend.memory_gb"]  # since the demo is timed
+    return calculator
 
 
 def geoquery(data):

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +11,11 @@ from rftkit.store import Store
 
 
 class Validation(NamedTuple):
-    """`rollouts` counts those of training before it."""
+    """`rollouts` counts those of training before it. Only a game has a `score`."""
 
     rollouts: int
     success: float
-    reward: float
+    score: float | None
     warm_started: bool
 
 
@@ -32,7 +31,10 @@ class Result(NamedTuple):
 
 
 class Runs:
-    """A run that was interrupted goes on, though its seconds are then only those of the rest."""
+    """A run's seconds are processor time, so that runs can share a machine.
+
+    One that was interrupted goes on, and its seconds are then only those of the rest.
+    """
 
     def __init__(self, folder, threads):
         self.folder = folder
@@ -47,10 +49,16 @@ class Runs:
             lines = (project.settings | self._speed | settings).items()
             config.write_text("".join(f"{k} = {json.dumps(v, default=str)}\n" for k, v in lines))
             command = [sys.executable, "-m", "rftkit", "train", config, "--run-dir", run_dir]
-            started, environment = time.perf_counter(), os.environ | project.environment
+            started, environment = _seconds_of_children(), os.environ | project.environment
             subprocess.run([*command, "--no-ui"], check=True, stdout=sys.stderr, env=environment)
-            timing.write_text(str(time.perf_counter() - started))
+            timing.write_text(str(_seconds_of_children() - started))
         return result_of(run_dir, float(timing.read_text()))
+
+    def gate(self, project, run, *flags):
+        """Prints the run's gate. Its exit status is the verdict, so it is not checked."""
+        config = run.folder.with_name(f"{run.folder.name}.toml")
+        command = [sys.executable, "-m", "rftkit", "eval", config, "--run-dir", run.folder, *flags]
+        subprocess.run(command, env=os.environ | project.environment)
 
     def test(self, project, run, which="best"):
         """One of a run's checkpoints on the test tasks, which no run has seen."""
@@ -62,6 +70,11 @@ class Runs:
         return self.train(project._replace(settings=own), name, settings).validations[0]
 
 
+def _seconds_of_children():
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def result_of(run_dir, seconds):
     with Store.read(run_dir) as store:
         steps = [each.slot.step for each in store.rollouts(split="train")]
@@ -69,7 +82,7 @@ def result_of(run_dir, seconds):
             Validation(
                 sum(step <= each.step for step in steps),
                 each.pass_at_1,
-                each.reward_mean,
+                each.metrics.get("agent/score"),
                 each.warm_started,
             )
             for each in store.evals()
