@@ -1,14 +1,13 @@
 """How each family of models writes tool calls and thinking. This is data, with no parser in it.
 
 To add a family, add it to `FAMILIES` and to the table in docs/models.md. `templates.py` tries each
-on a model's template, transformers parses replies by its `fields`, and the embedded backend builds
-its grammars from its spelling.
+on a model's template, `parsing.py` reads replies by its regions, and the backends build their
+grammars from its spelling.
 """
 
 import re
 from dataclasses import astuple, dataclass, field
-
-from rftkit.records import Json
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,26 @@ class Arguments:
 
 
 @dataclass(frozen=True)
+class Region:
+    """A part of a reply, between two patterns of the `regex` package.
+
+    Calls are written in a `notation`, unless `argument` matches each of theirs as a `key` and a
+    `value`. If the opening has a `name`, the region holds only that function's arguments.
+    """
+
+    opening: str
+    closing: str
+    notation: Literal["json", "gemma", "python"] = "json"
+    argument: str | None = None
+
+
+@dataclass(frozen=True)
 class Family:
     """One way of writing calls: `opening`, a `call`, more after `separator`, and `closing`.
 
     In `call`, NAME and ARGUMENTS stand for those, and the arguments are one JSON object unless
-    `arguments` says otherwise. A `separator` of None means one call a message. `fields` are those
-    of a transformers response template. `attempt` is a pattern for text that tried to be a call.
+    `arguments` says otherwise. A `separator` of None means one call a message. `calls` finds
+    them in a reply, and `attempt` is a pattern for text that tried to be one.
     """
 
     name: str
@@ -51,7 +64,9 @@ class Family:
     call: str
     separator: str | None
     vllm_parser: str
-    fields: Json = field(default_factory=dict)
+    calls: Region | None = None
+    channels: dict[str, Region] = field(default_factory=dict)
+    """Where a reply has its "reasoning" and its "answer", if it marks each of them."""
     closing: str = ""
     arguments: Arguments | None = None
     answer: str = ""
@@ -59,7 +74,7 @@ class Family:
     other_spellings: dict[str, str] = field(default_factory=dict)
     """Further pairs of `opening` and `call` that the model may choose."""
     other_markers: str = ""
-    """Control tokens that `fields` needs beyond those of the spelling."""
+    """Control tokens that its regions need beyond those of the spelling."""
     attempt: str | None = None
     short_ids: bool = False
     """Whether the template insists on call ids of nine letters and digits."""
@@ -76,36 +91,18 @@ class Family:
         return "".join(filter(None, parts))
 
 
-def _calls(opening: str, closing: str, content: str = "json", **settings: object) -> Json:
-    """The response template's field for calls, between two patterns."""
-    named = {"name": "{name}", "arguments": "{content}"}
-    transform = {"function": named if "<name>" in opening else "{content}"}
-    if content == "xml-inline":
-        # Half of its arguments would parse, so a call that was cut off is made to fail on this.
-        transform["closed"] = "{closed}"
-    return {
-        "open_pattern": opening,
-        "close_pattern": f"(?P<closed>{closing})",
-        "content": content,
-        "content_args": settings,
-        "repeats": True,
-        "transform": transform,
-    }
-
-
 _NAME = r"(?P<name>[\w.:-]+)"
 # Closing patterns that look past markers inside strings. A body starts at \G, and ends at \K.
-_AFTER_JSON = r'\G(?:(?<!\})\s*([{[](?:"(?:\\.|[^"\\])*+"|[^][{}"]++|(?2))*+[]}]))?\K'
+_AFTER_JSON = r'\G(?:(?<!\})\s*([{[](?:"(?:\\.|[^"\\])*+"|[^][{}"]++|(?1))*+[]}]))?\K'
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
-_GLM_CALLS = _calls(
+_GLM_CALLS = Region(
     rf"<tool_call>\s*{_NAME}\s*(?=<arg_key>|</tool_call>)",
     r"(?:\G|(?<=</arg_value>\s*))</tool_call>",
-    "xml-inline",
-    tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+    argument=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
     r"(?=\s*(?:<arg_key>|\Z))",
 )
 _HARMONY_START = r"(?:<\|start\|>assistant)?"
-_HARMONY_TEXT = {"close": "<|end|>", "repeats": True, "join": "\n"}
+_HARMONY_END = r"<\|end\|>"
 
 HERMES = Family(
     "hermes",
@@ -113,7 +110,7 @@ HERMES = Family(
     call=f"\n{_JSON_CALL}\n</tool_call>",
     separator="\n<tool_call>",
     vllm_parser="hermes",
-    # It has no fields: the gateway, which has no transformers, needs the parser in hermes.py too.
+    # It has no `calls`: the SDK, which has no `regex`, needs the parser in hermes.py too.
 )
 FAMILIES = {
     each.name: each
@@ -126,15 +123,12 @@ FAMILIES = {
             separator="\n<tool_call>",
             arguments=Arguments("<parameter=KEY>\n", "\n</parameter>\n"),
             vllm_parser="qwen3_xml",
-            fields={
-                "tool_calls": _calls(
-                    rf"(?:<tool_call>\s*)?<function={_NAME}>",
-                    r"(?<=>|\n)</function>\s*(?:</tool_call>|(?=<function=)|\Z)",
-                    "xml-inline",
-                    tag_pattern=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)"
-                    r"(?:\n?</parameter>\s*|\n)(?=<parameter=|\Z)",
-                )
-            },
+            calls=Region(
+                rf"(?:<tool_call>\s*)?<function={_NAME}>",
+                r"(?<=>|\n)</function>\s*(?:</tool_call>|(?=<function=)|\Z)",
+                argument=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)"
+                r"(?:\n?</parameter>\s*|\n)(?=<parameter=|\Z)",
+            ),
         ),
         Family(
             "glm-4.5",
@@ -143,7 +137,7 @@ FAMILIES = {
             separator="\n<tool_call>",
             arguments=Arguments("<arg_key>KEY</arg_key>\n<arg_value>", "</arg_value>\n"),
             vllm_parser="glm45",
-            fields={"tool_calls": _GLM_CALLS},
+            calls=_GLM_CALLS,
         ),
         Family(
             "glm-4.7",
@@ -152,7 +146,7 @@ FAMILIES = {
             separator="<tool_call>",
             arguments=Arguments("<arg_key>KEY</arg_key><arg_value>", "</arg_value>"),
             vllm_parser="glm47",
-            fields={"tool_calls": _GLM_CALLS},
+            calls=_GLM_CALLS,
         ),
         Family(
             "llama-3",
@@ -162,12 +156,10 @@ FAMILIES = {
             vllm_parser="llama3_json",
             other_markers="<|python_tag|>",
             attempt=r'<\|python_tag\|>|\A\s*\{"name": "[^"]+", "parameters"',
-            fields={
-                "tool_calls": _calls(
-                    r'(?:<\|python_tag\|>|(?<=\A|\}[;\n]))\s*(?=\{\s*"(?:name|type)")',
-                    rf"{_AFTER_JSON};?",
-                )
-            },
+            calls=Region(
+                r'(?:<\|python_tag\|>|(?<=\A|\}[;\n]))\s*(?=\{\s*"(?:name|type)")',
+                rf"{_AFTER_JSON};?",
+            ),
         ),
         Family(
             "mistral",
@@ -177,12 +169,10 @@ FAMILIES = {
             vllm_parser="mistral",
             other_markers="[CALL_ID]",
             short_ids=True,
-            fields={
-                "tool_calls": _calls(
-                    rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?(?:\[ARGS\]|(?=\{{))",
-                    _AFTER_JSON,
-                )
-            },
+            calls=Region(
+                rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?(?:\[ARGS\]|(?=\{{))",
+                _AFTER_JSON,
+            ),
         ),
         Family(
             "mistral-nemo",
@@ -192,7 +182,7 @@ FAMILIES = {
             closing="]",
             vllm_parser="mistral",
             short_ids=True,
-            fields={"tool_calls": _calls(r"\[TOOL_CALLS\]", _AFTER_JSON)},
+            calls=Region(r"\[TOOL_CALLS\]", _AFTER_JSON),
         ),
         Family(
             "gemma-4",
@@ -201,14 +191,11 @@ FAMILIES = {
             separator="<|tool_call>",
             arguments=Arguments("KEY:", separator=",", quote='<|"|>', nests=True),
             vllm_parser="gemma4",
-            fields={
-                "tool_calls": _calls(
-                    rf"<\|tool_call>call:{_NAME}(?=\{{)",
-                    r'\G(?><\|"\|>.*?<\|"\|>|.)*?\K<tool_call\|>',
-                    unquoted_keys=True,
-                    string_delims=[['<|"|>', '<|"|>']],
-                )
-            },
+            calls=Region(
+                rf"<\|tool_call>call:{_NAME}(?=\{{)",
+                r'\G(?><\|"\|>.*?<\|"\|>|.)*?\K<tool_call\|>',
+                "gemma",
+            ),
         ),
         Family(
             "gpt-oss",
@@ -221,22 +208,21 @@ FAMILIES = {
             },
             vllm_parser="openai",
             attempt=r" to=functions\.",
-            fields={
-                "reasoning": {
-                    "open_pattern": rf"{_HARMONY_START}<\|channel\|>analysis<\|message\|>",
-                    **_HARMONY_TEXT,
-                },
-                "answer": {
-                    "open_pattern": rf"{_HARMONY_START}<\|channel\|>(?:final|commentary)"
+            channels={
+                "reasoning": Region(
+                    rf"{_HARMONY_START}<\|channel\|>analysis<\|message\|>", _HARMONY_END
+                ),
+                "answer": Region(
+                    rf"{_HARMONY_START}<\|channel\|>(?:final|commentary)"
                     r"(?: <\|constrain\|>\w+)?<\|message\|>",
-                    **_HARMONY_TEXT,
-                },
-                "tool_calls": _calls(
-                    rf"{_HARMONY_START}(?:<\|channel\|>\w+)? to=functions\.{_NAME}"
-                    r"[^{]{0,80}?<\|message\|>",
-                    rf"{_AFTER_JSON}\s*(?:<\|end\|>|<\|call\|>)?",
+                    _HARMONY_END,
                 ),
             },
+            calls=Region(
+                rf"{_HARMONY_START}(?:<\|channel\|>\w+)? to=functions\.{_NAME}"
+                r"[^{]{0,80}?<\|message\|>",
+                rf"{_AFTER_JSON}\s*(?:<\|end\|>|<\|call\|>)?",
+            ),
         ),
         Family(
             "lfm2",
@@ -246,11 +232,7 @@ FAMILIES = {
             closing="]<|tool_call_end|>",
             arguments=Arguments("KEY=", separator=", ", quote="'", escapes=True),
             vllm_parser="lfm2",
-            fields={
-                "tool_calls": _calls(
-                    r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", "python-call-list"
-                )
-            },
+            calls=Region(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", "python"),
         ),
     )
 }

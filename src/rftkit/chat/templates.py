@@ -133,7 +133,7 @@ class ChatTemplate:
         thinking = self.format.thinking
         if thinking and self.thought_after(prompt) == "begun":
             text = thinking.open + text
-        return parse_reply(self.tokenizer, self.format.family, thinking, text, tools)
+        return parse_reply(self.format.family, thinking, text, tools)
 
     def thought_after(self, prompt: Sequence[int]) -> Literal["begun", "possible", "ruled out"]:
         """Whether the reply thinks first. Many templates open the thought, or close it empty."""
