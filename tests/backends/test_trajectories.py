@@ -6,7 +6,7 @@ import pytest
 from art.preprocessing.tokenize import tokenize_trajectory_groups
 
 from rftkit.backends.embedded.learning.trained_sequences import from_art, from_turns
-from rftkit.backends.embedded.sampling.grammar import Grammars
+from rftkit.backends.serving.grammar import Grammars
 from rftkit.backends.trajectories import to_art
 from rftkit.chat.templates import chat_template_for
 from rftkit.records import Member, Turn

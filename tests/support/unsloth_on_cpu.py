@@ -22,8 +22,8 @@ from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.backends.art import gpus
 from rftkit.backends.embedded.loading import load_model
 from rftkit.backends.embedded.sampling.engine import Engine
-from rftkit.backends.embedded.sampling.grammar import Grammars
-from rftkit.backends.embedded.sampling.server import ChatServer
+from rftkit.backends.serving.grammar import Grammars
+from rftkit.backends.serving.server import ChatServer
 
 
 def without_sleep():

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rftkit import rft_handler
 from rftkit.backends.embedded import driver as embedded
-from rftkit.backends.embedded.learning.supervised import TurnEncoder
+from rftkit.backends.serving.chat_model import ChatModel
 from rftkit.evaluation.checkpoint_snapshot import checkpoint_snapshot
 from rftkit.evaluation.comparison import evaluate
 from rftkit.export.model_card import Usage, model_card
@@ -53,9 +53,9 @@ async def test_the_supervised_prompts_are_those_that_the_gateway_later_makes(
         weights.resize_token_embeddings(len(words), mean_resizing=False)
         weights.generation_config.eos_token_id = words.convert_tokens_to_ids("<|im_end|>")
         weights.save_pretrained(model)
-    trained, tokens_of = [], TurnEncoder.tokens_of
+    trained, tokens_of = [], ChatModel.tokens_of
     monkeypatch.setattr(
-        TurnEncoder, "tokens_of", lambda *given: trained.append(tokens_of(*given)) or trained[-1]
+        ChatModel, "tokens_of", lambda *given: trained.append(tokens_of(*given)) or trained[-1]
     )
 
     @rft_handler

@@ -2,17 +2,31 @@
 
 import asyncio
 import inspect
+import sys
 from collections.abc import Collection, Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
 import art
 
-from rftkit.backends.art_supervised import train_sft
+from rftkit.backends.art_contracts import (
+    ImitatesMessages,
+    ImitatesTokens,
+    LeasesAdapters,
+    MayOverlap,
+    UnloadsAdapters,
+)
+from rftkit.backends.art_supervised import MessageImitation, TokenImitation
 from rftkit.backends.protocol import Capabilities, Serving, Update, sampled_tokens
+from rftkit.backends.serving.chat_model import ChatModel, load_end_tokens, load_template
+from rftkit.backends.serving.connection import Connection
+from rftkit.backends.serving.loopback import ChatRoute
+from rftkit.backends.serving.relay import ChatRelay
+from rftkit.backends.serving.server import ChatServer
 from rftkit.backends.settings import LOSS_KEYWORDS, LearnerSettings
 from rftkit.backends.trajectories import to_art
-from rftkit.chat.formats import AUTO
+from rftkit.chat.formats import AUTO, LEFT_TO_THE_SERVER
 from rftkit.errors import UsageError
 from rftkit.files import make_private
 from rftkit.records import Comparison, Policy, SupervisedBatch, SupervisedTurn
@@ -59,58 +73,69 @@ class ArtDriver:
         }
         self._model: art.TrainableModel[Any, Any] = art.TrainableModel(**options | model_options)
         # Asked even if `capabilities` are given, since Megatron checks its topology to answer.
-        asked = getattr(backend, "_supports_concurrent_training_and_inference", None)
-        overlaps = bool(asked and asked(self._model))
-        self.capabilities = capabilities or Capabilities(
-            serves_while_training=overlaps, trains_supervised=hasattr(backend, "_train_sft")
+        overlaps = isinstance(backend, MayOverlap) and (
+            backend._supports_concurrent_training_and_inference(self._model)
         )
+        self.capabilities = capabilities or Capabilities(
+            serves_while_training=overlaps, trains_supervised=isinstance(backend, ImitatesMessages)
+        )
+        self._opened = AsyncExitStack()
 
     async def start(self, chat_format: str = AUTO) -> Serving:
+        self._chat = await asyncio.to_thread(self._load_chat, chat_format)
+        serving = await self._register()
+        if chat_format in LEFT_TO_THE_SERVER:
+            return serving
+        connection = Connection(serving.base_url, serving.api_key)
+        self._opened.push_async_callback(connection.close)
+        route = await self._chat_route(connection, serving.policy)
+        self._opened.push_async_callback(route.close)
+        url, is_ours = await route.start(), isinstance(route, ChatServer)
+        return Serving(url, route.api_key, serving.policy, is_ours, self._chat.template.format)
+
+    def _load_chat(self, chat_format: str, own_template: str | None = None) -> ChatModel:
+        name, window = self._model.base_model, sys.maxsize
+        template = load_template(name, chat_format, own_template)
+        if isinstance(self._backend, ImitatesTokens):
+            window = self._backend._model_max_sequence_length(self._model)
+        return ChatModel(template, load_end_tokens(name, template.tokenizer), window)
+
+    async def _register(self) -> Serving:
+        """The backend's own server."""
         self._refuse_unknown_keywords()
-        model, chosen = self._model, None
-        if choose := getattr(self._backend, "choose_chat_format", None):
-            chosen = await asyncio.to_thread(choose, model.base_model, chat_format)
+        model = self._model
         await model.register(self._backend)
         make_private(self._art_folder)  # where ART's backends log what they train on
-        policy = self._policy_at(await model.get_step())
         url = (model.inference_base_url or "").rstrip("/")
-        is_ours = getattr(self._backend, "has_rftkit_server", False)
-        return Serving(url, model.inference_api_key or "", policy, is_ours, chosen)
+        return Serving(url, model.inference_api_key or "", self._policy_at(await model.get_step()))
+
+    async def _chat_route(self, connection: Connection, policy: Policy) -> ChatRoute:
+        """What the runtime calls in place of that server. ART promises only a chat route."""
+        relay = ChatRelay(self._chat, connection)
+        await relay.require_our_prompts(policy.model)
+        return relay
 
     async def policy(self, step: int) -> Policy:
         # After a restart ART's servers hold only the newest adapter, until a lease loads another.
-        if lease := getattr(self._backend, "exact_adapter_lease", None):
-            async with lease(self._model, step):
+        if isinstance(self._backend, LeasesAdapters):
+            async with self._backend.exact_adapter_lease(self._model, step):
                 pass
         return self._policy_at(step)
 
     async def train(self, groups: Sequence[Comparison], learning_rate: float) -> Update:
-        return await self._train(groups, learning_rate)
-
-    async def _train(
-        self, groups: Sequence[Comparison], learning_rate: float, **more: Any
-    ) -> Update:
-        as_they_are = getattr(self._backend, "takes_rftkit_groups", False)
-        converted: Any = groups if as_they_are else [to_art(group) for group in groups]
+        converted = list(map(to_art, groups))
         result = await self._backend.train(
-            self._model, converted, learning_rate=learning_rate, **self._keywords, **more
+            self._model, converted, learning_rate=learning_rate, **self._keywords
         )
         metrics = {_METRICS.get(name, name): value for name, value in result.metrics.items()}
-        trained = int(metrics.pop("trained_tokens", sampled_tokens(groups)))
-        return Update(self._policy_at(result.step), trained, metrics)
+        return self._update(result.step, {"trained_tokens": sampled_tokens(groups), **metrics})
 
     async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
-        if own := getattr(self._backend, "turn_problems", None):
-            return list(await own(turns))
-        await train_sft(self._backend, self._model, [])
-        # ART tokenises only as it trains, and then counts the turns that were too long.
-        return [None] * len(turns)
+        return await self._imitation().turn_problems(turns)
 
     async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
-        own = getattr(self._backend, "train_supervised", None)
-        metrics = await (own(batches) if own else train_sft(self._backend, self._model, batches))
-        trained = int(metrics.pop("trained_tokens", 0))
-        return Update(self._policy_at(await self._model.get_step()), trained, metrics)
+        metrics = await self._imitation().train(batches)
+        return self._update(await self._model.get_step(), metrics)
 
     async def set_reference(self, step: int) -> None:
         if "kl_penalty_coef" in self._keywords:
@@ -119,19 +144,27 @@ class ArtDriver:
 
     async def prune(self, keep: Collection[int]) -> None:
         kept = {*keep, *self.always_kept}
-        if unload := getattr(self._backend, "prune_model_adapters", None):
-            await unload(self._model, retain_steps=kept)
+        if isinstance(self._backend, UnloadsAdapters):
+            await self._backend.prune_model_adapters(self._model, retain_steps=kept)
         await self._backend._delete_checkpoint_files(self._model, sorted(kept))
 
     async def watch(self) -> NoReturn:
-        """A backend in this process can fail only in one of its calls, unless its device does."""
-        if watch_device := getattr(self._backend, "watch_device", None):
-            await watch_device()
+        """A backend in this process can fail only in one of its calls."""
         while True:
             await asyncio.Event().wait()
 
     async def close(self) -> None:
+        await self._opened.aclose()
         await self._backend.close()
+
+    def _imitation(self) -> TokenImitation | MessageImitation:
+        if isinstance(self._backend, ImitatesTokens):
+            return TokenImitation(self._backend, self._model, self._chat)
+        return MessageImitation(self._backend, self._model, self._chat)
+
+    def _update(self, step: int, metrics: dict[str, float]) -> Update:
+        trained = int(metrics.pop("trained_tokens", 0))
+        return Update(self._policy_at(step), trained, metrics)
 
     def _policy_at(self, step: int) -> Policy:
         return Policy(self._model.get_inference_name(step=step), step)

@@ -1,7 +1,7 @@
 """What is known of each `backend.kind` without importing it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from rftkit.backends.environment import TUNING
 from rftkit.backends.protocol import Capabilities
@@ -15,7 +15,7 @@ _EMBEDDED_LEARNER = Capabilities(
     restores_optimizer=True,
     scores_as_sampled=True,
     keeps_adapters=True,
-    chooses_chat_format=True,
+    shows_tools=True,
     is_steerable=True,
 )
 _ART_ON_GPUS = Capabilities(
@@ -48,7 +48,7 @@ KINDS = {
         "rftkit.backends.embedded.driver",
         "pip install 'rftkit[train]'",
         _LEARNER_KEYS,
-        replace(_EMBEDDED_LEARNER, shows_tools=True),
+        _EMBEDDED_LEARNER,
         checkpoints="embedded",
         needs_closing=False,  # it holds nothing but checkpoints, which are either whole or absent
         environment=TUNING,
@@ -94,7 +94,6 @@ KINDS = {
             shows_tools=True,
             restores_optimizer=True,
             trains_supervised=False,
-            takes_template_kwargs=False,
         ),
         checkpoints="tinker",
         key_variable="TINKER_API_KEY",

@@ -30,26 +30,20 @@ class Capabilities:
     keeps_adapters: bool = False
     """Its adapters are in the run folder, and it can start from one."""
 
-    chooses_chat_format: bool = False
-    """It finds the model's chat format, or takes the one that `start` names."""
-
     trains_supervised: bool = True
     """It can make a warm start. Of an `art.Backend`, only `turn_problems` finds that out."""
 
     is_steerable: bool = False
     """It is a `SteerableBackend`."""
 
-    takes_template_kwargs: bool = True
-    """Its server passes `chat_template_kwargs` to the model's template."""
-
 
 @dataclass(frozen=True, slots=True)
 class Serving:
     """A vLLM-shaped server, and the newest policy on it.
 
-    A server that `is_ours` is spared the runtime's ways around vLLM's handling of schemas. The
-    `chat_format` is known only if the backend `chooses_chat_format`, and the `width` of the
-    model's hidden states only if it `is_steerable`.
+    A server that `is_ours` renders prompts and enforces schemas itself, and the runtime makes up
+    for any other. There is no `chat_format` for a run that is `LEFT_TO_THE_SERVER`. The `width` of
+    the model's hidden states is known only if the backend `is_steerable`.
     """
 
     base_url: str

@@ -21,6 +21,10 @@ AUTO = "auto"
 NAMES = (AUTO, *FAMILIES)
 FIRST_RELEASE = "0.1.0"
 """The format of the runs that 0.1.0 began: Hermes calls, and thinking left in the content."""
+SECOND_RELEASE = "0.2.0"
+"""That of the runs which 0.2.0 began without choosing one, as it did on ART's backends."""
+LEFT_TO_THE_SERVER = (FIRST_RELEASE, SECOND_RELEASE)
+"""Unless the embedded backend served these runs, another server rendered and parsed for them."""
 
 
 class BadRequest(ValueError):

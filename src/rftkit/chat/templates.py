@@ -17,6 +17,7 @@ from rftkit.chat.formats import (
     AUTO,
     FALLBACK,
     FIRST_RELEASE,
+    SECOND_RELEASE,
     BadRequest,
     ChatFormat,
     ThoughtPlace,
@@ -49,6 +50,8 @@ def chat_template_for(tokenizer: Any, name: str = AUTO) -> "ChatTemplate":
     if name == FIRST_RELEASE:
         native = ChatTemplate(tokenizer, ChatFormat(name, HERMES))
         return native if native.is_spelled_so() else native.but(in_prompt=True)
+    if name == SECOND_RELEASE:
+        name = AUTO
     families = FAMILIES.values() if name == AUTO else [FAMILIES[name]]
     source = str(tokenizer.chat_template)
     thinking = next((t for t in THINKING if t.open in source or t.close in source), None)
@@ -145,26 +148,6 @@ class ChatTemplate:
         # What closes a thought of gpt-oss also begins every reply.
         closed = tail.endswith(thinking.close) and not self.format.family.answer
         return "ruled out" if closed else "possible"
-
-    def vllm_flags(self) -> dict[str, str]:
-        """The flags with which vLLM uses this template, and reads this model's replies."""
-        family, thinking = self.format.family, self.format.thinking
-        source = str(self.tokenizer.chat_template)
-        # Granite 4 writes its arguments as a string, which vLLM's other parsers pass on as one.
-        parser = "granite4" if family is HERMES and "<|start_of_role|>" in source else None
-        flags = {"--tool-call-parser": parser or family.vllm_parser}
-        if family.vllm_parser == "mistral":
-            flags["--tokenizer-mode"] = "hf"
-        if thinking is None:
-            return flags
-        if thinking.open == "<think>":
-            # Its parser takes a whole reply for a thought, unless it hears that thinking is off.
-            default = self.thought_after(self.prompt([_USER], None))
-            if default != "begun" and "enable_thinking" not in source:
-                return flags
-            if default == "ruled out":
-                flags["--default-chat-template-kwargs"] = '{"enable_thinking": false}'
-        return flags | {"--reasoning-parser": thinking.vllm_parser}
 
     def parses_back(self) -> bool:
         """Whether the template writes a call that this format reads back."""

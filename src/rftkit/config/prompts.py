@@ -1,13 +1,10 @@
 """How a run turns requests into prompts. It is fixed when the run begins, even across releases."""
 
-from rftkit.backends.kinds import KINDS
-from rftkit.chat.formats import FIRST_RELEASE
+from rftkit.chat.formats import AUTO, FIRST_RELEASE, SECOND_RELEASE
+from rftkit.errors import UsageError
 from rftkit.records import Json
-from rftkit.runtime.options import THINKING_FIELDS, RequestOptions
+from rftkit.runtime.options import PROMPT_FORMAT, THINKING_FIELDS, RequestOptions
 from rftkit.store import Store
-
-PROMPT_FORMAT = 2
-"""Format 1 is that of 0.1.0, which joined no messages and dropped some fields."""
 
 _DROPPED_IN_FORMAT_1 = (
     *THINKING_FIELDS,
@@ -22,19 +19,26 @@ _KEEPS_ITS_PROMPTS = (
 
 def request_options(config: Json, prompt_format: int, store: Store | None) -> RequestOptions:
     """The runtime's options for a stored config. `store` is that of a run that has begun."""
+    if prompt_format > PROMPT_FORMAT:
+        raise UsageError(
+            "This run began under a newer rftkit, which builds its prompts in another way. "
+            "Upgrade rftkit."
+        )
     kind = config["backend"]["kind"]
     if prompt_format == 1:
         applied = kind != "embedded" and store and _sent_template_kwargs(store)
         names = _DROPPED_IN_FORMAT_1 + ("chat_template_kwargs",) * (not applied)
         ignored = dict.fromkeys(names, _KEEPS_ITS_PROMPTS)
-        return RequestOptions(fix_roles=False, ignored=ignored, chat_format=FIRST_RELEASE)
-    reason = f"the {kind} backend has no switch for thinking."
-    takes_them = KINDS[kind].capabilities.takes_template_kwargs
-    ignored = {} if takes_them else dict.fromkeys(THINKING_FIELDS, reason)
+        return RequestOptions(
+            fix_roles=False, ignored=ignored, chat_format=FIRST_RELEASE, prompt_format=1
+        )
     options = config["model_options"]
     # What "auto" found is kept, since a later release may know more families.
     name = store.run().get("chat_format", FIRST_RELEASE) if store else options["chat_format"]
-    return RequestOptions(options["chat_template_kwargs"], ignored=ignored, chat_format=name)
+    if prompt_format == 2 and name == AUTO:
+        name = SECOND_RELEASE
+    variables = options["chat_template_kwargs"]
+    return RequestOptions(variables, chat_format=name, prompt_format=prompt_format)
 
 
 def recorded_options(store: Store) -> RequestOptions:

@@ -179,18 +179,6 @@ class Config(_Table):
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)
 
-    @field_validator("backend")
-    @classmethod
-    def _takes_model_options(
-        cls, backend: BackendSettings, info: ValidationInfo
-    ) -> BackendSettings:
-        options = info.data.get("model_options") or ModelOptions()
-        if options.chat_template_kwargs and not backend.capabilities.takes_template_kwargs:
-            raise ValueError(f"{backend.kind} cannot honour model_options.chat_template_kwargs")
-        if options.chat_format != formats.AUTO and not backend.capabilities.chooses_chat_format:
-            raise ValueError(f"{backend.kind} cannot honour model_options.chat_format")
-        return backend
-
     @field_validator("train")
     @classmethod
     def _can_stop(cls, train: TrainSettings, info: ValidationInfo) -> TrainSettings:

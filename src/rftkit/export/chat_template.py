@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from rftkit.chat import role_fixes
 from rftkit.chat.formats import (
     AUTO,
-    FIRST_RELEASE,
+    LEFT_TO_THE_SERVER,
     BadRequest,
     ChatFormat,
     for_template,
@@ -45,22 +45,22 @@ _PROBES = [
 ]
 
 
-def training_template(tokenizer: Any, embedded: bool, requests: RequestOptions) -> str | None:
+def training_template(tokenizer: Any, is_ours: bool, requests: RequestOptions) -> str | None:
     """A Jinja template that gives training's prompts, or None if the model's own does.
 
-    `embedded` says whose server built them. Each candidate is tried against training's own code.
+    `is_ours` says whose server built them. Each candidate is tried against training's own code.
     """
     given, original = requests.template_kwargs, tokenizer.get_chat_template()
     trained = chat_template_for(tokenizer, requests.chat_format)
     # With no format on record, the runtime asked the server what its template does with tools.
-    is_known = embedded or requests.chat_format not in (AUTO, FIRST_RELEASE)
+    is_known = is_ours or requests.chat_format not in (AUTO, *LEFT_TO_THE_SERVER)
     chat_format = trained.format if is_known else None
     server: _PromptBuilder = partial(trained.prompt, variables=given)
-    if not embedded:
+    if not is_ours:
         server = partial(_vllm_prompt, tokenizer, chat_format, given)
     needed = [fix for fix in role_fixes.ALL_FIXES if requests.fix_roles and _needs(server, fix)]
-    # The embedded server writes tools out by itself. For another, the runtime does so first.
-    writes_tools = not embedded and (
+    # Our server writes tools out by itself. For another, the runtime does so first.
+    writes_tools = not is_ours and (
         chat_format.in_prompt if chat_format else _drops_tools(tokenizer)
     )
     expected = []
@@ -73,7 +73,7 @@ def training_template(tokenizer: Any, embedded: bool, requests: RequestOptions) 
     defaults = "".join(
         _setting(k, f"{k} if {k} is defined else {_literal(v)}") for k, v in given.items()
     )
-    for rewriter in _rewriters(chat_format, needed, embedded):
+    for rewriter in _rewriters(chat_format, needed, is_ours):
         template = defaults + rewriter + original
         with suppress(*_TEMPLATE_ERRORS):
             if all(_ids(tokenizer, chat, tools, template) == ids for chat, tools, ids in expected):
@@ -129,7 +129,7 @@ def _setting(name: str, expression: str) -> str:
     return f"{{%- set {name} = {expression} %}}\n"
 
 
-def _rewriters(chat_format: ChatFormat | None, fixes: list[str], embedded: bool) -> Iterator[str]:
+def _rewriters(chat_format: ChatFormat | None, fixes: list[str], is_ours: bool) -> Iterator[str]:
     """Each way to rewrite the messages that may be training's, beginning with the least."""
     thinking = chat_format and chat_format.thinking
     thought_in = chat_format.thought_in if chat_format else "field"
@@ -141,7 +141,7 @@ def _rewriters(chat_format: ChatFormat | None, fixes: list[str], embedded: bool)
     last = _step("last", thought_in=thought_in, thought_markers=markers)
     for tools in ("", _step("tools_as_text", before_tools=before, after_tools=after)):
         for system in ("", _step("system_as_user")):
-            yield _step("first") + (fixer + tools if embedded else tools + fixer) + system + last
+            yield _step("first") + (fixer + tools if is_ours else tools + fixer) + system + last
 
 
 def _step(name: str, **settings: object) -> str:

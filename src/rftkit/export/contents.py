@@ -16,6 +16,7 @@ from rftkit.export import base_files, weights
 from rftkit.export.chat_template import training_template
 from rftkit.export.model_card import Usage, model_card
 from rftkit.export.ollama import NEEDS_GGUF, converts_tokenizer, modelfile
+from rftkit.export.vllm_flags import vllm_flags
 
 _ADVICE = "It must be where it was in training."
 
@@ -34,7 +35,8 @@ def write_contents(
     own = None if own == tokenizer.chat_template else own
     tokenizer.chat_template = own or tokenizer.chat_template
     trained = chat_template_for(tokenizer, requests.chat_format)
-    if template := training_template(tokenizer, model.embedded, requests) or own:
+    is_ours = model.embedded or requests.prompt_format >= 3
+    if template := training_template(tokenizer, is_ours, requests) or own:
         base_files.set_template(folder, template)
     if merged_as:
         weights.save_merged(model.adapter, base, config, getattr(torch, merged_as), folder)
@@ -47,5 +49,5 @@ def write_contents(
             (folder / "Modelfile").write_text(text, encoding="utf-8")
     else:
         weights.save_adapter(model.adapter, config, folder)
-    usage = Usage(bool(merged_as), bool(template), is_multimodal(config), trained.vllm_flags())
+    usage = Usage(bool(merged_as), bool(template), is_multimodal(config), vllm_flags(trained))
     (folder / "README.md").write_text(model_card(model, usage), encoding="utf-8")

@@ -17,6 +17,16 @@ _REWRITTEN = (
     "Training built its prompts with changes to the base model's template, such as tools written "
     "out as text. The template in this folder does the same. Use it, and not the base model's."
 )
+_SERVING = (
+    "A server reads replies with a parser of its own, and not with the one that training used. On "
+    "vLLM, `--enable-auto-tool-choice %s` comes nearest. It may still leave white space before an "
+    "answer, or run a call that was cut off or only drafted in a thought. So before you deploy, "
+    "run `rftkit eval --endpoint URL` in the project, which scores the agent on that very server."
+)
+_BEDROCK = (
+    "For a model that is imported into Amazon Bedrock, AWS lists tool calling only for gpt-oss, "
+    "and no Converse API for Qwen2.5 or gpt-oss."
+)
 
 
 class Usage(NamedTuple):
@@ -66,7 +76,8 @@ def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
         "## Use",
         _sample(usage, base),
         _REWRITTEN if usage.rewritten else "The chat template is the base model's own.",
-        f"vLLM reads its replies with `--enable-auto-tool-choice {flags}`.",
+        _SERVING % flags,
+        _BEDROCK,
         "## Validation",
         "\n".join(["| After step | Result |", "|---|---|", *results]),
         "The last row is this model. If it was chosen as the best on these tasks, expect a little "

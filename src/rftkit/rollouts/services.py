@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from rftkit.backends import Backend, Serving
 from rftkit.concurrency import all_of
-from rftkit.config.prompts import PROMPT_FORMAT, request_options
+from rftkit.config.prompts import request_options
 from rftkit.config.schema import Config
 from rftkit.dispatch import AgentSettings, Dispatcher, Grader, create_dispatcher
 from rftkit.dispatch.kinds import KINDS
@@ -19,7 +19,7 @@ from rftkit.records import REFERENCE, Alarm, Json, Policy, Task
 from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.executor import Executor
 from rftkit.runtime import Runtime
-from rftkit.runtime.options import RequestOptions
+from rftkit.runtime.options import PROMPT_FORMAT, RequestOptions
 from rftkit.runtime.tools import ToolMode
 from rftkit.store import Store
 from rftkit.tasks import BUILT_IN_AGENT
@@ -121,7 +121,7 @@ async def start_agent(
     )
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(runtime)
-        agent = agent or await _agent_with_tools(config, stack)
+        agent = agent or await _agent_with_tools(config, requests or RequestOptions(), stack)
         dispatcher = _dispatcher_for(config, agent)
         stack.push_async_callback(dispatcher.close)
         starts = [beside()] if beside else []
@@ -162,7 +162,9 @@ def _dispatcher_for(config: Config, agent: Agent | None) -> Dispatcher:
     return ReplayDispatcher(config.root, has_judge, own() if config.tasks.validation else None)
 
 
-async def _agent_with_tools(config: Config, stack: AsyncExitStack) -> Agent | None:
+async def _agent_with_tools(
+    config: Config, requests: RequestOptions, stack: AsyncExitStack
+) -> Agent | None:
     """The built-in agent, connected to `tasks.mcp` until `stack` closes, if the run uses both."""
     if not (config.tasks.mcp and config.agent.target == BUILT_IN_AGENT):
         return None
@@ -174,7 +176,8 @@ async def _agent_with_tools(config: Config, stack: AsyncExitStack) -> Agent | No
     from rftkit.tasks.agent import with_tools
     from rftkit.tasks.toolbox import Toolbox
 
-    return with_tools(await stack.enter_async_context(Toolbox(config.tasks, config.root)))
+    toolbox = Toolbox(config.tasks, config.root, text_only=requests.prompt_format < 3)
+    return with_tools(await stack.enter_async_context(toolbox))
 
 
 def _within_the_tunnel(

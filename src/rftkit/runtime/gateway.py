@@ -64,13 +64,11 @@ class Gateway:
         self,
         upstream: Upstream,
         mode: tools.ToolMode,
-        handles_schemas: bool,
+        is_ours: bool,
         chat_format: ChatFormat | None,
     ) -> None:
         self._upstreams.push_async_callback(upstream.close)
-        self.server = ModelServer(
-            upstream, mode, handles_schemas, self._options, self._warn, chat_format
-        )
+        self.server = ModelServer(upstream, mode, is_ours, self._options, self._warn, chat_format)
 
     async def close(self) -> None:
         await self._upstreams.aclose()

@@ -29,14 +29,14 @@ _THINKING_IN_CONTENT = (
 class ModelServer:
     """An `Upstream`, with workarounds for its chat template and for vLLM's handling of schemas.
 
-    A server that `handles_schemas`, as rftkit's own do, enforces them or says that it cannot.
+    A server that `is_ours`, as rftkit's own do, enforces them or says that it cannot.
     """
 
     def __init__(
         self,
         upstream: Upstream,
         mode: tools.ToolMode,
-        handles_schemas: bool,
+        is_ours: bool,
         options: RequestOptions,
         warn: Warn,
         chat_format: ChatFormat | None = None,
@@ -44,11 +44,11 @@ class ModelServer:
         self.upstream = upstream
         self._one_call = chat_format is not None and chat_format.family.separator is None
         # Our own servers apply the format themselves.
-        self._format = None if handles_schemas else chat_format
+        self._format = None if is_ours else chat_format
         if self._format and mode == "auto":
             mode = "prompt" if self._format.in_prompt else "native"
         self._template = TemplateProbe(upstream, mode, options.template_kwargs)
-        self._handles_schemas, self._options, self._warn = handles_schemas, options, warn
+        self._is_ours, self._options, self._warn = is_ours, options, warn
 
     async def answer(
         self, request: ChatRequest, settings: Json, key: str | None = None
@@ -101,7 +101,7 @@ class ModelServer:
         if self._format:
             body = {**body, "messages": self._format.adapted(body["messages"])}
         parse_calls = in_prompt and choice != "none"
-        if choice == "auto" and "response_format" in body and not self._handles_schemas:
+        if choice == "auto" and "response_format" in body and not self._is_ours:
             # vLLM holds the first token to the schema, which rules out a call. So the model first
             # samples without it, and is held to the schema only if it makes no call.
             free = {name: value for name, value in body.items() if name != "response_format"}
@@ -118,12 +118,12 @@ class ModelServer:
         try:
             sample = await self.upstream.sample(body, key)
         except UpstreamRejected:
-            if self._handles_schemas or (reduced := _enforceable(body, dropped)) == body:
+            if self._is_ours or (reduced := _enforceable(body, dropped)) == body:
                 raise
             sample = await self.upstream.sample(reduced, key)
         if dropped:
             self._warn(json_schema.partly_enforced(dropped))
-        may_parse = not self._handles_schemas and self._options.chat_format != FIRST_RELEASE
+        may_parse = not self._is_ours and self._options.chat_format != FIRST_RELEASE
         if may_parse and not sample.reasoning and (parser := unread_thinking(sample.content)):
             self._warn(_THINKING_IN_CONTENT % parser)
         for warning in sample.warnings:

@@ -13,6 +13,12 @@ from rftkit.runtime.errors import unsupported
 
 Warn = Callable[[str], None]
 
+PROMPT_FORMAT = 3
+"""Format 1 is that of 0.1.0, which joined no messages and dropped some fields.
+
+Format 2 is that of 0.2.0. It thought under `between_tools`, kept only the text of an MCP result,
+and left the prompts to the servers of all backends but the embedded one.
+"""
 THINKING_FIELDS = ("reasoning_effort", "reasoning", "thinking", "output_config.effort")
 
 _MOST_WARNINGS = 100
@@ -41,6 +47,7 @@ class RequestOptions:
     fix_roles: bool = True
     ignored: Mapping[str, str] = field(default_factory=dict)
     chat_format: str = AUTO
+    prompt_format: int = PROMPT_FORMAT
 
     def parse(self, api: Api, body: Json, warn: Warn) -> ChatRequest:
         """Raises `ApiError` for a field that cannot be honoured."""
@@ -62,7 +69,11 @@ class RequestOptions:
 
         An effort was chosen for the production model, so the run's setting wins over it.
         """
-        thinks, level, _ = request.effort
+        thinks, level, fields = request.effort
+        if self.prompt_format == 2 and to_chat.is_between_tools(fields.get("thinking")):
+            thinks = True
+        if thinks is False:
+            level = None
         effort = to_chat.drop_none(enable_thinking=thinks, reasoning_effort=level)
         return {**effort, **self.template_kwargs, **request.template_kwargs}
 

@@ -106,14 +106,12 @@ class Runtime:
         self,
         base_url: str,
         api_key: str | None = None,
-        handles_schemas: bool = False,
+        is_ours: bool = False,
         chat_format: ChatFormat | None = None,
     ) -> None:
         """Sample from the server at `base_url`, which ends in /v1. See `ModelServer`."""
         base_url = listening.checked_url(base_url, "The model server's URL")
-        self._gateway.set_upstream(
-            Upstream(base_url, api_key), self._tools, handles_schemas, chat_format
-        )
+        self._gateway.set_upstream(Upstream(base_url, api_key), self._tools, is_ours, chat_format)
 
     async def supervised_turns(self, transcript: Transcript, model: str) -> list[SupervisedTurn]:
         """The transcript's replies, each after the request that the gateway would make of it."""

@@ -12,6 +12,7 @@ from rftkit.sdk.capture.writer import guard_exits
 from rftkit.sdk.deployed_call import deployed_call
 from rftkit.sdk.handler_call import HandlerCall
 from rftkit.sdk.lifecycle import Lifecycle, lifecycle_of
+from rftkit.sdk.payload_model import annotated_model, built_from, names_a_rollout
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,7 +76,7 @@ class _Handler:
                 "for one, as in `def handler(payload):`."
             )
         payload = parameters[self._index]
-        self._name = payload.name
+        self._name, self._annotation = payload.name, payload.annotation
         self._takes_context = any(
             each.kind <= each.VAR_POSITIONAL for each in parameters[self._index + 1 :]
         ) or (payload.kind is payload.VAR_POSITIONAL)
@@ -97,7 +98,23 @@ class _Handler:
         if self.signature_with_context is not None:
             kwargs.pop("context", None)
         lifecycle = lifecycle_of(payload) or deployed_call(payload, context)
-        return _Call(functools.partial(self.func, *args, **kwargs), lifecycle, context)
+        run = functools.partial(self.func, *args, **kwargs)
+        # In production the handler's server has built its model. A trainer sends a dict.
+        if isinstance(payload, dict) and names_a_rollout(payload) and self._payload_model:
+            run = functools.partial(self._call_with_model, payload, args, kwargs)
+        return _Call(run, lifecycle, context)
+
+    @functools.cached_property
+    def _payload_model(self) -> Any:
+        return annotated_model(self.func, self._annotation)
+
+    def _call_with_model(
+        self, payload: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        model, index = built_from(self._payload_model, payload), self._index
+        if len(args) > index:
+            return self.func(*args[:index], model, *args[index + 1 :], **kwargs)
+        return self.func(*args, **{**kwargs, self._name: model})
 
 
 def _wrapper_for(handler: _Handler) -> Callable[..., Any]:

@@ -30,6 +30,7 @@ _MAX_PAGES = 100
 _SHOWN_LOG_BYTES = 600
 # The client's words for an HTTP error. It gives them the codes of a server's own refusals.
 _HTTP_FAILURES = ("Server returned an error response", "Session terminated", "Not Found")
+_SERVERS_FAILURES = (types.INTERNAL_ERROR, types.PARSE_ERROR)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +49,11 @@ class Toolbox:
     """The permitted tools of `tasks.mcp`. A connection that breaks is made again by the next call.
 
     `tools` are their definitions by name, in OpenAI's form. `withheld` names the server's others.
+    With `text_only`, results are written as for the runs that 0.2.0 began.
     """
 
-    def __init__(self, settings: TaskSettings, root: Path) -> None:
-        self._settings, self._root = settings, root
+    def __init__(self, settings: TaskSettings, root: Path, text_only: bool = False) -> None:
+        self._settings, self._root, self._text_only = settings, root, text_only
         self._url, self._command = settings.mcp_url, settings.mcp_command
         self._name = without_url_secrets(self._url or shlex.join(self._command))
         self._key = read_key(settings.mcp_key_env) if settings.mcp_key_env else None
@@ -93,14 +95,13 @@ class Toolbox:
             keeper, client = await self._connected()
             result = await client.call_tool(name, arguments)
         except Exception as error:
-            refused = isinstance(error, MCPError) and error.message not in _HTTP_FAILURES
-            if keeper and refused and not is_outage(error):
+            if keeper and _is_the_callers_mistake(error):
                 return ToolResult.error(without_our_keys(str(error))[:MAX_RESULT_CHARS])
             if keeper and _is_disconnected(error):
                 self._disconnect(keeper)
             problem = self._explain(error)
             raise ConnectionError(f"The MCP server failed to run {name}: {problem}") from None
-        text = _text_of(result)
+        text = _result_text(result, self._text_only)
         return ToolResult.error(text) if result.is_error else ToolResult(text)
 
     async def _list_tools(self) -> list[types.Tool]:
@@ -220,14 +221,56 @@ def _definition(tool: types.Tool) -> Json:
     return {"type": "function", "function": {**described, "parameters": tool.input_schema}}
 
 
-def _text_of(result: types.CallToolResult) -> str:
-    parts = [
-        getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")
-        for part in result.content
-    ]
-    if not parts and result.structured_content is not None:
-        parts = [json.dumps(result.structured_content, ensure_ascii=False)]
+def _is_the_callers_mistake(error: Exception) -> bool:
+    """Whether the server understood the call and refused it, as opposed to failing itself."""
+    if not isinstance(error, MCPError) or is_outage(error):
+        return False
+    return error.message not in _HTTP_FAILURES and error.code not in _SERVERS_FAILURES
+
+
+def _result_text(result: types.CallToolResult, text_only: bool) -> str:
+    parts = [_part_text(part, text_only) for part in result.content]
+    data = result.structured_content
+    if data is not None and not (parts and (text_only or _is_spelled_out(data, parts))):
+        parts.append(json.dumps(data, ensure_ascii=False))
     # A server that we start has our environment, and a result goes into prompts and exports.
     text = without_our_keys("\n".join(parts))
     over = len(text) - MAX_RESULT_CHARS
     return f"{text[:MAX_RESULT_CHARS]}\n[{over:,} more characters left out]" if over > 0 else text
+
+
+def _part_text(part: types.ContentBlock, text_only: bool) -> str:
+    if isinstance(part, types.TextContent):
+        return part.text
+    if isinstance(part, types.ResourceLink) and not text_only:
+        described = f": {part.description}" if part.description else ""
+        return f"[{part.title or part.name}]({part.uri}){described}"
+    if isinstance(part, types.EmbeddedResource):
+        resource = part.resource
+        if isinstance(resource, types.TextResourceContents):
+            return resource.text if text_only else f"[resource {resource.uri}]\n{resource.text}"
+        if not text_only:
+            return f"[resource {resource.uri} left out]"
+    return f"[{part.type} left out]"
+
+
+def _is_spelled_out(data: Any, parts: list[str]) -> bool:
+    """Whether the text already is the structured content, as the protocol advises servers.
+
+    Their libraries put a value that is no object under "result", and write a list item by item.
+    """
+    if any(_spells(part, data) for part in parts):
+        return True
+    if not (isinstance(data, dict) and data.keys() == {"result"}):
+        return False
+    value = data["result"]
+    if isinstance(value, list) and len(value) == len(parts) and all(map(_spells, parts, value)):
+        return True
+    return any(_spells(part, value) for part in parts)
+
+
+def _spells(text: str, value: object) -> bool:
+    try:
+        return text == value or json.loads(text) == value
+    except (ValueError, RecursionError):
+        return False

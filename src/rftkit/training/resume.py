@@ -4,13 +4,13 @@ from rftkit.backends import Checkpoints
 from rftkit.backends.checkpoints import DamagedCheckpoint
 from rftkit.backends.integrity import ADAPTER_FILES, MANIFEST, damage
 from rftkit.backends.kinds import KINDS
-from rftkit.config.prompts import PROMPT_FORMAT, request_options
+from rftkit.config.prompts import request_options
 from rftkit.config.schema import Config, ModelOptions
 from rftkit.errors import UsageError
 from rftkit.records import Json
 from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts.reuse import reusable
-from rftkit.runtime.options import RequestOptions
+from rftkit.runtime.options import PROMPT_FORMAT, RequestOptions
 from rftkit.store import Store
 from rftkit.store.run_status import best_kept
 from rftkit.tasks import TaskSet

@@ -75,7 +75,7 @@ async def test_it_gets_the_tokens_masks_and_advantages_of_the_embedded_backend(
             second, logprobs=[p - 0.1 * (n % 3) for n, p in enumerate(second.logprobs)]
         )
         groups[0].append(Member([first, second], 7))
-        model = server.backend._model.tokenizer, server.backend._grammars
+        model = server.backend._model.tokenizer, server.backend.grammars
         expected = Batch([to_art(group) for group in groups], *model)
         ours = await server.train(groups, RATE)
 

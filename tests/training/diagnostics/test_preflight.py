@@ -136,7 +136,7 @@ async def test_a_judge_that_is_down(tmp_path, backend, vllm):
 
 @pytest.mark.parametrize("broken", [False, True])
 async def test_a_sampler_that_disagrees_with_the_learner(tmp_path, monkeypatch, broken):
-    from rftkit.backends.embedded.sampling.server import ChatServer
+    from rftkit.backends.serving.server import ChatServer
     from tests.support.tiny_models import save_model
 
     honest = ChatServer._completion

@@ -6,6 +6,7 @@ from typing import Any
 import art
 
 from rftkit.backends.art.serverless import ServerlessDriver
+from rftkit.backends.art_contracts import HasOurLearner
 from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.protocol import Backend
 from rftkit.backends.settings import BackendSettings, LearnerSettings
@@ -48,7 +49,13 @@ def driver_for(
         )
     if isinstance(backend, art.ServerlessBackend):
         return ServerlessDriver(backend, model, settings.timeout, learner, run_dir)
-    driver = ArtDriver(backend, model, learner, run_dir)
+    driver: ArtDriver
+    if isinstance(backend, HasOurLearner):
+        from rftkit.backends.embedded.driver import EmbeddedDriver  # It imports torch.
+
+        driver = EmbeddedDriver(backend, model, learner, run_dir)  # type: ignore[arg-type]
+    else:
+        driver = ArtDriver(backend, model, learner, run_dir)
     if learner.kl_penalty:
         driver.always_kept = {0}  # which may be its KL reference
     return driver

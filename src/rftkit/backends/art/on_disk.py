@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Awaitable, Collection, Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,19 @@ from art.utils.output_dirs import get_model_dir, get_step_checkpoint_dir
 
 from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.checkpoints import Checkpoints
-from rftkit.backends.integrity import ADAPTER_FILES
+from rftkit.backends.integrity import ADAPTER_FILES, TEMPLATE_FILE
 from rftkit.backends.protocol import Serving, Update
+from rftkit.backends.serving.chat_model import ChatModel, load_config
+from rftkit.backends.serving.completions import CompletionsSampler
+from rftkit.backends.serving.connection import Connection
+from rftkit.backends.serving.grammar import Grammars
+from rftkit.backends.serving.loopback import ChatRoute
+from rftkit.backends.serving.server import ChatServer
 from rftkit.backends.settings import BackendSettings, LearnerSettings
+from rftkit.backends.starting_point import template_in
 from rftkit.chat.formats import AUTO
 from rftkit.errors import UsageError
-from rftkit.records import Comparison, SupervisedBatch
+from rftkit.records import Comparison, Policy, SupervisedBatch
 
 _CONFIG, _WEIGHTS = ADAPTER_FILES
 
@@ -56,17 +64,33 @@ class OnDiskDriver(ArtDriver):
             _internal_config=config,
         )
         self._learner, self._checkpoints = learner, Checkpoints(run_dir)
+        self._max_context = settings.max_context
         self._folder = Path(get_model_dir(self._model, str(art_folder(run_dir))))
 
     async def start(self, chat_format: str = AUTO) -> Serving:
-        if not self._checkpoints.steps():
+        self._template = None
+        if steps := self._checkpoints.steps():
+            self._template = template_in(self._checkpoints.path(steps[-1]))
+        else:
             shutil.rmtree(self._folder, ignore_errors=True)
             if self._learner.init_adapter:
                 self._copy_adapter(Path(self._learner.init_adapter), self._art_checkpoint(0))
+                self._template = template_in(Path(self._learner.init_adapter))
         serving = await super().start(chat_format)
         self._step = serving.policy.step
         self._save_checkpoint()
         return serving
+
+    def _load_chat(self, chat_format: str, own_template: str | None = None) -> ChatModel:
+        chat = super()._load_chat(chat_format, self._template)
+        return replace(chat, window=self._max_context or chat.window)  # ART's rows may be longer
+
+    async def _chat_route(self, connection: Connection, policy: Policy) -> ChatRoute:
+        """ART's server is a vLLM, so it takes token ids."""
+        chat = self._chat
+        vocabulary = load_config(self._model.base_model).get_text_config().vocab_size
+        grammars = Grammars(chat.template, vocabulary, chat.end_tokens)
+        return ChatServer(chat, grammars, CompletionsSampler(connection))
 
     async def train(self, groups: Sequence[Comparison], learning_rate: float) -> Update:
         self._checkpoints.ownership.check()
@@ -105,6 +129,8 @@ class OnDiskDriver(ArtDriver):
             with self._checkpoints.writing(self._step) as folder:
                 for path in self._files():
                     shutil.copy(path, folder)
+                if self._template:
+                    (folder / TEMPLATE_FILE).write_text(self._template, encoding="utf-8")
 
     def _copy_adapter(self, source: Path, target: Path) -> None:
         """Copy an adapter to where ART looks for it."""

@@ -5,6 +5,7 @@ sent, and is sent again only once the service has said that it failed.
 """
 
 import asyncio
+import dataclasses
 import os
 from collections.abc import AsyncIterator, Awaitable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -76,10 +77,7 @@ class ServerlessDriver(ArtDriver):
             if self._record.state.job:
                 await self._wait_for_job(self._record.state.job)
             self._step = await self._model.get_step()
-        serving = Serving(serving.base_url, serving.api_key, self._policy_at(self._step))
-        async with self._calling("sampling", UsageError):
-            await _require_token_ids(serving)
-        return serving
+        return dataclasses.replace(serving, policy=self._policy_at(self._step))
 
     async def train(self, groups: Sequence[Comparison], learning_rate: float) -> Update:
         return await self._as_job(super().train(groups, learning_rate), sampled_tokens(groups))
@@ -90,8 +88,7 @@ class ServerlessDriver(ArtDriver):
                 "A warm start on art-serverless uploads its transcripts to Weights & Biases. "
                 "Run: pip install wandb"
             )
-        problem = "the service takes no chat_template_kwargs in supervised training"
-        return [problem if turn.variables else None for turn in turns]
+        return await super().turn_problems(turns)
 
     async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
         return await self._as_job(super().train_supervised(batches), 0)
@@ -201,26 +198,3 @@ def _never_accepted(error: openai.APIError) -> bool:
     if isinstance(error, openai.APIStatusError):
         return 400 <= error.status_code < 500 and error.status_code not in (408, 409, 499)
     return isinstance(error.__cause__, (httpx.ConnectError, httpx.ConnectTimeout))
-
-
-async def _require_token_ids(serving: Serving) -> None:
-    async with openai.AsyncOpenAI(base_url=serving.base_url, api_key=serving.api_key) as client:
-        reply = await client.chat.completions.create(
-            model=serving.policy.model,
-            messages=[{"role": "user", "content": "Hi"}],
-            max_tokens=1,
-            logprobs=True,
-            extra_body={"return_token_ids": True},
-        )
-    body = reply.model_dump(warnings=False)
-    choice = (body.get("choices") or [{}])[0]
-    found = {
-        "prompt_token_ids": body.get("prompt_token_ids") or choice.get("prompt_token_ids"),
-        "token_ids": choice.get("token_ids"),
-        "logprobs": (choice.get("logprobs") or {}).get("content"),
-    }
-    if missing := [f"`{name}`" for name, value in found.items() if not value]:
-        raise UsageError(
-            f"The service's inference returns no {' and no '.join(missing)}. Training needs the "
-            "token ids that were really sampled, so no rollout was run. Use another backend.kind."
-        )

@@ -17,14 +17,16 @@ from transformers.utils.logging import disable_progress_bar
 from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.embedded.learning.batch import Batch
 from rftkit.backends.embedded.learning.learner import Learner
-from rftkit.backends.embedded.learning.supervised import CrossEntropy, TurnEncoder, replies_of
-from rftkit.backends.embedded.loading import load_model, load_template
+from rftkit.backends.embedded.learning.supervised import CrossEntropy, replies_of
+from rftkit.backends.embedded.loading import load_model
 from rftkit.backends.embedded.model.devices import is_fault, is_out_of_memory
 from rftkit.backends.embedded.model.memory_plan import MemoryPlan
 from rftkit.backends.embedded.sampling.engine import Engine
-from rftkit.backends.embedded.sampling.grammar import Grammars
-from rftkit.backends.embedded.sampling.server import ChatServer
+from rftkit.backends.embedded.sampling.engine_sampler import EngineSampler
 from rftkit.backends.protocol import UpdateSize
+from rftkit.backends.serving.chat_model import ChatModel, load_template
+from rftkit.backends.serving.grammar import Grammars
+from rftkit.backends.serving.server import ChatServer
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.backends.starting_point import StartingPoint
 from rftkit.chat.formats import AUTO, ChatFormat
@@ -43,7 +45,6 @@ _CLIP_LOW, _CLIP_HIGH = 0.2, 0.28
 class EmbeddedBackend:
     """Serves and trains one model, going on from the newest checkpoint in `run_dir`."""
 
-    has_rftkit_server = takes_rftkit_groups = True
     plan: MemoryPlan | None = None
     """To be set before it loads, if the model shares its device."""
     template: ChatTemplate | None = None
@@ -82,9 +83,8 @@ class EmbeddedBackend:
 
     async def _prepare_backend_for_training(self, model: Any, config: object) -> tuple[str, str]:
         self._engine.serve(self._model.runner.decoder, self._learner.select)
-        self._server = ChatServer(
-            self._engine, self._model, self._grammars, self._step_of, self._learner_settings.seed
-        )
+        sampler = EngineSampler(self._engine, self._step_of, self._learner_settings.seed)
+        self._server = ChatServer(self.chat, self.grammars, sampler)
         return await self._server.start(), self._server.api_key
 
     def _model_inference_name(self, model: Any, step: int | None = None) -> str:
@@ -132,7 +132,7 @@ class EmbeddedBackend:
         return True
 
     async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
-        return await self._call(list, map(self._encoder.problem_of, turns))
+        return await self._call(list, map(self.chat.problem_of, turns))
 
     async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> dict[str, float]:
         return await self._call(self._train_supervised, batches)
@@ -180,8 +180,8 @@ class EmbeddedBackend:
         start = self.start
         model = load_model(start.base, self._settings, start.learner, self.plan, self.template)
         self._model, self.width = model, model.width
-        self._grammars = Grammars(model.template, model.vocabulary, model.end_tokens)
-        self._encoder = TurnEncoder(model.template, model.end_tokens, model.window)
+        self.grammars = Grammars(model.template, model.vocabulary, model.end_tokens)
+        self.chat = ChatModel(model.template, model.end_tokens, model.window)
         self._learner = Learner(model, self._checkpoints, start)
 
     def _train(
@@ -191,9 +191,9 @@ class EmbeddedBackend:
         size: UpdateSize,
         options: art.dev.TrainConfig,
     ) -> dict[str, float]:
-        encoded = [list(map(self._encoder.tokens_of, lesson)) for lesson in lessons]
+        encoded = [list(map(self.chat.tokens_of, lesson)) for lesson in lessons]
         by_token = size.target is not None
-        batch = Batch(groups, self._model.tokenizer, self._grammars, options, encoded, by_token)
+        batch = Batch(groups, self._model.tokenizer, self.grammars, options, encoded, by_token)
         if not batch:
             return {"trained_tokens": 0}
         metrics = self._learner.update(batch, size)
@@ -205,7 +205,7 @@ class EmbeddedBackend:
         def encoded() -> Iterator[tuple[CrossEntropy, float]]:
             for turns, rate in batches:
                 self._engine.threads.adjust()  # or a busy moment would slow the whole step
-                yield CrossEntropy(map(self._encoder.tokens_of, turns)), rate
+                yield CrossEntropy(map(self.chat.tokens_of, turns)), rate
 
         metrics = self._learner.imitate(encoded())
         if self._server:
@@ -213,7 +213,7 @@ class EmbeddedBackend:
         return metrics
 
     def _supervised_loss(self, turns: Sequence[SupervisedTurn]) -> float:
-        return -fmean(self._learner.score(replies_of(map(self._encoder.tokens_of, turns))))
+        return -fmean(self._learner.score(replies_of(map(self.chat.tokens_of, turns))))
 
     def _step_of(self, name: str) -> int | None:
         return {f"{self._name}@{step}": step for step in self._learner.steps}.get(name)

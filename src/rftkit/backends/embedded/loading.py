@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from rftkit.backends.embedded.cpu.optimize import optimize_lora, optimized_tree
 from rftkit.backends.embedded.model.architecture import auto_class
@@ -24,26 +24,16 @@ from rftkit.backends.embedded.model.runner import LoadedModel, ModelRunner
 from rftkit.backends.embedded.model.tree_model import KvCache, TreeModel
 from rftkit.backends.embedded.runners import PlainRunner, TreeRunner
 from rftkit.backends.pretrained import MODEL_ADVICE, loading
+from rftkit.backends.serving.chat_model import load_end_tokens, load_template
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.chat.formats import AUTO
-from rftkit.chat.templates import ChatTemplate, chat_template_for
-from rftkit.errors import UsageError
+from rftkit.chat.templates import ChatTemplate
 
 logger = logging.getLogger(__name__)
 
 # Two sequences with a common prefix, longer than the window that the probe imposes.
 _PROBE = ([1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 9, 8, 7, 6, 5])
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
-
-
-def load_template(name: str, chat_format: str, own: str | None = None) -> ChatTemplate:
-    """A model's tokenizer and chat format. `own` is a chat template to use in place of its own."""
-    with loading("the model", name, MODEL_ADVICE):
-        tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    tokenizer.chat_template = own or tokenizer.chat_template
-    if not tokenizer.chat_template:
-        raise UsageError(f"{name} has no chat template. Use an instruction-tuned model.")
-    return chat_template_for(tokenizer, chat_format)
 
 
 def load_model(
@@ -73,12 +63,9 @@ def load_model(
         runner = PlainRunner(model, plan)
     if planner:
         logger.info("%s", plan)
-    ends = model.generation_config.eos_token_id
-    ends = {*(ends if isinstance(ends, list) else [ends]), template.tokenizer.eos_token_id} - {None}
+    ends = load_end_tokens(name, template.tokenizer)
     text = model.config.get_text_config()
-    return LoadedModel(
-        runner, lora, template, frozenset(ends), text.vocab_size, plan, text.hidden_size
-    )
+    return LoadedModel(runner, lora, template, ends, text.vocab_size, plan, text.hidden_size)
 
 
 def _load_weights(name: str, learner: LearnerSettings, plan: MemoryPlan) -> tuple[Any, Lora]:

@@ -1,4 +1,4 @@
-"""ART's `TinkerNativeBackend`, with our checkpoints, optimiser values and chat route.
+"""ART's `TinkerNativeBackend`, with our checkpoints and optimiser values, and without its server.
 
 Left alone, it goes on from the newest checkpoint that Tinker holds, even if no step recorded it,
 never deletes one, and answers anybody on the network at the key owner's expense.
@@ -7,8 +7,6 @@ never deletes one, and answers anybody on the network at the key owner's expense
 import asyncio
 import json
 import os
-import secrets
-import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +22,6 @@ from rftkit import keys
 from rftkit.backends.agreement import agreement
 from rftkit.backends.art.patching import overrides, replace
 from rftkit.backends.checkpoints import Checkpoints
-from rftkit.backends.tinker.chat_route import chat_app
 from rftkit.errors import UsageError
 
 _ADDRESS_FILE = "tinker.json"
@@ -50,12 +47,10 @@ async def end_session(client: tinker.ServiceClient) -> None:
     "_list_checkpoints",
     "_delete_checkpoint_files",
     "_prepare_backend_for_training",
-    "_wait_for_server_ready",
+    "_get_sampler_client",
 )
 class NativeBackend(TinkerNativeBackend):
     """Keeps the addresses of Tinker's checkpoints in ours, so that rewinding a run rewinds both."""
-
-    has_rftkit_server = True
 
     def __init__(self, run_dir: Path) -> None:
         # Tinker's SDK would send it untrimmed, and ART prints a key that is passed to it.
@@ -138,22 +133,17 @@ class NativeBackend(TinkerNativeBackend):
     async def _prepare_backend_for_training(
         self, model: Any, config: Any = None
     ) -> tuple[str, str]:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-        server: Any = {"host": "127.0.0.1", "port": port, "api_key": secrets.token_urlsafe(32)}
-        return await super()._prepare_backend_for_training(model, {"server_args": server})
+        return "", ""  # `TinkerDriver` serves it
 
-    async def _wait_for_server_ready(self, base_url: str, api_key: str, model: Any) -> None:
-        """Put `chat_app` in place of ART's app once that is loaded, before the port is open."""
-        state = self._state
-        while state.server is None or not state.server.config.loaded:
-            await asyncio.sleep(0)
-        config: Any = state.server.config
-        chat = next(r.endpoint for r in config.app.routes if r.path == "/v1/chat/completions")
-        app = chat_app(chat, api_key, state.renderer, state.tokenizer, without_key)
-        replace(config, "loaded_app", app)
-        while not state.server.started:
-            await asyncio.sleep(0.01)
+    @property
+    def end_tokens(self) -> set[int]:
+        """Those at which the model's renderer in Tinker's cookbook stops."""
+        return {stop for stop in self._state.renderer.get_stop_sequences() if isinstance(stop, int)}
+
+    async def sampling_client(self, step: int) -> tinker.SamplingClient | None:
+        if step not in self._state.sampler_checkpoint_paths:
+            return None
+        return await self._get_sampler_client(self._state, step)
 
     async def _expire(self, steps: Iterable[int], seconds: int | None) -> None:
         async def expire(path: str) -> None:

@@ -2,18 +2,22 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, redirect_stdout
 from pathlib import Path
 
 import tinker
 from art.tinker.renderers import get_renderer_name
+from tinker_cookbook.tokenizer_utils import get_tokenizer
 
 from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.protocol import Backend, Serving, Update
+from rftkit.backends.serving.chat_model import ChatModel, template_of
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.backends.tinker.backend import NativeBackend, end_session, without_key
-from rftkit.chat.formats import AUTO
+from rftkit.backends.tinker.sampling import TinkerServer
+from rftkit.chat.formats import AUTO, LEFT_TO_THE_SERVER
 from rftkit.errors import RftError, RunError, UsageError
 from rftkit.records import Comparison, Policy
 
@@ -36,6 +40,8 @@ def create(
 
 
 class TinkerDriver(ArtDriver):
+    _backend: NativeBackend
+
     def __init__(
         self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
     ) -> None:
@@ -47,9 +53,22 @@ class TinkerDriver(ArtDriver):
         self._timeout = settings.timeout
 
     async def start(self, chat_format: str = AUTO) -> Serving:
+        if chat_format in LEFT_TO_THE_SERVER:
+            raise UsageError(
+                f"This run began under rftkit {chat_format}, when Tinker's cookbook wrote its "
+                "prompts, and a run keeps its prompts. Finish it with that release, or start a new "
+                "run with --run-dir."
+            )
+        name = self._model.base_model
         async with self._calling("start", UsageError):
-            await self._check_model()
-            return await super().start(chat_format)
+            window = await self._context_length()
+            # The cookbook also finds the tokenizers of gated models, and those that need code.
+            template = template_of(name, await asyncio.to_thread(get_tokenizer, name), chat_format)
+            policy = (await self._register()).policy
+        ends = frozenset({*self._backend.end_tokens, template.tokenizer.eos_token_id} - {None})
+        server = TinkerServer(ChatModel(template, ends, window), self._backend)
+        self._opened.push_async_callback(server.close)
+        return Serving(await server.start(), server.api_key, policy, True, template.format)
 
     async def policy(self, step: int) -> Policy:
         return self._policy_at(step)
@@ -62,17 +81,21 @@ class TinkerDriver(ArtDriver):
         async with self._calling("release old checkpoints", RunError):
             await super().prune(keep)
 
-    async def _check_model(self) -> None:
+    async def _context_length(self) -> int:
+        """Raises `UsageError` unless Tinker trains the model."""
         client = tinker.ServiceClient()
         # Connecting blocks, and the SDK goes on trying for longer than any deadline of ours.
         offered = await asyncio.to_thread(client.get_server_capabilities)
         await end_session(client)
-        names = [m.model_name or "" for m in offered.supported_models if m.trainable is not False]
-        if self._model.base_model not in names:
+        trained = {
+            m.model_name or "": m for m in offered.supported_models if m.trainable is not False
+        }
+        if self._model.base_model not in trained:
             raise UsageError(
                 f"Tinker does not train {self._model.base_model}. Set `model` to one of these: "
-                f"{', '.join(sorted(names))}."
+                f"{', '.join(sorted(trained))}."
             )
+        return trained[self._model.base_model].max_context_length or sys.maxsize
 
     @asynccontextmanager
     async def _calling(self, verb: str, failure: type[RftError]) -> AsyncIterator[None]:

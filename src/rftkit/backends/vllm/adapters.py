@@ -1,14 +1,18 @@
 """The checkpoints that a vLLM server has loaded for one run."""
 
 import hashlib
+import secrets
 import shutil
 import socket
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 from pathlib import Path, PurePosixPath
 
 from rftkit.backends.checkpoints import Checkpoints
 from rftkit.backends.integrity import digest_of
 from rftkit.backends.vllm.client import Client
+
+LINKS = ".vllm"
 
 
 class Adapters:
@@ -20,7 +24,7 @@ class Adapters:
 
     def __init__(self, client: Client, run_dir: Path, server_run_dir: str | None) -> None:
         self._client, self._checkpoints = client, Checkpoints(run_dir)
-        self._links = run_dir / ".vllm"
+        self._links = run_dir / LINKS
         self._server_path = PurePosixPath(server_run_dir or run_dir.resolve(), self._links.name)
         # Several runs may share one server.
         owner = f"{socket.gethostname()}:{run_dir.resolve()}"
@@ -32,14 +36,25 @@ class Adapters:
         if step not in self._names:
             folder = self._checkpoints.open(step)
             digest = digest_of(folder / "adapter_model.safetensors")
-            self._checkpoints.ownership.check()
             name = f"{self._prefix}{digest[:12]}@{step}"
-            self._links.mkdir(exist_ok=True)
-            (self._links / name).unlink(missing_ok=True)
-            (self._links / name).symlink_to(Path("..", *folder.parts[-2:]))
-            await self._client.load(name, str(self._server_path / name))
+            await self._load(name, Path("..", *folder.parts[-2:]))
             self._names[step] = name
         return self._names[step]
+
+    @asynccontextmanager
+    async def probing(self, folder: Path) -> AsyncIterator[str]:
+        """Serves an adapter, whose folder is among the links, for the length of the block."""
+        name = f"{self._prefix}probe-{secrets.token_hex(6)}"
+        await self._load(name, Path(folder.name))
+        yield name
+        await self._client.unload(name)
+
+    async def _load(self, name: str, target: Path) -> None:
+        self._checkpoints.ownership.check()
+        self._links.mkdir(exist_ok=True)
+        (self._links / name).unlink(missing_ok=True)
+        (self._links / name).symlink_to(target)
+        await self._client.load(name, str(self._server_path / name))
 
     async def keep_only(self, steps: Collection[int]) -> None:
         self._checkpoints.ownership.check()

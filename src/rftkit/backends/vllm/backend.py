@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import shlex
+import sys
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
@@ -14,19 +13,19 @@ from urllib.parse import urlsplit
 from rftkit.backends.embedded.driver import EmbeddedDriver
 from rftkit.backends.embedded.model.devices import find_device
 from rftkit.backends.embedded.model.memory_plan import Planner
-from rftkit.backends.integrity import TEMPLATE_FILE
 from rftkit.backends.protocol import Serving, SteerableBackend, Update, UpdateSize
+from rftkit.backends.serving.completions import CompletionsSampler
+from rftkit.backends.serving.server import ChatServer
 from rftkit.backends.settings import BackendSettings, LearnerSettings
-from rftkit.backends.vllm.adapters import Adapters
+from rftkit.backends.vllm.adapters import LINKS, Adapters
 from rftkit.backends.vllm.client import Client
 from rftkit.backends.vllm.launch import ManagedServer
-from rftkit.backends.vllm.learner import LearnerOnly, needs_rescoring
+from rftkit.backends.vllm.learner import LearnerOnly
 from rftkit.backends.vllm.memory_split import MemorySplit, beside_a_running_server, split
-from rftkit.chat.formats import AUTO, FIRST_RELEASE
-from rftkit.chat.templates import ChatTemplate
+from rftkit.chat.formats import AUTO, LEFT_TO_THE_SERVER
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import read_key
-from rftkit.records import Comparison, Lesson, Member, Policy, SupervisedBatch, SupervisedTurn
+from rftkit.records import Comparison, Lesson, Policy, SupervisedBatch, SupervisedTurn
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def create(
 
 
 class VllmBackend:
-    """Samples on a vLLM server, and trains with the embedded learner."""
+    """Serves our chat format from the tokens that vLLM draws, and trains the embedded learner."""
 
     def __init__(
         self, model: str, settings: BackendSettings, learner: LearnerSettings, run_dir: Path
@@ -65,7 +64,7 @@ class VllmBackend:
         self._learner = LearnerOnly(run_dir, settings, learner)
         self._driver = EmbeddedDriver(self._learner, model, learner, run_dir)
         self._adapters: Adapters | None = None
-        self._warned = False
+        self._route: ChatServer | None = None
 
     async def start(self, chat_format: str = AUTO) -> Serving:
         try:
@@ -74,55 +73,43 @@ class VllmBackend:
             raise UsageError(str(error)) from None
 
     async def _start(self, name: str) -> Serving:
-        server = self._server
-        chosen = await asyncio.to_thread(self._learner.choose_chat_format, self._model, name)
-        start, template = self._learner.start, self._learner.template
-        assert template is not None
-        flags = template.vllm_flags()
+        server, learner = self._server, self._learner
+        await asyncio.to_thread(learner.choose_chat_format, self._model, name)
+        assert learner.template is not None
+        is_unknown = learner.template.format.in_prompt and learner.template.shows_tools()
+        if name in LEFT_TO_THE_SERVER and is_unknown:
+            raise UsageError(
+                f"This run began under rftkit {name}, when vLLM wrote its tools into the prompt, "
+                "and a run keeps its prompts. Start a new one with its weights as "
+                "train.init_adapter."
+            )
         served = 0
         if isinstance(server, Client):  # before the wait for the model
-            own = f" --chat-template {TEMPLATE_FILE}, from the adapter" * bool(start.template)
-            logger.info(
-                "For this format, the server needs %s%s.", shlex.join(chain(*flags.items())), own
-            )
-            served = await server.check_model(start.base, self._settings.max_context)
+            served = await server.check_model(learner.start.base, self._settings.max_context)
         self._split = await asyncio.to_thread(self._split_memory, served)
         logger.info("%s", self._split)
-        self._learner.plan = self._split.learner
+        learner.plan = self._split.learner
         learning = await self._driver.start(name)
         self._step = learning.policy.step
+        proof = await learner.proof(self._run_dir / LINKS / "probe")
         if self._split.sleep_mode:
-            await self._learner.unload()
+            await learner.unload()
         # One after the other, since vLLM measures the GPU's free memory as it starts.
-        client = (
-            server if isinstance(server, Client) else await server.start(self._split, start, flags)
+        client = self._client = (
+            server if isinstance(server, Client) else await server.start(self._split, learner.start)
         )
-        self._client = client
         if self._split.sleep_mode:  # a server that cannot sleep must not cost a step's rollouts
             await client.sleep()
             await client.wake_up()
         self._adapters = Adapters(client, self._run_dir, self._settings.server_run_dir)
+        await proof.check(client, self._adapters.probing)
         await self._adapters.clear()
         policy = await self.policy(self._step)
-        self._processed = await client.reports_processed_logprobs(policy.model)
-        self._is_left = is_left = name == FIRST_RELEASE or (
-            name == AUTO and self._has_its_own_parser(template)
-        )
-        chat_format = None if is_left else chosen
-        return Serving(
-            client.url, client.api_key, policy, chat_format=chat_format, width=learning.width
-        )
-
-    def _has_its_own_parser(self, template: ChatTemplate) -> bool:
-        """Whether the user's server may read calls in a format that we do not know."""
-        server = self._server
-        is_chosen = isinstance(server, Client) or server.names_tool_parser
-        if found := is_chosen and template.format.in_prompt and template.shows_tools():
-            logger.warning(
-                "The server gets the tools instead, since its parser is yours, and must read the "
-                'calls. To have them in the prompt, set model_options.chat_format = "hermes".'
-            )
-        return found
+        await client.check_sampling(policy.model, learner.chat, learner.grammars.only("0"))
+        chat = replace(learner.chat, window=min(learner.chat.window, served or sys.maxsize))
+        self._route = ChatServer(chat, learner.grammars, CompletionsSampler(client))
+        url = await self._route.start()
+        return replace(learning, base_url=url, api_key=self._route.api_key, policy=policy)
 
     async def policy(self, step: int) -> Policy:
         assert self._adapters is not None
@@ -135,11 +122,8 @@ class VllmBackend:
         self, groups: Sequence[Comparison], lessons: Sequence[Lesson], size: UpdateSize
     ) -> Update:
         async with self._learner_on_gpu():
-            groups, rescored = await self._rescore_where_needed(groups)
             update = await self._driver.train_steered(groups, lessons, size)
-        self._step = update.policy.step
-        metrics = {**update.metrics, "rescored_tokens": rescored}
-        return replace(update, policy=await self.policy(self._step), metrics=metrics)
+        return await self._served(update)
 
     async def go_back(self, step: int) -> Policy:
         async with self._learner_on_gpu():
@@ -151,18 +135,12 @@ class VllmBackend:
             return await self._driver.supervised_loss(turns)
 
     async def turn_problems(self, turns: Sequence[SupervisedTurn]) -> list[str | None]:
-        if self._is_left:
-            raise UsageError(
-                "A warm start needs a chat format that rftkit can write. Set "
-                'model_options.chat_format = "hermes".'
-            )
         return await self._driver.turn_problems(turns)
 
     async def train_supervised(self, batches: Sequence[SupervisedBatch]) -> Update:
         async with self._learner_on_gpu():
             update = await self._driver.train_supervised(batches)
-        self._step = update.policy.step
-        return replace(update, policy=await self.policy(self._step))
+        return await self._served(update)
 
     async def set_reference(self, step: int) -> None:
         await self._driver.set_reference(step)
@@ -178,11 +156,12 @@ class VllmBackend:
         await self._driver.watch()
 
     async def close(self) -> None:
-        if isinstance(self._server, ManagedServer):
-            await self._server.close()
-        elif self._adapters:
+        if self._route:
+            await self._route.close()
+        if self._adapters and isinstance(self._server, Client):
             with suppress(RunError, TimeoutError):  # the next start tries again
                 await asyncio.wait_for(self._adapters.clear(), _UNLOAD_SECONDS)
+        await self._server.close()
         await self._driver.close()
 
     def _split_memory(self, served: int) -> MemorySplit:
@@ -206,30 +185,9 @@ class VllmBackend:
             await self._learner.unload()
             await self._client.wake_up()
 
-    async def _rescore_where_needed(
-        self, groups: Sequence[Comparison]
-    ) -> tuple[Sequence[Comparison], int]:
-        """The groups with logprobs that mean what the learner's do, and how many were replaced."""
-        turns = (turn for group in groups for member in group for turn in member.turns)
-        mismatched = [turn for turn in turns if needs_rescoring(turn, self._processed)]
-        if not mismatched:
-            return groups, 0
-        if not self._warned and any(turn.policy_step != self._step for turn in mismatched):
-            self._warned = True
-            logger.warning(
-                "Some turns from older weights are trained as if the newest had sampled them, "
-                "because vLLM's logprobs for them cannot be used. Set train.max_staleness to 0 "
-                "if the agent forces tools or formats. Otherwise start vLLM with "
-                "--logprobs-mode processed_logprobs."
-            )
-        rescored = dict(
-            zip(map(id, mismatched), await self._learner.rescore(mismatched), strict=True)
-        )
-        groups = [
-            [Member([rescored.get(id(t), t) for t in m.turns], m.reward) for m in group]
-            for group in groups
-        ]
-        return groups, sum(len(turn.token_ids) for turn in mismatched)
+    async def _served(self, update: Update) -> Update:
+        self._step = update.policy.step
+        return replace(update, policy=await self.policy(self._step))
 
 
 def _external_server(url: str, timeout: float) -> Client:

@@ -1,48 +1,45 @@
-"""What the trainer itself asks of a vLLM server. Rollouts reach it through the runtime."""
+"""What the trainer itself asks of a vLLM server."""
 
-import json
-import math
+import asyncio
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-import aiohttp
-
+from rftkit.backends.serving.chat_model import ChatModel
+from rftkit.backends.serving.completions import CompletionsSampler
+from rftkit.backends.serving.connection import Connection
+from rftkit.backends.serving.sampler import Job, Matcher, SamplingFailed
 from rftkit.errors import RunError, UsageError
-from rftkit.keys import without_key
 from rftkit.records import Json
 
-_PROBE = {
-    "messages": [{"role": "user", "content": "Say any word."}],
-    "max_tokens": 1,
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "logprobs": True,
-    "top_logprobs": 5,
-    "return_token_ids": True,
-}
 _START_WITH_LORA = (
     "Start vLLM with --enable-lora, a --max-lora-rank of at least train.lora_rank, and "
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment."
 )
+_SHARE_THE_FOLDER = (
+    "The server must be able to read the run folder: if it sees it under another path, set "
+    "backend.server_run_dir. `rftkit check` and `rftkit eval` work in a temporary folder instead, "
+    "so for them remove that setting and point TMPDIR at a folder that has the same path on both "
+    "sides."
+)
 
 
-class Client:
+class Client(Connection):
     def __init__(self, url: str, api_key: str, timeout: float) -> None:
-        self.url, self.api_key, self._timeout = url, api_key, timeout
+        super().__init__(url, api_key)
+        self._timeout = timeout
 
     async def answers(self) -> bool:
-        try:
-            return (await self._request("models"))[0] == 200
-        except RunError:
-            return False
+        return (await self._request("models"))[0] == 200
 
     async def models(self) -> list[Json]:
         """The base model under each of its names, and the adapters, which have a `parent`."""
-        status, text = await self._request("models")
+        status, reply = await self._request("models")
+        if status == 502:
+            raise RunError(reply)
         try:
-            return [{**card, "id": str(card["id"])} for card in json.loads(text)["data"]]
-        except (ValueError, LookupError, TypeError):
+            return [{**card, "id": str(card["id"])} for card in reply["data"]]
+        except (LookupError, TypeError):
             raise RunError(
                 f"{self.url}/models answered {status} without a list of models. backend.url "
                 "must be a vLLM server's address, ending in /v1."
@@ -69,27 +66,18 @@ class Client:
         return window
 
     async def load(self, name: str, path: str) -> None:
-        status, text = await self._request(
-            "load_lora_adapter", {"lora_name": name, "lora_path": path}
-        )
-        if status == 200:
-            return
+        body = {"lora_name": name, "lora_path": path}
+        status, text = await self._request("load_lora_adapter", body)
         if status in (404, 405) and path not in text:
             raise RunError(f"The server at {self.url} cannot load adapters. {_START_WITH_LORA}")
-        advice = _START_WITH_LORA
-        if status == 404:
-            advice = (
-                "The server must be able to read the run folder: if it sees it under another "
-                "path, set backend.server_run_dir. `rftkit check` and `rftkit eval` work in a "
-                "temporary folder instead, so for them remove that setting and point TMPDIR at "
-                "a folder that has the same path on both sides."
-            )
-        raise RunError(f"vLLM could not load the adapter {path}: {_message(text)} {advice}")
+        if status != 200:
+            advice = {404: _SHARE_THE_FOLDER, 502: ""}.get(status, _START_WITH_LORA)
+            raise RunError(f"vLLM could not load the adapter {path}: {text} {advice}")
 
     async def unload(self, name: str) -> None:
         status, text = await self._request("unload_lora_adapter", {"lora_name": name})
         if status not in (200, 404):
-            raise RunError(f"vLLM could not unload the adapter {name}: {_message(text)}")
+            raise RunError(f"vLLM could not unload the adapter {name}: {text}")
 
     async def sleep(self) -> None:
         """Move the weights to the host and drop the cache. Open requests wait, and then go on."""
@@ -102,66 +90,58 @@ class Client:
         status, text = await self._request(f"../{route}", {})  # it is not under /v1
         if status != 200:
             raise RunError(
-                f"vLLM answered {status} to /{route}: {_message(text)} It must sleep during each "
+                f"vLLM answered {status} to /{route}: {text} It must sleep during each "
                 "update, since it does not fit beside the learner. Use a vLLM with sleep mode, a "
                 'second card (backend.device = "cuda:1"), or backend.kind = "embedded".'
             )
 
-    async def reports_processed_logprobs(self, name: str) -> bool:
-        """Whether logprobs come after temperature and top-p. No route says, so this tries it."""
-        plain, cooled = [await self._top_logprobs(name, temperature) for temperature in (1.0, 0.5)]
-        if max(plain) > 0 or sum(map(math.exp, plain)) > 1.01:
-            raise UsageError(
-                f"The server at {self.url} reports logits in place of logprobs. Start vLLM with "
-                "--logprobs-mode processed_logprobs."
-            )
-        # Halving the temperature doubles every difference between two logprobs.
-        return max(cooled) - min(cooled) > 1.5 * (max(plain) - min(plain))
-
-    async def _top_logprobs(self, name: str, temperature: float) -> list[float]:
-        request = {**_PROBE, "model": name, "temperature": temperature}
-        status, text = await self._request("chat/completions", request)
-        if status != 200:
-            raise RunError(f"vLLM answered {status} to a first request: {_message(text)}")
+    async def prompt_logprobs(self, name: str, tokens: list[int]) -> list[float]:
+        """The logprob of each token but the first."""
+        body = {"model": name, "prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
+        status, reply = await self._request("completions", body)
         try:
-            choice = json.loads(text)["choices"][0]
-            found = [float(e["logprob"]) for e in choice["logprobs"]["content"][0]["top_logprobs"]]
-            if found and choice["token_ids"]:
-                return found
-        except (ValueError, LookupError, TypeError):
-            pass
-        raise UsageError(
-            f"The server at {self.url} returns no token ids or no logprobs, so nothing that it "
-            "samples could be trained on. Use a vLLM that honours `return_token_ids`."
-        )
-
-    async def _request(self, route: str, body: Json | None = None) -> tuple[int, str]:
-        try:
-            async with aiohttp.request(
-                "GET" if body is None else "POST",
-                f"{self.url}/{route}",
-                json=body,
-                headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
-                timeout=aiohttp.ClientTimeout(self._timeout, sock_connect=30),
-                allow_redirects=False,
-            ) as reply:
-                status, text = reply.status, await reply.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            reason = str(error) or f"no reply in {self._timeout:g} s (backend.timeout)"
+            scored = zip(tokens[1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
+            return [float(entry[str(token)]["logprob"]) for token, entry in scored]
+        except (LookupError, TypeError, ValueError):
             raise RunError(
-                f"The vLLM server at {self.url} did not answer: {reason}. Check that it is running."
+                f"vLLM answered {status} to a first request, without the logprobs of its prompt: "
+                f"{str(reply)[:500]}"
             ) from None
-        if status in (401, 403):
-            raise RunError(
-                f"The server at {self.url} answered {status}. Set VLLM_API_KEY to its key."
-            )
-        return status, text if status == 200 else without_key(text, self.api_key)
 
+    async def check_sampling(self, name: str, chat: ChatModel, forcing: Matcher) -> None:
+        """Refuse a server whose logprobs are not those of the distribution that it drew from.
 
-def _message(text: str) -> str:
-    try:
-        body: Any = json.loads(text)
-        text = str(body["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        pass
-    return f"{text[:1000].rstrip('.')}."
+        No route says, so this leaves it one choice, by top-p and then by the grammar `forcing`.
+        """
+        prompt = chat.template.encode("Name any word:")
+        job = Job(name, prompt, 1.0, 1e-6, 1, lambda tokens: False, chat.end_tokens)
+        forced = replace(job, top_p=1.0, matcher=forcing)
+        for probe, problem, fix in (
+            (job, "reports logprobs from before top-p", "--logprobs-mode processed_logprobs"),
+            (
+                forced,
+                "does not apply rftkit's grammars",
+                "--structured-outputs-config.backend guidance, and without --reasoning-parser",
+            ),
+        ):
+            try:
+                async with asyncio.timeout(self._timeout):
+                    [logprob] = (await CompletionsSampler(self).draw(probe)).logprobs
+                if abs(logprob) < 1e-3:
+                    continue
+            except (SamplingFailed, TimeoutError) as error:
+                problem = f"{problem} ({error})" if probe is forced else f"failed ({error})"
+            raise UsageError(f"The server at {self.url} {problem}. Start vLLM with {fix}.")
+
+    async def _request(self, route: str, body: Json | None = None) -> tuple[int, Any]:
+        """The status, and the reply or else the error's message. It is 502 if nothing answers."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                return 200, await self.call(route, body)
+        except TimeoutError:
+            return 502, f"{self.url} did not answer in {self._timeout:g} s (backend.timeout)."
+        except SamplingFailed as error:
+            if error.status in (401, 403):
+                refused = f"The server at {self.url} answered {error.status}."
+                raise RunError(f"{refused} Set VLLM_API_KEY to its key.") from None
+            return error.status, f"{str(error).rstrip('.')}."

@@ -1,6 +1,7 @@
 """A vLLM server that we start, on loopback, and that ends when we do."""
 
 import asyncio
+import json
 import os
 import re
 import secrets
@@ -8,7 +9,10 @@ import shutil
 import socket
 from pathlib import Path
 
+import torch
+
 from rftkit.backends.environment import TUNING
+from rftkit.backends.serving.completions import GRAMMAR_ENGINE
 from rftkit.backends.settings import BackendSettings
 from rftkit.backends.starting_point import StartingPoint
 from rftkit.backends.vllm.client import Client
@@ -34,9 +38,10 @@ class ManagedServer:
     def __init__(self, settings: BackendSettings, run_dir: Path) -> None:
         self._settings = settings
         self._command = settings.command or ["vllm", "serve"]
-        self._given = {word.partition("=")[0].replace("_", "-") for word in self._command}
+        self._given = {re.split("[=.]", word)[0].replace("_", "-") for word in self._command}
         self._log = run_dir / "vllm.log"
         self._process: ChildProcess | None = None
+        self._client: Client | None = None
         if taken := self._given.intersection(_RESERVED_FLAGS):
             raise UsageError(
                 f"Remove {', '.join(sorted(taken))} from backend.command: rftkit chooses the "
@@ -48,29 +53,29 @@ class ManagedServer:
                 'its own and set backend.command = ["/that/environment/bin/vllm", "serve"], or '
                 "set backend.url to a server that is running."
             )
+        dtype = self._value_of("--dtype", r"\w+") or settings.dtype
+        if dtype in ("float32", "float") and torch.cuda.is_available():
+            raise UsageError(
+                "On a GPU, vLLM applies adapters only in 16 bits, and not in float32. Remove "
+                'backend.dtype, or keep it for the learner and add "--dtype=bfloat16" to '
+                "backend.command."
+            )
 
     @property
     def gpu_memory_utilization(self) -> float | None:
         """The command's own --gpu-memory-utilization."""
-        line = " ".join(self._command).replace("_", "-")
-        found = re.search(r"--gpu-memory-utilization[ =](\d*\.?\d+)", line)
-        return float(found[1]) if found else None
-
-    @property
-    def names_tool_parser(self) -> bool:
-        return "--tool-call-parser" in self._given
+        found = self._value_of("--gpu-memory-utilization", r"\d*\.?\d+")
+        return float(found) if found else None
 
     @property
     def multi_gpu(self) -> bool:
         return not self._given.isdisjoint(_PARALLEL_FLAGS)
 
-    async def start(
-        self, split: MemorySplit, start: StartingPoint, parsers: dict[str, str]
-    ) -> Client:
+    async def start(self, split: MemorySplit, start: StartingPoint) -> Client:
         """Start the server, and return a client once it answers."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
-        client = Client(
+        client = self._client = Client(
             f"http://127.0.0.1:{port}/v1", secrets.token_urlsafe(32), self._settings.timeout
         )
         environment = {
@@ -81,7 +86,7 @@ class ManagedServer:
         }
         if split.sleep_mode:
             environment["VLLM_SERVER_DEV_MODE"] = "1"  # which the routes for sleeping are part of
-        command = self._arguments(port, split, start, parsers)
+        command = self._arguments(port, split, start)
         try:
             with self._log.open("wb") as log:
                 make_private(self._log)
@@ -110,18 +115,15 @@ class ManagedServer:
         assert self._process is not None
         code = await self._process.exited()
         status = code if code >= 0 else 128 - code  # a signal, as a shell reports it
-        return (
-            f"vLLM ended with status {status}. It needs a GPU, with room for its "
-            f"--gpu-memory-utilization beside the learner. {self._log_tail()}"
-        )
+        return f"vLLM ended with status {status}. {self._log_tail()}"
 
     async def close(self) -> None:
+        if self._client:
+            await self._client.close()
         if self._process:
             await asyncio.to_thread(self._process.stop)
 
-    def _arguments(
-        self, port: int, split: MemorySplit, start: StartingPoint, parsers: dict[str, str]
-    ) -> list[str]:
+    def _arguments(self, port: int, split: MemorySplit, start: StartingPoint) -> list[str]:
         defaults: dict[str, list[object]] = {
             "--enable-lora": [],
             "--max-lora-rank": [start.learner.vllm_rank],
@@ -129,13 +131,15 @@ class ManagedServer:
             "--max-model-len": [split.learner.window],
             "--seed": [start.learner.seed % 2**32],
             "--logprobs-mode": ["processed_logprobs"],
-            "--enable-auto-tool-choice": [],
-            **{flag: [value] for flag, value in parsers.items()},
+            "--structured-outputs-config": [json.dumps(GRAMMAR_ENGINE)],
+            "--generation-config": ["vllm"],
+            # The learner's files. Left to itself, vLLM prefers those in Mistral's own format.
+            "--config-format": ["hf"],
+            "--load-format": ["hf"],
+            "--tokenizer-mode": ["hf"],
             "--host": ["127.0.0.1"],
             "--port": [port],
         }
-        if start.template:
-            defaults["--chat-template"] = [start.template]
         if split.share:
             defaults["--gpu-memory-utilization"] = [split.share]
         if split.sleep_mode:
@@ -151,6 +155,10 @@ class ManagedServer:
         for flag, values in defaults.items():
             words += [] if flag in self._given else [flag, *values]
         return list(map(str, words))
+
+    def _value_of(self, flag: str, pattern: str) -> str | None:
+        found = re.search(f"{flag}[ =]({pattern})", " ".join(self._command).replace("_", "-"))
+        return found[1] if found else None
 
     def _log_tail(self) -> str:
         with self._log.open("rb") as log:

@@ -121,8 +121,15 @@ def logprob_options(wanted: object, top: int | None) -> Json:
     return drop_none(logprobs=True, return_tokens_as_token_ids=False, top_logprobs=top or None)
 
 
+def is_between_tools(thinking: object) -> bool:
+    """Anthropic defines it as thinking turned off, but for progress notes between tool calls."""
+    return isinstance(thinking, dict) and thinking.get("type") == "between_tools"
+
+
 def effort(level: str | None, thinking: Json | bool | None, level_switches: bool = True) -> Effort:
     """From a level of effort and a `thinking` switch. At Anthropic, a level switches nothing on."""
+    if is_between_tools(thinking):
+        return Effort(False, level, {"thinking": thinking})
     if thinking is not None:
         thinks = thinking if isinstance(thinking, bool) else thinking.get("type") != "disabled"
         return Effort(thinks, level if thinks else None, {"thinking": thinking})

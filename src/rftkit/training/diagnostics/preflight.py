@@ -12,7 +12,7 @@ import aiohttp
 from rftkit.backends import Backend, Update
 from rftkit.backends.remote import RemoteRecord
 from rftkit.concurrency import first_of
-from rftkit.config.prompts import PROMPT_FORMAT, request_options
+from rftkit.config.prompts import request_options
 from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RftError
@@ -28,6 +28,7 @@ from rftkit.rollouts.describe import describe_teacher
 from rftkit.rollouts.failures import by_cause, failure_alarm
 from rftkit.rollouts.services import Agent, Services, start_services
 from rftkit.rollouts.task_loading import tasks_of
+from rftkit.runtime.options import PROMPT_FORMAT
 from rftkit.store import Store
 from rftkit.tasks import TaskSet
 from rftkit.training.batch import Batch
@@ -111,7 +112,6 @@ async def _with_warm_start(
 ) -> PreflightReport:
     """Fits the transcripts to the model, tries the teacher on a few tasks, and times both."""
     try:
-        await services.backend.turn_problems([])
         await warm_start.gather(services)
         seconds = await warm_start_seconds(config, _trained(config, tasks), store, services)
     except RftError as error:

@@ -70,6 +70,7 @@ class WarmStart:
         Returns the fewest steps that the warm start will have in all.
         """
         if not self._has_begun:
+            await services.backend.turn_problems([])  # which may refuse the model, at no cost yet
             await self._settle(services)
         return len(self._plan(services).steps(self._losses()))
 

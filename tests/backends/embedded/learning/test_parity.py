@@ -13,7 +13,7 @@ from rftkit.backends.embedded.cpu import library
 from rftkit.backends.embedded.learning import learner
 from rftkit.backends.embedded.learning.batch import Batch
 from rftkit.backends.embedded.runners import TreeRunner
-from rftkit.backends.embedded.sampling.grammar import Grammars
+from rftkit.backends.serving.grammar import Grammars
 from rftkit.backends.embedded.sampling.sampler_cache import SamplerCache
 from rftkit.backends.trajectories import to_art
 from tests.support.backends import plain_logprobs, plain_peft, served

@@ -13,7 +13,7 @@ from tests.support.tiny_models import save_model
 
 def plain_loss(model, backend, turns):
     """The loss that transformers gives a padded batch of these turns' tokens."""
-    pairs = list(map(backend._encoder.tokens_of, turns))
+    pairs = list(map(backend.chat.tokens_of, turns))
     length = max(len(prompt + reply) for prompt, reply in pairs)
     tokens = [[*prompt, *reply, *[0] * length][:length] for prompt, reply in pairs]
     labels = [[*[-100] * len(prompt), *reply, *[-100] * length][:length] for prompt, reply in pairs]
@@ -38,7 +38,7 @@ async def test_losses_gradients_and_weights_equal_those_of_peft(tmp_path, archit
             (loss := plain_loss(reference, server.backend, turns)).backward()
             torch.nn.utils.clip_grad_norm_(weights, 0.1)
             optimizer.step()
-            total += loss.item() * sum(len(server.backend._encoder.tokens_of(t)[1]) for t in turns)
+            total += loss.item() * sum(len(server.backend.chat.tokens_of(t)[1]) for t in turns)
         # These are the second batch's, so they also show that the first moved the weights alike.
         assert_same_gradients(gradients(server.backend._model.lora), reference)
     assert update.policy.step == 1

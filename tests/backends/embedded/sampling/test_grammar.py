@@ -8,7 +8,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from rftkit.backends.embedded.sampling.grammar import Grammars
+from rftkit.backends.serving.grammar import Grammars
 from rftkit.chat.formats import BadRequest
 from tests.chat.test_families import DRAFT, HARMONY, USER, calling
 from tests.runtime.test_model_server import wanting

@@ -11,7 +11,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from rftkit.backends.embedded.sampling.grammar import Grammars
+from rftkit.backends.serving.grammar import Grammars
 from rftkit.chat.templates import chat_template_for
 from rftkit.export.chat_template import training_template
 from rftkit.records import Member

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rftkit.backends.embedded.sampling.grammar import Grammars
+from rftkit.backends.serving.grammar import Grammars
 from rftkit.backends.vllm.learner import _ForcedTokenMatcher
 from rftkit.config.prompts import recorded_options
 from rftkit.errors import UsageError

@@ -18,7 +18,7 @@ from rftkit.backends.embedded.learning.trained_sequences import (
     from_text,
     from_turns,
 )
-from rftkit.backends.embedded.sampling.grammar import Grammars
+from rftkit.backends.serving.grammar import Grammars
 from rftkit.records import Comparison
 
 

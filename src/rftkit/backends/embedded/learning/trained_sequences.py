@@ -9,7 +9,7 @@ import art
 from art.preprocessing.tokenize import tokenize_trajectory_groups
 
 from rftkit.backends.embedded.sampling.distribution import Distribution
-from rftkit.backends.embedded.sampling.grammar import Grammars
+from rftkit.backends.serving.grammar import Grammars
 from rftkit.errors import RunError
 from rftkit.records import Comparison, Json
 from rftkit.rewards.advantages import advantages

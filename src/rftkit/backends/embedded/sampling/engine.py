@@ -19,7 +19,7 @@ from rftkit.backends.embedded.model.devices import is_fault, is_out_of_memory, r
 from rftkit.backends.embedded.model.limits import MAX_NUM_SEQS
 from rftkit.backends.embedded.model.runner import Context, Decoder
 from rftkit.backends.embedded.sampling.distribution import Distribution, LogProbs
-from rftkit.backends.embedded.sampling.matchers import Matcher
+from rftkit.backends.serving.sampler import Matcher
 from rftkit.chat.formats import BadRequest
 
 logger = logging.getLogger(__name__)

@@ -1,10 +1,10 @@
 """Matchers for replies that a grammar binds only in part: after their thinking, or in a call."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Sequence
 
 from llguidance import LLMatcher
 
+from rftkit.backends.serving.sampler import Matcher, Rule
 from rftkit.chat.families import Thinking
 
 _LOOK_BACK = 4
@@ -12,19 +12,32 @@ _LOOK_BACK = 4
 Decode = Callable[[Sequence[int]], str]
 
 
-class Matcher(Protocol):
-    """Follows one reply. A mask of None allows every token."""
+class Compiled:
+    """Holds a reply, or a part of one, to a grammar."""
 
-    def compute_bitmask(self) -> bytes | None: ...
+    def __init__(self, matcher: LLMatcher, rule: Rule) -> None:
+        self._matcher, self.rule = matcher, rule
 
-    def consume_token(self, token: int, /) -> bool: ...
+    def copy(self) -> "Compiled":
+        return Compiled(self._matcher.deep_copy(), self.rule)
 
-    def get_error(self) -> str: ...
+    def compute_bitmask(self) -> bytes:
+        return self._matcher.compute_bitmask()
+
+    def consume_token(self, token: int, /) -> bool:
+        return self._matcher.consume_token(token)
+
+    def is_accepting(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def get_error(self) -> str:
+        return self._matcher.get_error()
 
 
 class AfterThought:
-    """Leaves a thought to the one mask `thinking`, and what follows it to the matcher `after`.
+    """Leaves a thought free, and what follows it to the matcher `after`.
 
+    With the mask `unending`, the thought cannot end the reply.
     `first` follows a reply that may yet open a thought. It is None if the prompt has opened one.
     """
 
@@ -33,16 +46,20 @@ class AfterThought:
         markers: Thinking,
         decode: Decode,
         first: Matcher | None,
-        thinking: bytes | None,
+        unending: bytes | None,
         after: Matcher,
     ) -> None:
         self._markers, self._decode = markers, decode
-        self._current, self._thinking, self._after = first, thinking, after
+        self._current, self._unending, self._after = first, unending, after
         self._latest: list[int] = []
         self._is_settled = False
 
+    @property
+    def rule(self) -> Rule:
+        return self._current.rule if self._current else Rule(may_end=self._unending is None)
+
     def compute_bitmask(self) -> bytes | None:
-        return self._current.compute_bitmask() if self._current else self._thinking
+        return self._current.compute_bitmask() if self._current else self._unending
 
     def consume_token(self, token: int, /) -> bool:
         if self._current and not self._current.consume_token(token):
@@ -72,19 +89,27 @@ class AfterThought:
 class StrictCalls:
     """Leaves a reply free, except that a call once opened is held to its schema.
 
-    `calls` has an unused matcher for what follows each text that opens a call.
+    `call_after(opening, written)` gives a matcher for the rest of a call that began with one of
+    the `openings` and then `written`, or None if no call begins so.
     """
 
     def __init__(
-        self, calls: Mapping[str, LLMatcher], decode: Decode, encode: Callable[[str], list[int]]
+        self,
+        openings: Collection[str],
+        call_after: Callable[[str, str], Compiled | None],
+        decode: Decode,
     ) -> None:
-        self._calls, self._decode, self._encode = calls, decode, encode
-        self._longest = max(map(len, calls)) + _LOOK_BACK
-        self._call: LLMatcher | None = None
+        self._openings, self._call_after, self._decode = openings, call_after, decode
+        self._longest = max(map(len, openings)) + _LOOK_BACK
+        self._call: Compiled | None = None
         self._latest: list[int] = []
 
     def copy(self) -> "StrictCalls":
-        return StrictCalls(self._calls, self._decode, self._encode)
+        return StrictCalls(self._openings, self._call_after, self._decode)
+
+    @property
+    def rule(self) -> Rule:
+        return self._call.rule if self._call else Rule()
 
     def compute_bitmask(self) -> bytes | None:
         return self._call.compute_bitmask() if self._call else None
@@ -97,16 +122,15 @@ class StrictCalls:
             return True
         self._latest = [*self._latest[-self._longest :], token]
         text = self._decode(self._latest)
-        for opening, unused in self._calls.items():
+        for opening in self._openings:
             before, opened, written = text.partition(opening)
             # Bare JSON is a call only at the start of a reply, or after another.
             is_prose = opening.startswith("{") and before.removeprefix("<|python_tag|>").strip(
                 "; \n"
             )
             if opened and not is_prose:
-                self._latest, call = [], unused.deep_copy()
-                # The token may reach past the opening.
-                self._call = call if call.consume_tokens(self._encode(written)) else None
+                self._latest = []
+                self._call = self._call_after(opening, written)  # The token may reach past it.
         return True
 
     def get_error(self) -> str:

@@ -67,19 +67,30 @@ class Rules:
             ]
         )
 
-    def opened_calls(self, opening: str, functions: list[Json], several: bool) -> str:
-        """What follows `opening`."""
+    def opened_calls(
+        self, opening: str, functions: list[Json], several: bool, written: str = ""
+    ) -> str:
+        """What follows `opening` and then `written`, or "" if no call begins so."""
         family = self._family
         before, after = family.spellings[opening].split("ARGUMENTS")
-        call = self._any_of(
-            [
-                self.text(before.replace("NAME", json.dumps(each["name"])[1:-1]))
-                + f" {self._arguments(each)} {self.text(after)}"
-                for each in functions
+        heads = [before.replace("NAME", json.dumps(each["name"])[1:-1]) for each in functions]
+        tails = [f"{self._arguments(each)} {self.text(after)}" for each in functions]
+
+        def call(skipped: str) -> str:
+            choices = [
+                f"{self.text(head.removeprefix(skipped))} {tail}"
+                for head, tail in zip(heads, tails, strict=True)
+                if head.startswith(skipped)
             ]
-        )
-        more = f"({self.text(family.separator)} {call})*" if several and family.separator else ""
-        return f"{call} {more} {self.text(family.closing)}"
+            return self._any_of(choices) if choices else ""
+
+        first = call(written)
+        if not first:
+            return ""
+        more = ""
+        if several and family.separator:
+            more = f"({self.text(family.separator)} {call('') if written else first})*"
+        return f"{first} {more} {self.text(family.closing)}"
 
     def _arguments(self, function: Json) -> str:
         schema = {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}

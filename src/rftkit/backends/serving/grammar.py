@@ -1,14 +1,15 @@
 """Holds a reply to a JSON schema or a tool call, by masking the tokens that would break it."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.hf import from_tokenizer
 
-from rftkit.backends.embedded.sampling.call_syntax import Rules
-from rftkit.backends.embedded.sampling.matchers import AfterThought, Matcher, StrictCalls
+from rftkit.backends.serving.call_syntax import Rules
+from rftkit.backends.serving.matchers import AfterThought, Compiled, StrictCalls
+from rftkit.backends.serving.sampler import Matcher, Rule
 from rftkit.chat.formats import BadRequest
 from rftkit.chat.templates import ChatTemplate
 from rftkit.records import Json
@@ -29,9 +30,15 @@ class Grammars:
         self._size = max(vocabulary, len(template.tokenizer))
         spelled = self._family.markers + (self._thinking.open if self._thinking else "")
         added = template.tokenizer.get_added_vocab()
-        self._markers = {
+        self._marker_tokens = {
             text: id_ for text, id_ in added.items() if text.strip() and text in spelled
         }
+
+    @property
+    def markers(self) -> list[str]:
+        """The texts after which a matcher's rule may change."""
+        closing = [self._thinking.close] if self._thinking else []
+        return [*closing, *self._family.spellings]
 
     def matcher(
         self, request: Json, prompt: Sequence[int], dropped: set[str] | None = None
@@ -56,6 +63,11 @@ class Grammars:
             functions = [self._enforceable_or_any(each, dropped) for each in functions]
             return self._optional_calls(request, prompt, functions, dropped)
 
+    def only(self, text: str) -> Matcher:
+        """A matcher that allows this text and no other."""
+        rules = self._rules(set())
+        return self._compiled(rules, rules.text(text))
+
     def _optional_calls(
         self, request: Json, prompt: Sequence[int], functions: list[Json], dropped: set[str]
     ) -> Matcher:
@@ -69,18 +81,30 @@ class Grammars:
 
             return self._whole(calls_or_answer, prompt, dropped)
         functions = [each if each.get("strict") else each | _ANY for each in functions]
-        # Where no marker closes the calls, each opens anew, and text may stand between them.
-        listed = several and bool(self._family.closing)
-        calls = {}
-        for opening in self._family.spellings:
-            rules = self._rules(dropped)
-            calls[opening] = self._compiled(rules, rules.opened_calls(opening, functions, listed))
-        strict = StrictCalls(calls, self._template.text, self._ll_tokenizer.tokenize_str)
+        strict = self._strict_calls(functions, several, dropped)
         thought = self._template.thought_after(prompt)
         if self._thinking is None or thought == "ruled out":
             return strict
         first = None if thought == "begun" else strict.copy()
         return AfterThought(self._thinking, self._template.text, first, None, strict)
+
+    def _strict_calls(self, functions: list[Json], several: bool, dropped: set[str]) -> StrictCalls:
+        # Where no marker closes the calls, each opens anew, and text may stand between them.
+        listed = several and bool(self._family.closing)
+
+        @cache
+        def unused(opening: str, written: str) -> Compiled | None:
+            rules = self._rules(dropped)
+            rest = rules.opened_calls(opening, functions, listed, written)
+            return self._compiled(rules, rest) if rest else None
+
+        def call_after(opening: str, written: str) -> Compiled | None:
+            call = unused(opening, written)
+            return call.copy() if call else None
+
+        for opening in self._family.spellings:
+            unused(opening, "")  # now, so that a schema is refused before anything is sampled
+        return StrictCalls(self._family.spellings, call_after, self._template.text)
 
     def _whole(self, reply: _Reply, prompt: Sequence[int], dropped: set[str]) -> Matcher:
         """A matcher for all of a reply but its thinking, which is free, and cannot end it."""
@@ -114,15 +138,17 @@ class Grammars:
         return allowed.to_bytes(-(-self._size // 32) * 4, "little")
 
     def _rules(self, dropped: set[str]) -> Rules:
-        return Rules(self._family, self._markers, dropped)
+        return Rules(self._family, self._marker_tokens, dropped)
 
-    def _compiled(self, rules: Rules, start: str) -> LLMatcher:
+    def _compiled(self, rules: Rules, start: str) -> Compiled:
         grammar = LLMatcher.grammar_from_lark(rules.grammar(start))
         matcher = LLMatcher(self._ll_tokenizer, grammar, log_level=0)
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
             raise BadRequest(f"The schema in tools or response_format cannot be enforced: {reason}")
-        return matcher
+        # Left to itself, vLLM would end a grammar with only one of the tokens that end a reply.
+        ends = ",".join(map(str, sorted(self._end_tokens)))
+        return Compiled(matcher, Rule(rules.grammar(f"({start}) <[{ends}]>")))
 
 
 def _tool_choice(request: Json) -> tuple[str, list[Json]]:
