@@ -7,12 +7,12 @@ from statistics import fmean
 from typing import Any
 
 import art
-from art.utils.chat_template import (
+from art.utils.model_config import get_instruction_response_parts
+from art_inference.chat_template import (
     configure_preserved_thinking_chat_template,
     default_chat_template_kwargs_for_tokenizer,
     normalize_tool_call_arguments_for_chat_template,
 )
-from art.utils.model_config import get_instruction_response_parts
 from jinja2 import TemplateError
 
 from rftkit.backends.art_contracts import ImitatesMessages, ImitatesTokens

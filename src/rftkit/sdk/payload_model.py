@@ -31,7 +31,7 @@ def annotated_model(func: Any, annotation: object) -> Any:
 
 
 def built_from(model: Any, payload: dict[str, Any]) -> Any:
-    """The model with the task's row for its fields, and the payload's for any that the row lacks."""
+    """The model, with its fields from the task's row, or else from the payload."""
     from pydantic import ValidationError
 
     from rftkit.sdk.models import RolloutRequest
