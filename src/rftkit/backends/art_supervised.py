@@ -1,8 +1,8 @@
 """A warm start on an `art.Backend`, under the prompts that the model will be served."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -41,7 +41,7 @@ class TokenImitation:
             batch_size=max(len(batch.turns) for batch in batches),
         )
         service = await self._backend._get_service(self._model)
-        results = [each async for each in service.train_sft(encoded, config, False)]
+        results = await _results(self._backend, partial(service.train_sft, encoded, config, False))
         return _metrics(results, sum(batch.num_trainable_tokens for batch in encoded))
 
     def _encoded(self, batch: SupervisedBatch) -> Any:
@@ -100,21 +100,14 @@ class MessageImitation:
         config = art.TrainSFTConfig(
             learning_rate=rates or 0, batch_size=size, assistant_turns="last"
         )
-        try:
-            results = [each async for each in self._train_sft(turns, config)]
-        except NotImplementedError:
-            raise UsageError(
-                f"{type(self._backend).__name__} does no supervised training. {_USE_ANOTHER}"
-            ) from None
+        trajectories = list(map(self._trajectory, turns))
+        training = partial(self._backend._train_sft, self._model, trajectories, config, {})
+        results = await _results(self._backend, training)
         if not results:
             return {"dropped_turns": len(turns)}
         dropped = results[-1].get("data/step_num_dropped_trajectories", 0)
         tokens = results[-1].get("data/step_trainable_assistant_tokens", 0)
         return _metrics(results, tokens) | {"dropped_turns": dropped}
-
-    def _train_sft(self, turns: list[SupervisedTurn], config: Any) -> AsyncIterator[Json]:
-        trajectories = list(map(self._trajectory, turns))
-        return self._backend._train_sft(self._model, trajectories, config, {})
 
     def _trajectory(self, turn: SupervisedTurn) -> art.Trajectory:
         template, reply = self._chat.template, turn.reply
@@ -161,6 +154,15 @@ class MessageImitation:
     @cached_property
     def _arts_variables(self) -> Json:
         return default_chat_template_kwargs_for_tokenizer(self._arts_tokenizer)
+
+
+async def _results(backend: object, training: Callable[[], AsyncIterator[Json]]) -> list[Json]:
+    try:
+        return [each async for each in training()]
+    except NotImplementedError:
+        raise UsageError(
+            f"{type(backend).__name__} does no supervised training. {_USE_ANOTHER}"
+        ) from None
 
 
 def _metrics(results: list[dict[str, float]], tokens: float) -> dict[str, float]:

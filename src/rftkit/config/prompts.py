@@ -15,6 +15,9 @@ _KEEPS_ITS_PROMPTS = (
     "this run began under rftkit 0.1.0, which dropped it, and a run keeps its prompts. To have it "
     "applied, start a new run with this one's weights as train.init_adapter."
 )
+_COOKBOOK_HAS_NO_SWITCH = (
+    "this run began under rftkit 0.2.0, when the tinker backend had no switch for thinking."
+)
 
 
 def request_options(config: Json, prompt_format: int, store: Store | None) -> RequestOptions:
@@ -37,8 +40,11 @@ def request_options(config: Json, prompt_format: int, store: Store | None) -> Re
     name = store.run().get("chat_format", FIRST_RELEASE) if store else options["chat_format"]
     if prompt_format == 2 and name == AUTO:
         name = SECOND_RELEASE
+    ignored = {}
+    if kind == "tinker" and name == SECOND_RELEASE:
+        ignored = dict.fromkeys(THINKING_FIELDS, _COOKBOOK_HAS_NO_SWITCH)
     variables = options["chat_template_kwargs"]
-    return RequestOptions(variables, chat_format=name, prompt_format=prompt_format)
+    return RequestOptions(variables, ignored=ignored, chat_format=name, prompt_format=prompt_format)
 
 
 def recorded_options(store: Store) -> RequestOptions:

@@ -50,7 +50,7 @@ def training_template(tokenizer: Any, is_ours: bool, requests: RequestOptions) -
 
     `is_ours` says whose server built them. Each candidate is tried against training's own code.
     """
-    given, original = requests.template_kwargs, tokenizer.get_chat_template()
+    given, original = requests.chat_template_kwargs, tokenizer.get_chat_template()
     trained = chat_template_for(tokenizer, requests.chat_format)
     # With no format on record, the runtime asked the server what its template does with tools.
     is_known = is_ours or requests.chat_format not in (AUTO, *LEFT_TO_THE_SERVER)

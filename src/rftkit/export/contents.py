@@ -43,7 +43,7 @@ def write_contents(
         base_files.set_dtype(folder, merged_as)
         base_files.set_generation(folder, tokenizer.eos_token_id)
         needs_gguf = not converts_tokenizer(folder)
-        if text := modelfile(trained, requests.template_kwargs, needs_gguf):
+        if text := modelfile(trained, requests.chat_template_kwargs, needs_gguf):
             if needs_gguf:
                 say(NEEDS_GGUF)
             (folder / "Modelfile").write_text(text, encoding="utf-8")

@@ -23,10 +23,6 @@ _SERVING = (
     "answer, or run a call that was cut off or only drafted in a thought. So before you deploy, "
     "run `rftkit eval --endpoint URL` in the project, which scores the agent on that very server."
 )
-_BEDROCK = (
-    "For a model that is imported into Amazon Bedrock, AWS lists tool calling only for gpt-oss, "
-    "and no Converse API for Qwen2.5 or gpt-oss."
-)
 
 
 class Usage(NamedTuple):
@@ -77,7 +73,6 @@ def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
         _sample(usage, base),
         _REWRITTEN if usage.rewritten else "The chat template is the base model's own.",
         _SERVING % flags,
-        _BEDROCK,
         "## Validation",
         "\n".join(["| After step | Result |", "|---|---|", *results]),
         "The last row is this model. If it was chosen as the best on these tasks, expect a little "

@@ -231,8 +231,8 @@ async def _sample_outside(
         **request.options,
         **request.effort.fields,
     }
-    if request.template_kwargs:
-        body["extra_body"] = {"chat_template_kwargs": request.template_kwargs}
+    if request.chat_template_kwargs:
+        body["extra_body"] = {"chat_template_kwargs": request.chat_template_kwargs}
     sample = await model.sample(body, live.note_pause)
     return sample, assistant_message(sample, parse_calls=False)
 

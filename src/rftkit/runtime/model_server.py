@@ -47,7 +47,7 @@ class ModelServer:
         self._format = None if is_ours else chat_format
         if self._format and mode == "auto":
             mode = "prompt" if self._format.in_prompt else "native"
-        self._template = TemplateProbe(upstream, mode, options.template_kwargs)
+        self._template = TemplateProbe(upstream, mode, options.chat_template_kwargs)
         self._is_ours, self._options, self._warn = is_ours, options, warn
 
     async def answer(

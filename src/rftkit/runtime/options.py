@@ -38,12 +38,12 @@ _NOT_VARIABLES = frozenset(
 class RequestOptions:
     """How one run turns requests into prompts, which stays the same for its whole life.
 
-    `template_kwargs` are its defaults, and `fix_roles` allows `chat.role_fixes`. `ignored` has the
-    fields that it cannot apply, by dotted name, each with the reason. `chat_format` is the name
+    `chat_template_kwargs` are its defaults, and `fix_roles` allows `chat.role_fixes`. `ignored` has
+    the fields that it cannot apply, by dotted name, each with the reason. `chat_format` is the name
     that its backend starts with.
     """
 
-    template_kwargs: Json = field(default_factory=dict)
+    chat_template_kwargs: Json = field(default_factory=dict)
     fix_roles: bool = True
     ignored: Mapping[str, str] = field(default_factory=dict)
     chat_format: str = AUTO
@@ -60,7 +60,7 @@ class RequestOptions:
                 "change the reply, the policy is trained without that."
             )
         request = api.parse(body)
-        if problem := variable_name_problem(request.template_kwargs):
+        if problem := variable_name_problem(request.chat_template_kwargs):
             raise unsupported("chat_template_kwargs", f"{problem}.")
         return request
 
@@ -75,7 +75,7 @@ class RequestOptions:
         if thinks is False:
             level = None
         effort = to_chat.drop_none(enable_thinking=thinks, reasoning_effort=level)
-        return {**effort, **self.template_kwargs, **request.template_kwargs}
+        return {**effort, **self.chat_template_kwargs, **request.chat_template_kwargs}
 
 
 def variable_name_problem(variables: Json) -> str | None:

@@ -4,6 +4,7 @@ That loop steps once for each sequence. It cannot be configured out of it: the l
 trainer's log line after every sequence, and with gradient accumulation that line never comes.
 """
 
+import asyncio
 import math
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -41,9 +42,9 @@ async def train_on_batch(
         optimizer.load_state_dict(torch.load(optimizer_file, map_location="cpu", weights_only=True))
     optimizer.zero_grad()
     try:
-        metrics = _accumulate(
-            context, packed_tensors_from_dir(**disk_packed_tensors), config, _config
-        )
+        packed = packed_tensors_from_dir(**disk_packed_tensors)
+        # This event loop also answers the rollouts that overlap the update.
+        metrics = await asyncio.to_thread(_accumulate, context, packed, config, _config)
     except torch.OutOfMemoryError:
         raise RunError(
             "The update ran out of GPU memory. Lower backend.max_context or sampling.max_tokens, "

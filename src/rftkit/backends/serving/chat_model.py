@@ -58,6 +58,11 @@ class ChatModel:
     end_tokens: frozenset[int]
     window: int
 
+    def prompt(self, request: Json) -> list[int]:
+        variables, prefilled = map(request.get, ("chat_template_kwargs", "continue_final_message"))
+        messages, tools = request["messages"], request.get("tools")
+        return self.template.prompt(messages, tools, variables, bool(prefilled))
+
     def stops(self, texts: list[str], tokens: list[int]) -> bool:
         """Whether the last of these tokens ends the reply, by itself or by completing a text."""
         if tokens[-1] in self.end_tokens:

@@ -6,10 +6,13 @@ those after a change of rule are thrown away, and the next request goes on from 
 is therefore drawn under the mask that the learner will give it.
 """
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from rftkit.backends.serving.connection import Connection
-from rftkit.backends.serving.sampler import Drawn, Job, Rule, SamplingFailed
+from rftkit.backends.serving.sampler import Drawn, Job, Matcher, Rule, SamplingFailed
+from rftkit.errors import UsageError
 from rftkit.records import Json
 
 GRAMMAR_ENGINE = {"backend": "guidance"}
@@ -25,6 +28,8 @@ _NEUTRAL = {
 }
 _MOST_STOP_TEXTS = 4
 _LOWEST_BIAS = -100
+_RIVALS = 5
+_IMPOSSIBLE = -9999  # vLLM's spelling of minus infinity
 
 
 class CompletionsSampler:
@@ -36,6 +41,39 @@ class CompletionsSampler:
         while not await self._extend(job, drawn):
             pass
         return drawn
+
+    async def require_our_distribution(self, model: str, prompt: list[int], only: Matcher) -> None:
+        """Refuse a server whose logprobs are not of the distribution that the learner will score.
+
+        No route says, so this sees which tokens it gives a chance under top-p and under `only`.
+        """
+        job = Job(model, prompt, 1.0, 1.0, 1, lambda tokens: False, (), top_logprobs=_RIVALS)
+        server, mask = f"The server at {self._connection.url}", only.compute_bitmask() or b""
+        try:
+            chances = await self._chances(replace(job, top_p=1e-6))
+        except SamplingFailed as error:
+            raise UsageError(f"{server} failed on a first request: {error}") from None
+        if len(chances) == _RIVALS or abs(sum(chances.values()) - 1) > 0.01:
+            raise UsageError(
+                f"{server} does not report logprobs from after temperature and top-p. Start vLLM "
+                "with --logprobs-mode processed_logprobs."
+            )
+        try:
+            chances = await self._chances(replace(job, matcher=only))
+            if all(mask[token // 8] >> token % 8 & 1 for token in chances):
+                return
+            reason = "It allows tokens that they forbid."
+        except SamplingFailed as error:
+            reason = str(error)
+        raise UsageError(
+            f"{server} does not apply rftkit's grammars. {reason.rstrip('.')}. Start vLLM with "
+            "--structured-outputs-config.backend guidance, and without --reasoning-parser."
+        )
+
+    async def _chances(self, job: Job) -> dict[int, float]:
+        """The probabilities of the likeliest first tokens, without those that have none."""
+        [rivals] = (await self.draw(job)).likeliest
+        return {token: math.exp(score) for token, score in rivals.items() if score > _IMPOSSIBLE}
 
     async def _extend(self, job: Job, drawn: Drawn) -> bool:
         """Add the tokens that one rule covers. Returns whether the reply is over."""

@@ -16,6 +16,8 @@ from rftkit.records import Json
 
 _ANY = {"parameters": {"type": "object"}}
 _AFTER_THOUGHT = r"/\n{1,2}/?"
+# vLLM prefers xgrammar, which reads Lark too and allows other tokens. It rejects this line.
+_ONLY_LLGUIDANCE = "%llguidance {}\n"
 
 # Gives the expression for a whole reply.
 _Reply = Callable[[Rules], str]
@@ -148,7 +150,7 @@ class Grammars:
             raise BadRequest(f"The schema in tools or response_format cannot be enforced: {reason}")
         # Left to itself, vLLM would end a grammar with only one of the tokens that end a reply.
         ends = ",".join(map(str, sorted(self._end_tokens)))
-        return Compiled(matcher, Rule(rules.grammar(f"({start}) <[{ends}]>")))
+        return Compiled(matcher, Rule(_ONLY_LLGUIDANCE + rules.grammar(f"({start}) <[{ends}]>")))
 
 
 def _tool_choice(request: Json) -> tuple[str, list[Json]]:

@@ -41,6 +41,8 @@ class ChatRelay(ChatRoute):
         is_forced = body.get("tool_choice", "auto") not in ("auto", "none")
         if "tool_calls" in read["message"] or not is_forced or read["finish_reason"] == "length":
             choice["message"] = read["message"]
+            if choice.get("finish_reason") == "tool_calls":  # It may have read a draft as a call.
+                choice["finish_reason"] = read["finish_reason"]
         choice["stop_reason"] = read["stop_reason"]
         return reply
 

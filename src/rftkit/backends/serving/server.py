@@ -65,12 +65,7 @@ class ChatServer(ChatRoute):
 
     def _job(self, request: _ChatRequest, body: Json, key: str | None, dropped: set[str]) -> Job:
         model = self._model
-        prompt = model.template.prompt(
-            request.messages,
-            request.tools,
-            request.chat_template_kwargs,
-            request.continue_final_message,
-        )
+        prompt = model.prompt(body)
         room = model.window - len(prompt)
         if room < 1:
             raise BadRequest(

@@ -136,9 +136,9 @@ class NativeBackend(TinkerNativeBackend):
         return "", ""  # `TinkerDriver` serves it
 
     @property
-    def end_tokens(self) -> set[int]:
-        """Those at which the model's renderer in Tinker's cookbook stops."""
-        return {stop for stop in self._state.renderer.get_stop_sequences() if isinstance(stop, int)}
+    def renderer(self) -> Any:
+        """The model's renderer in Tinker's cookbook."""
+        return self._state.renderer
 
     async def sampling_client(self, step: int) -> tinker.SamplingClient | None:
         if step not in self._state.sampler_checkpoint_paths:

@@ -16,8 +16,10 @@ from rftkit.backends.protocol import Backend, Serving, Update
 from rftkit.backends.serving.chat_model import ChatModel, template_of
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.backends.tinker.backend import NativeBackend, end_session, without_key
+from rftkit.backends.tinker.cookbook import CookbookModel
 from rftkit.backends.tinker.sampling import TinkerServer
-from rftkit.chat.formats import AUTO, LEFT_TO_THE_SERVER
+from rftkit.chat.formats import AUTO, FALLBACK, LEFT_TO_THE_SERVER
+from rftkit.chat.templates import ChatTemplate
 from rftkit.errors import RftError, RunError, UsageError
 from rftkit.records import Comparison, Policy
 
@@ -53,22 +55,23 @@ class TinkerDriver(ArtDriver):
         self._timeout = settings.timeout
 
     async def start(self, chat_format: str = AUTO) -> Serving:
-        if chat_format in LEFT_TO_THE_SERVER:
-            raise UsageError(
-                f"This run began under rftkit {chat_format}, when Tinker's cookbook wrote its "
-                "prompts, and a run keeps its prompts. Finish it with that release, or start a new "
-                "run with --run-dir."
-            )
-        name = self._model.base_model
+        name, is_earlier = self._model.base_model, chat_format in LEFT_TO_THE_SERVER
         async with self._calling("start", UsageError):
             window = await self._context_length()
             # The cookbook also finds the tokenizers of gated models, and those that need code.
-            template = template_of(name, await asyncio.to_thread(get_tokenizer, name), chat_format)
+            tokenizer = await asyncio.to_thread(get_tokenizer, name)
+            template = ChatTemplate(tokenizer, FALLBACK)
+            if not is_earlier:
+                template = template_of(name, tokenizer, chat_format)
             policy = (await self._register()).policy
-        ends = frozenset({*self._backend.end_tokens, template.tokenizer.eos_token_id} - {None})
-        server = TinkerServer(ChatModel(template, ends, window), self._backend)
+        renderer = self._backend.renderer
+        stops = [*renderer.get_stop_sequences(), tokenizer.eos_token_id]
+        parts = template, frozenset(stop for stop in stops if isinstance(stop, int)), window
+        chat = CookbookModel(*parts, renderer) if is_earlier else ChatModel(*parts)
+        server = TinkerServer(chat, self._backend)
         self._opened.push_async_callback(server.close)
-        return Serving(await server.start(), server.api_key, policy, True, template.format)
+        chosen = None if is_earlier else template.format
+        return Serving(await server.start(), server.api_key, policy, True, chosen)
 
     async def policy(self, step: int) -> Policy:
         return self._policy_at(step)

@@ -22,6 +22,7 @@ from rftkit.backends.vllm.client import Client
 from rftkit.backends.vllm.launch import ManagedServer
 from rftkit.backends.vllm.learner import LearnerOnly
 from rftkit.backends.vllm.memory_split import MemorySplit, beside_a_running_server, split
+from rftkit.backends.vllm.proof import TEXT
 from rftkit.chat.formats import AUTO, LEFT_TO_THE_SERVER
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import read_key
@@ -75,14 +76,8 @@ class VllmBackend:
     async def _start(self, name: str) -> Serving:
         server, learner = self._server, self._learner
         await asyncio.to_thread(learner.choose_chat_format, self._model, name)
-        assert learner.template is not None
-        is_unknown = learner.template.format.in_prompt and learner.template.shows_tools()
-        if name in LEFT_TO_THE_SERVER and is_unknown:
-            raise UsageError(
-                f"This run began under rftkit {name}, when vLLM wrote its tools into the prompt, "
-                "and a run keeps its prompts. Start a new one with its weights as "
-                "train.init_adapter."
-            )
+        if name in LEFT_TO_THE_SERVER:
+            learner.render_as_vllm_did(isinstance(server, Client) or server.names_tool_parser)
         served = 0
         if isinstance(server, Client):  # before the wait for the model
             served = await server.check_model(learner.start.base, self._settings.max_context)
@@ -102,12 +97,13 @@ class VllmBackend:
             await client.sleep()
             await client.wake_up()
         self._adapters = Adapters(client, self._run_dir, self._settings.server_run_dir)
+        sampler, only = CompletionsSampler(client), learner.grammars.only(TEXT)
+        await sampler.require_our_distribution((await client.models())[0]["id"], proof.tokens, only)
         await proof.check(client, self._adapters.probing)
         await self._adapters.clear()
         policy = await self.policy(self._step)
-        await client.check_sampling(policy.model, learner.chat, learner.grammars.only("0"))
         chat = replace(learner.chat, window=min(learner.chat.window, served or sys.maxsize))
-        self._route = ChatServer(chat, learner.grammars, CompletionsSampler(client))
+        self._route = ChatServer(chat, learner.grammars, sampler)
         url = await self._route.start()
         return replace(learning, base_url=url, api_key=self._route.api_key, policy=policy)
 

@@ -1,14 +1,11 @@
 """What the trainer itself asks of a vLLM server."""
 
 import asyncio
-from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from rftkit.backends.serving.chat_model import ChatModel
-from rftkit.backends.serving.completions import CompletionsSampler
 from rftkit.backends.serving.connection import Connection
-from rftkit.backends.serving.sampler import Job, Matcher, SamplingFailed
+from rftkit.backends.serving.sampler import SamplingFailed
 from rftkit.errors import RunError, UsageError
 from rftkit.records import Json
 
@@ -107,31 +104,6 @@ class Client(Connection):
                 f"vLLM answered {status} to a first request, without the logprobs of its prompt: "
                 f"{str(reply)[:500]}"
             ) from None
-
-    async def check_sampling(self, name: str, chat: ChatModel, forcing: Matcher) -> None:
-        """Refuse a server whose logprobs are not those of the distribution that it drew from.
-
-        No route says, so this leaves it one choice, by top-p and then by the grammar `forcing`.
-        """
-        prompt = chat.template.encode("Name any word:")
-        job = Job(name, prompt, 1.0, 1e-6, 1, lambda tokens: False, chat.end_tokens)
-        forced = replace(job, top_p=1.0, matcher=forcing)
-        for probe, problem, fix in (
-            (job, "reports logprobs from before top-p", "--logprobs-mode processed_logprobs"),
-            (
-                forced,
-                "does not apply rftkit's grammars",
-                "--structured-outputs-config.backend guidance, and without --reasoning-parser",
-            ),
-        ):
-            try:
-                async with asyncio.timeout(self._timeout):
-                    [logprob] = (await CompletionsSampler(self).draw(probe)).logprobs
-                if abs(logprob) < 1e-3:
-                    continue
-            except (SamplingFailed, TimeoutError) as error:
-                problem = f"{problem} ({error})" if probe is forced else f"failed ({error})"
-            raise UsageError(f"The server at {self.url} {problem}. Start vLLM with {fix}.")
 
     async def _request(self, route: str, body: Json | None = None) -> tuple[int, Any]:
         """The status, and the reply or else the error's message. It is 502 if nothing answers."""

@@ -68,6 +68,10 @@ class ManagedServer:
         return float(found) if found else None
 
     @property
+    def names_tool_parser(self) -> bool:
+        return "--tool-call-parser" in self._given
+
+    @property
     def multi_gpu(self) -> bool:
         return not self._given.isdisjoint(_PARALLEL_FLAGS)
 

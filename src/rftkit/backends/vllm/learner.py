@@ -6,10 +6,26 @@ from typing import Any
 from rftkit.backends.embedded.backend import EmbeddedBackend
 from rftkit.backends.embedded.model.devices import release_memory
 from rftkit.backends.vllm.proof import Proof
+from rftkit.chat.templates import chat_template_for
+from rftkit.errors import UsageError
 
 
 class LearnerOnly(EmbeddedBackend):
     """The embedded backend without its server."""
+
+    def render_as_vllm_did(self, has_own_parser: bool) -> None:
+        """For a run that is `LEFT_TO_THE_SERVER`, whose template got the tools in any format."""
+        assert self.template is not None
+        if not (self.template.format.in_prompt and self.template.shows_tools()):
+            return
+        known = chat_template_for(self.template.tokenizer).format
+        if known.in_prompt and has_own_parser:
+            raise UsageError(
+                "Your own vLLM parser read this run's calls, in a format that rftkit does not "
+                "know. Finish the run with the release that began it, or start a new one with its "
+                "weights as train.init_adapter."
+            )
+        self.template = self.template.but(family=known.family, in_prompt=False)
 
     async def proof(self, folder: Path) -> Proof:
         return await self._call(Proof, self._model, folder)

@@ -16,7 +16,7 @@ from rftkit.backends.integrity import ADAPTER_FILES
 from rftkit.backends.vllm.client import Client
 from rftkit.errors import UsageError
 
-_TEXT = "Seven owls met at noon by the old mill, and one of them asked what a ferry ticket costs."
+TEXT = "Seven owls met at noon by the old mill, and one of them asked what a ferry ticket costs."
 # In nats a token: a probe's least effect, far above rounding, and the most that base models differ.
 _EFFECT, _BASE_GAP = 0.5, 1.0
 # The server's effect may be off by this share of the learner's. One that it ignores is off by 1.
@@ -31,7 +31,7 @@ class Proof:
     """
 
     def __init__(self, model: LoadedModel, folder: Path) -> None:
-        self._folder, self._tokens = folder, model.template.encode(_TEXT)[: model.window - 1]
+        self._folder, self.tokens = folder, model.template.encode(TEXT)[: model.window - 1]
         folder.mkdir(parents=True, exist_ok=True)
         model.lora.save(folder)
         self._weights = {key: w.detach().cpu() for key, w in model.lora.weights.items()}
@@ -40,8 +40,8 @@ class Proof:
         for kind in dict.fromkeys(map(_kind, self._weights)):
             for scale in _SCALES:
                 effect = self._learners(model, kind, scale) - self._base
+                self._probes[kind] = scale, effect
                 if _size(effect) >= _EFFECT:
-                    self._probes[kind] = scale, effect
                     break
 
     async def check(
@@ -52,7 +52,7 @@ class Proof:
         async def servers(kind: str, scale: float) -> Tensor:
             save_file(self._adapter(kind, scale), self._folder / ADAPTER_FILES[1])
             async with loaded(self._folder) as name:
-                return torch.tensor(await client.prompt_logprobs(name, self._tokens))
+                return torch.tensor(await client.prompt_logprobs(name, self.tokens))
 
         base = await servers("", 0)
         if not (gap := _size(base - self._base)) <= _BASE_GAP:
@@ -63,7 +63,7 @@ class Proof:
         ignored = []
         for kind, (scale, effect) in self._probes.items():
             error = await servers(kind, scale) - base - effect
-            if not _size(error) <= _TOLERANCE * _size(effect):
+            if not _size(error) <= _TOLERANCE * max(_size(effect), _EFFECT):
                 ignored.append(kind)
         if ignored:
             raise UsageError(
@@ -86,7 +86,7 @@ class Proof:
         device = model.plan.device.handle
         model.lora.select({key: w.to(device) for key, w in self._adapter(kind, scale).items()})
         targets = Targets()
-        targets.add(self._tokens, dict.fromkeys(range(1, len(self._tokens)), Distribution()))
+        targets.add(self.tokens, dict.fromkeys(range(1, len(self.tokens)), Distribution()))
         return targets.scores(model.runner.backpropagate)
 
 

@@ -35,7 +35,7 @@ class ChatRequest:
 
     model: str
     stream: bool
-    template_kwargs: Json
+    chat_template_kwargs: Json
     messages: list[Json]
     options: Json
     max_tokens: int | None

@@ -13,8 +13,8 @@ from rftkit.backends.embedded.cpu import library
 from rftkit.backends.embedded.learning import learner
 from rftkit.backends.embedded.learning.batch import Batch
 from rftkit.backends.embedded.runners import TreeRunner
-from rftkit.backends.serving.grammar import Grammars
 from rftkit.backends.embedded.sampling.sampler_cache import SamplerCache
+from rftkit.backends.serving.grammar import Grammars
 from rftkit.backends.trajectories import to_art
 from tests.support.backends import plain_logprobs, plain_peft, served
 from tests.support.parity import assert_same_gradients, collect, gradients, reference_loss
