@@ -184,3 +184,9 @@ def test_the_index_lists_every_page_once():
     pages = {page for page in PAGES if index.parent in page.parents} - {index}
     assert ROOT / "docs" / "quickstart.md" in pages
     assert sorted(index.parent / link for link in links(index)) == sorted(pages)
+
+
+@pytest.mark.parametrize("page", ["models.md", "deploying.md"])
+def test_what_bedrock_cannot_import_is_said_where_a_model_is_chosen_and_deployed(page):
+    text = " ".join((ROOT / "docs" / page).read_text().split())
+    assert re.search(r"Bedrock.*tool calling only for gpt-oss.*Converse.*Qwen2\.5", text)

@@ -2,7 +2,8 @@
 
 Subclass `Contract` as `TestSomething`, set `kind`, and give it a fixture `create`: a function of
 `(run_dir, learner)` that returns a new `Backend` for the `llama` model. Whatever stands in for a
-server must outlive each backend, since the tests restart them.
+server must outlive each backend, since the tests restart them. Its fixture `say` is a function that
+takes the token ids of the model's next reply.
 """
 
 import asyncio
@@ -19,11 +20,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rftkit import rft_handler
 from rftkit.backends import Checkpoints, LearnerSettings
 from rftkit.backends.kinds import KINDS
+from rftkit.chat.formats import AUTO
+from rftkit.chat.templates import chat_template_for
 from rftkit.errors import RunError
 from rftkit.records import Member
 from rftkit.store import Store
 from rftkit.training.run import run
+from tests.backends import replies
 from tests.support.backends import Served, plain_logprobs, plain_peft
+from tests.support.real_templates import ONE_OF_EACH_FAMILY, real_model
 from tests.support.training import ask, config_for
 
 RATE = 0.01
@@ -31,10 +36,10 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 
 @asynccontextmanager
-async def started(backend):
+async def started(backend, chat_format=AUTO):
     try:
         async with aiohttp.ClientSession() as session:
-            yield Served(None, backend, await backend.start(), session)
+            yield Served(None, backend, await backend.start(chat_format), session)
     finally:
         await backend.close()
 
@@ -88,6 +93,29 @@ class Contract:
         return lambda run="run", **learner: started(
             create(tmp_path / run, LearnerSettings(**learner))
         )
+
+    @pytest.fixture
+    def llama(self, request, llama):
+        """For a test that takes a `family`, a model with that template takes its place."""
+        if "family" in request.fixturenames:
+            return request.getfixturevalue("model_of_the_family")
+        return llama
+
+    @pytest.fixture
+    def model_of_the_family(self, family, tmp_path):
+        return real_model(family, tmp_path)
+
+    @pytest.mark.parametrize("family", [*ONE_OF_EACH_FAMILY, "olmo3_think"])
+    async def test_the_agent_gets_the_same_message_for_the_same_tokens(
+        self, start, say, family, llama, tmp_path
+    ):
+        template = chat_template_for(AutoTokenizer.from_pretrained(llama))
+        async with start() as server, replies.agent_of(server, tmp_path) as ask_with:
+            for case in replies.cases_of(family, template):
+                say(case.tokens)
+                prompt, message = await ask_with(case)
+                assert message == case.message, f"{case.name}: {message} for {case.message}"
+                assert prompt == case.prompt, f"{case.name}: {template.tokenizer.decode(prompt)!r}"
 
     async def test_it_registers_and_samples_with_exact_ids(self, start, llama):
         async with start() as server:

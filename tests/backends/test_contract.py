@@ -7,8 +7,14 @@ from rftkit.backends import BackendSettings, Checkpoints, create_backend
 from rftkit.backends.embedded import driver as embedded
 from rftkit.backends.embedded.backend import EmbeddedBackend
 from tests.backends.contract import Contract, a_batch
+from tests.support.backends import scripted_engine
 
 CPU = BackendSettings(device="cpu", threads=1)
+
+
+@pytest.fixture
+def say(monkeypatch):
+    return scripted_engine(monkeypatch)
 
 
 class TestEmbedded(Contract):

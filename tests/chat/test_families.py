@@ -9,6 +9,7 @@ from rftkit.chat.families import FAMILIES
 from rftkit.chat.formats import FIRST_RELEASE, has_malformed_call
 from rftkit.chat.templates import chat_template_for
 from rftkit.errors import UsageError
+from rftkit.export.vllm_flags import vllm_flags
 from tests.support import ROOT
 from tests.support.real_templates import ONE_OF_EACH_FAMILY, real, source_of, tokenizer_of
 
@@ -168,11 +169,11 @@ def test_the_first_release_knew_only_hermes_and_no_thinking(name, in_prompt):
         ("qwen3_5_nothink", 'qwen3_xml {"enable_thinking": false} qwen3'),
         ("lfm2_2_5", "lfm2"),
         ("gemma4", "gemma4 gemma4"),
-        ("mistral_medium_3_5", "mistral hf mistral"),
+        ("mistral_medium_3_5", "mistral hf hf hf mistral"),
     ],
 )
 def test_vllms_parsers(name, flags):
-    assert " ".join(real(name).vllm_flags().values()) == flags
+    assert " ".join(vllm_flags(real(name)).values()) == flags
 
 
 def test_the_docs_list_every_family_with_its_parser():

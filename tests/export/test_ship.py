@@ -77,6 +77,8 @@ def test_the_card_is_valid_and_its_sample_runs(run_dir, tmp_path, monkeypatch, f
     assert card.data.library_name == library
     assert "| 2 | not validated |" in card.text
     assert "| train.learning_rate | 0.02 |" in card.text
+    assert "`--enable-auto-tool-choice --tool-call-parser hermes` comes nearest" in card.text
+    assert "`rftkit eval --endpoint URL`" in card.text
     assert str(tmp_path.parent) not in card.content
     exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
 

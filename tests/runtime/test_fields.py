@@ -87,6 +87,7 @@ CLAUDES = {"name": "add", "description": "Add.", "input_schema": SCHEMA}
 SUB = {"type": "function", "function": {"name": "sub"}}
 QUIET = {"chat_template_kwargs": {"enable_thinking": False}}
 LOW = {"chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": "low"}}
+BETWEEN_TOOLS = {"thinking": {"type": "between_tools"}, "output_config": {"effort": "low"}}
 
 
 async def send(h, route, live=None, **fields):
@@ -114,6 +115,8 @@ def failed_tool(**flag):
         ("chat/completions", {"reasoning_effort": {"effort": "low"}}, LOW),
         ("chat/completions", {"reasoning_effort": "disable"}, QUIET),
         ("chat/completions", {"thinking": False}, QUIET),
+        ("chat/completions", BETWEEN_TOOLS, QUIET),
+        ("messages", BETWEEN_TOOLS, QUIET),
         (
             "messages",
             {"output_config": {"effort": "low"}},
@@ -276,3 +279,9 @@ async def test_the_runs_variables_yield_to_a_requests_own_but_not_to_its_effort(
         {"enable_thinking": False, "tone": "dry", "reasoning_effort": "low"},
         {"enable_thinking": True, "tone": "dry"},
     ]
+
+
+async def test_a_run_of_the_second_release_still_thinks_under_between_tools(tmp_path):
+    async with running(tmp_path / "run", requests=RequestOptions(prompt_format=2)) as h:
+        await send(h, "messages", **BETWEEN_TOOLS)
+    assert h.vllm.requests[0].items() >= LOW.items()

@@ -1,5 +1,6 @@
 """An embedded backend in the test's own process, and plain PEFT to compare it with."""
 
+from collections import deque
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -10,6 +11,8 @@ from transformers import AutoModelForCausalLM
 from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.backends.embedded.backend import EmbeddedBackend
 from rftkit.backends.embedded.driver import EmbeddedDriver
+from rftkit.backends.embedded.sampling.engine_sampler import EngineSampler
+from rftkit.backends.serving.sampler import Drawn
 from rftkit.records import SupervisedTurn, Turn
 
 
@@ -54,6 +57,20 @@ async def served(model, run_dir, learner=None, **settings):
             yield Served(backend, driver, await driver.start(), session)
     finally:
         await driver.close()
+
+
+def scripted_engine(monkeypatch):
+    """Returns a function that takes the token ids of the embedded engine's next reply."""
+    script, draw = deque(), EngineSampler.draw
+
+    async def scripted(sampler, job):
+        if not script:
+            return await draw(sampler, job)
+        tokens = script.popleft()[: job.max_tokens]
+        return Drawn(tokens, [0.0] * len(tokens))
+
+    monkeypatch.setattr(EngineSampler, "draw", scripted)
+    return script.append
 
 
 def plain_peft(model, adapter):

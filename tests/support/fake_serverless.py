@@ -11,6 +11,7 @@ import art
 from aiohttp import web
 
 from rftkit.backends import LearnerSettings
+from rftkit.chat.formats import calls_in_text
 from rftkit.records import SupervisedBatch, SupervisedTurn
 from tests.support.backends import served
 
@@ -20,11 +21,14 @@ _NAMES = {"loss": "loss", "entropy": "entropy", "gradient_norm": "grad_norm", "k
 
 
 class HostedService:
-    """Set `fault` to spoil the next job, and clear `unblocked` to hold jobs in the queue."""
+    """Set `fault` to spoil the next job, and clear `unblocked` to hold jobs in the queue.
+
+    `variables` are its server's defaults for a chat template.
+    """
 
     def __init__(self, folder, stack):
         self._folder, self._stack = folder, stack
-        self.models, self.jobs, self.requests = {}, {}, []
+        self.models, self.jobs, self.requests, self.variables = {}, {}, [], {}
         self.fault, self.dropped_fields, self.gradient_steps = None, (), 1
         self.unblocked = asyncio.Event()
         self.unblocked.set()
@@ -72,12 +76,23 @@ class HostedService:
     async def _chat(self, request):
         body = await request.json()
         name, _, step = body["model"].rpartition("/")[2].partition(":step")
+        body["chat_template_kwargs"] = self.variables | body.get("chat_template_kwargs", {})
         status, reply = await self.models[name].post({**body, "model": f"policy@{step}"})
+        if status == 200:
+            self._read_as_art_does(name, reply["choices"][0])
         for part, field in itertools.product(
             [reply, *reply.get("choices", ())], self.dropped_fields
         ):
             part.pop(field, None)
         return web.json_response(reply, status=status)
+
+    def _read_as_art_does(self, name, choice):
+        """Its vLLM has the parser for Hermes whatever the model, and none for thinking."""
+        words = self.models[name].backend.template.tokenizer
+        content, calls = calls_in_text(words.decode(choice["token_ids"], skip_special_tokens=True))
+        choice["message"] = {"role": "assistant", "content": content, "tool_calls": calls}
+        if calls or choice["finish_reason"] == "tool_calls":
+            choice["finish_reason"] = "tool_calls" if calls else "stop"
 
     async def _submit(self, request):
         fault, self.fault = self.fault, None

@@ -11,9 +11,12 @@ import socket
 import sys
 from pathlib import Path
 
+from mcp import MCPError
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, ResourceLink, TextContent, ToolAnnotations
+
+ERRORS = {"internal": -32603, "invalid": -32602}
 
 server = MCPServer("parcels", instructions="Tracks parcels.")
 read_only = server.tool(annotations=ToolAnnotations(read_only_hint=True))
@@ -38,6 +41,8 @@ def track(parcel: str) -> str:
     note("track")
     if parcel == "crash":
         os._exit(1)
+    if parcel in ERRORS:
+        raise MCPError(ERRORS[parcel], "The depot's database is locked.")
     if not parcel.startswith("P"):
         raise ToolError("No such parcel.")
     return f"At depot D{parcel[1:]}."
@@ -47,6 +52,12 @@ def track(parcel: str) -> str:
 def destroy(parcel: str) -> str:
     note("destroy")
     return "Gone."
+
+
+@server.tool()
+def waybill() -> CallToolResult:
+    link = ResourceLink(name="label", uri="file:///labels/P1.pdf")
+    return CallToolResult(content=[TextContent(text="Found."), link], structured_content={"kg": 2})
 
 
 @server.tool()

@@ -4,7 +4,7 @@ import re
 from importlib.metadata import distribution
 
 from rftkit.chat.templates import chat_template_for
-from tests.support.tiny_models import tokenizer
+from tests.support.tiny_models import save_model, tokenizer
 
 _CONTROL = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|<end_of_turn>|\[/?[A-Z_]{4,}\]")
 _ADDED = re.compile(r"</?(?:think|tool_call|arg_key|arg_value)>")
@@ -48,3 +48,10 @@ def tokenizer_of(source):
 
 def real(name, chat_format="auto"):
     return chat_template_for(tokenizer_of(source_of(name)), chat_format)
+
+
+def real_model(name, folder, special=()):
+    """Saves a tiny model with this template, and with room for a token for each byte."""
+    words = tokenizer_of(source_of(name))
+    words.add_tokens(list(special), special_tokens=True)
+    return save_model(folder / name, words=words, max_position_embeddings=16384)

@@ -56,13 +56,13 @@ def tokenizer(template=CHATML):
     )
 
 
-def save_model(folder, architecture="llama", template=CHATML, **sizes):
-    words = tokenizer(template)
+def save_model(folder, architecture="llama", template=CHATML, words=None, **sizes):
+    words = words or tokenizer(template)
     words.save_pretrained(folder)
     config = AutoConfig.for_model(
         architecture,
         vocab_size=len(words),
-        eos_token_id=END,
+        eos_token_id=words.eos_token_id,
         pad_token_id=END,
         bos_token_id=1,
         # Wide enough that a wrong mask or position moves the logits well past any tolerance.

@@ -1,6 +1,6 @@
 """Lets ART's `LocalBackend` and its Unsloth service run here, by replacing what needs a GPU.
 
-Plain PEFT stands in for Unsloth's model, and our engine behind vLLM's adapter routes for vLLM.
+Plain PEFT stands in for Unsloth's model, and `LoraVllm` with ART's routes for vLLM.
 """
 
 import asyncio
@@ -18,12 +18,8 @@ from art.serving_capabilities import ART_SERVING_PROTOCOL_VERSION
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.backends.art import gpus
-from rftkit.backends.embedded.loading import load_model
-from rftkit.backends.embedded.sampling.engine import Engine
-from rftkit.backends.serving.grammar import Grammars
-from rftkit.backends.serving.server import ChatServer
+from tests.support.fake_lora_vllm import LoraVllm
 
 
 def without_sleep():
@@ -57,12 +53,12 @@ def install(monkeypatch):
     async def launch(runtime, *, launch_config, **_):
         launched.append(runtime.__dict__.setdefault("sampler", Sampler(launch_config)))
         runtime.port = launch_config.port
-        await runtime.sampler.start()
+        runtime.sampler.__enter__()
         return runtime.host, runtime.port
 
     async def aclose(unsloth):
         if sampler := unsloth._vllm_runtime.__dict__.pop("sampler", None):
-            await sampler.close()
+            sampler.__exit__()
 
     monkeypatch.setattr(service.ManagedVllmRuntime, "start", launch)
     monkeypatch.setattr(service.UnslothService, "aclose", aclose)
@@ -126,47 +122,30 @@ def _context(*, init_args, peft_args, trainer_args):
     )
 
 
-class Sampler:
+class Sampler(LoraVllm):
+    """As ART starts it: in vLLM's default mode of logprobs, and with its first adapter."""
+
     def __init__(self, launch):
-        self.launch, self.calls = launch, []
-        self._steps, self._weights = {}, {}
+        rank = launch.engine_args.get("max_lora_rank", 16)
+        super().__init__(launch.base_model, "raw_logprobs", max_rank=rank)
+        self.launch, self.port, self.calls = launch, launch.port, []
+        self.add_adapter(launch.served_model_name, launch.lora_path)
 
-    async def start(self):
-        shape = LoraConfig.from_pretrained(self.launch.lora_path)
-        assert shape.r <= self.launch.engine_args.get("max_lora_rank", 16)
-        learner = LearnerSettings(lora_rank=shape.r, lora_alpha=shape.lora_alpha)
-        model = load_model(self.launch.base_model, BackendSettings(device="cpu"), learner)
-        self._lora, self._engine = model.lora, Engine()
-        self._load(self.launch.served_model_name, self.launch.lora_path)
-        self._engine.serve(model.runner.decoder, lambda n: self._lora.select(self._weights[n]))
-        grammars = Grammars(model.template, model.vocabulary, model.end_tokens)
-        chat = ChatServer(self._engine, model, grammars, self._steps.get, seed=0)
-        chat.api_key = "default"
-        app = web.Application()
-        app.router.add_post("/v1/chat/completions", chat._handle)
-        app.router.add_get("/art/capabilities", self._capabilities)
-        app.router.add_post("/{call:sleep|wake_up|v1/(un)?load_lora_adapter}", self._control)
-        self._runner = web.AppRunner(app, shutdown_timeout=0.1)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.launch.port).start()
-
-    async def close(self):
-        await self._runner.cleanup()
-        await asyncio.to_thread(self._engine.close)
-
-    def _load(self, name, path):
-        self._steps[name] = step = int(name.rpartition("@")[2])
-        self._weights[step] = self._lora.read(Path(path))
+    def routes(self):
+        arts = [
+            web.get("/art/capabilities", self._capabilities),
+            web.post("/{call:sleep|wake_up}", self._control),
+        ]
+        return [*super().routes(), *arts]
 
     async def _capabilities(self, request):
         found = {"runtime": "art_vllm", "protocol_version": ART_SERVING_PROTOCOL_VERSION}
         return web.json_response(found)
 
     async def _control(self, request):
-        self.calls.append(call := request.match_info["call"].removeprefix("v1/"))
-        if call == "load_lora_adapter":
-            body = await request.json()
-            self._load(body["lora_name"], body["lora_path"])
-        elif call == "unload_lora_adapter":
-            del self._steps[(await request.json())["lora_name"]]
+        self.calls.append(request.match_info["call"])
         return web.Response()
+
+    async def _load(self, request):
+        self.calls.append("load_lora_adapter")
+        return await super()._load(request)

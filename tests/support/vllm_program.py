@@ -1,4 +1,7 @@
-"""Takes vLLM's command line, and like vLLM starts an engine process. Neither heeds SIGTERM."""
+"""Takes vLLM's command line, and like vLLM starts an engine process. Neither heeds SIGTERM.
+
+It passes requests on to the server at STAND_IN, so that it need not load a model itself.
+"""
 
 import json
 import os
@@ -8,22 +11,25 @@ import sys
 import threading
 from pathlib import Path
 
+import aiohttp
 from aiohttp import web
 
-from tests.support.fake_vllm import FakeVllm, Reply
+from tests.support.fake_vllm import ThreadedServer
 
 
-def _spread(reply):
-    top = [{"logprob": -1.0}, {"logprob": -2.0}]
-    reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"] = top
-
-
-class Program(FakeVllm):
+class Program(ThreadedServer):
     def routes(self):
-        routes = ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"]
+        routes = [web.route("*", "/v1/{route}", self._pass_on)]
         if os.environ.get("VLLM_SERVER_DEV_MODE") == "1" and "--sleepless" not in sys.argv:
-            routes += ["/sleep", "/wake_up"]
-        return [*super().routes(), *(web.post(route, self._control) for route in routes)]
+            routes.append(web.post("/{route:sleep|wake_up}", self._control))
+        return routes
+
+    async def _pass_on(self, request):
+        if request.headers.get("Authorization") != f"Bearer {os.environ['VLLM_API_KEY']}":
+            raise web.HTTPUnauthorized
+        url = os.environ["STAND_IN"] + request.path
+        async with aiohttp.request(request.method, url, data=await request.read()) as reply:
+            return web.Response(status=reply.status, body=await reply.read())
 
     async def _control(self, request):
         with Path(sys.argv[1]).with_suffix(".calls").open("a") as calls:
@@ -40,7 +46,7 @@ if __name__ == "__main__":
     Path(sys.argv[1]).write_text(json.dumps(started))
     if "--crash" in sys.argv:
         sys.exit("RuntimeError: Failed to infer device type")
-    server = Program(lambda request: Reply("Hi", edit=_spread))
+    server = Program()
     server.port = 0 if "--hang" in sys.argv else int(sys.argv[sys.argv.index("--port") + 1])
     with server:
         threading.Event().wait()

@@ -13,6 +13,7 @@ from rftkit.cli.app import app
 from rftkit.config.loading import load_config
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.comparison import evaluate
+from rftkit.store import Store
 from rftkit.tasks import TaskSettings, agent, generate_tasks, read_rows
 from rftkit.training.diagnostics.preflight import check
 from rftkit.training.run import run
@@ -100,7 +101,7 @@ async def test_check_and_eval_take_tasks_with_and_without_answers(tmp_path, serv
     vllm.respond = in_turn("No idea.")
     card = await evaluate(config, None, backends=backends)
 
-    assert not found.problems and "not used: destroy, unmarked" in found.warnings[-1]
+    assert not found.problems and "not used: destroy, waybill, unmarked" in found.warnings[-1]
     assert "find_parcel ran 8 times" in str(found) and "not offered: destroy" in str(found)
     assert summary.evals[0].pass_at_1 == 0 and card.models[0].reward.mean == 0
 
@@ -118,6 +119,25 @@ async def test_a_file_of_answers_needs_no_judge_and_the_loop_ends(
     assert config.judge is None
     assert [(len(t.turns), t.rollout.rewards) for t in trajectories(tmp_path)] == [(8, [0])] * 2
     assert len(server.calls) == 2 * 7
+
+
+async def test_a_run_of_the_second_release_goes_on_with_the_text_of_a_result_alone(
+    tmp_path, server, vllm, backend
+):
+    async def result_seen(steps):
+        table = {**server.table, "mcp_tools": ["waybill"], "train": str(tmp_path / "tasks.csv")}
+        train = {"steps": steps, "groups_per_step": 1, "group_size": 2}
+        await run(config_of(table, train=train), tmp_path / "run", backend, None)
+        return vllm.requests[-1]["messages"][-1]["content"]
+
+    (tmp_path / "tasks.csv").write_text("prompt,answer\nHow heavy?,2\n")
+    vllm.respond = lambda request: (
+        "2" if request["messages"][-1]["role"] == "tool" else Reply(tool_calls=[call("waybill")])
+    )
+    assert '{"kg": 2}' in await result_seen(1)
+    with Store.open(tmp_path / "run") as store:
+        await store.set_run(prompt_format=2)
+    assert await result_seen(2) == "Found.\n[resource_link left out]"
 
 
 async def test_the_model_is_not_blamed_for_the_servers_outage(tmp_path, server, llm, vllm, backend):

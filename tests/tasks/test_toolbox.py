@@ -25,7 +25,10 @@ async def test_only_read_only_tools_are_offered_or_called(over_http):  # noqa: F
         refused = [await box.call(name, {"parcel": "P1"}) for name in ("destroy", "unmarked", "x")]
         found = await asyncio.gather(*(box.call("find_parcel", {"order": n}) for n in range(8)))
 
-    assert (list(box.tools), box.withheld) == (["find_parcel", "track"], ["destroy", "unmarked"])
+    assert (list(box.tools), box.withheld) == (
+        ["find_parcel", "track"],
+        ["destroy", "waybill", "unmarked"],
+    )
     assert box.tools["track"]["function"]["parameters"]["required"] == ["parcel"]
     assert all(each.failed and "there is no tool" in each.text for each in refused)
     assert found == [ToolResult(f"P{n}") for n in range(8)]
@@ -49,6 +52,19 @@ async def test_the_trainers_keys_are_hidden_in_a_result(over_http, monkeypatch):
         result = await box.call("track", {"parcel": "P wJalrXUtnFEMI/K7MDENG Leeds, Yorkshire"})
 
     assert result.text == "At depot D [hidden] Leeds, Yorkshire."
+
+
+async def test_a_results_data_and_links_are_kept(over_http):  # noqa: F811
+    async with toolbox(over_http.table, mcp_tools=["waybill"]) as box:
+        result = await box.call("waybill", {})
+    assert result == ToolResult('Found.\n[label](file:///labels/P1.pdf)\n{"kg": 2}')
+
+
+async def test_the_servers_own_error_is_an_outage_and_a_refusal_is_a_result(over_http):  # noqa: F811
+    async with toolbox(over_http.table) as box:
+        with pytest.raises(ConnectionError, match=r"failed to run track.*database is locked"):
+            await box.call("track", {"parcel": "internal"})
+        assert (await box.call("track", {"parcel": "invalid"})).failed
 
 
 async def test_an_http_error_is_an_outage(over_http):  # noqa: F811

@@ -39,7 +39,6 @@ def built_from(model: Any, payload: dict[str, Any]) -> Any:
     if issubclass(model, RolloutRequest):
         return model.model_validate(payload)
     row = task_of(payload)
-    # A `metadata` of the model's own is not ours, which holds the rollout's secret.
     given = {**{key: value for key, value in payload.items() if _takes(model, key)}, **row}
     fields = dict(given) if model.model_config.get("extra") == "allow" else {}
     for name, field in model.model_fields.items():
@@ -60,9 +59,12 @@ def built_from(model: Any, payload: dict[str, Any]) -> Any:
 
 
 def _takes(model: Any, key: str) -> bool:
-    """Whether the model has a field for this part of the trainer's payload."""
+    """Whether the model has a field for this part of the trainer's payload.
+
+    An optional `metadata` of the model's own does not get ours, which holds the rollout's secret.
+    """
     field = model.model_fields.get(key)
-    if key != "metadata" or field is None:
+    if key != "metadata" or field is None or field.is_required():
         return field is not None
     from rftkit.sdk.models import RolloutMetadata
 

@@ -1,5 +1,6 @@
 """`art-local` through ART's real `LocalBackend`, with CPU stand-ins for Unsloth and vLLM."""
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -10,22 +11,26 @@ from types import MappingProxyType
 import pytest
 import torch
 from art.preprocessing.pack import packed_tensors_from_dir
+from transformers import AutoTokenizer
 
 from rftkit.backends import BackendSettings, Checkpoints, LearnerSettings
 from rftkit.backends.art import local, patching
 from rftkit.backends.embedded.learning.batch import Batch
 from rftkit.backends.trajectories import to_art
+from rftkit.chat.formats import SECOND_RELEASE
 from rftkit.errors import UsageError
 from rftkit.evaluation.comparison import evaluate
-from rftkit.records import Member, SupervisedBatch
+from rftkit.records import Member, SupervisedBatch, SupervisedTurn
 from rftkit.training.diagnostics.preflight import check
 from rftkit.training.run import run
 from tests.backends.contract import HELLO, RATE, Contract, a_batch, noisy, started, weights_of
 from tests.support import unsloth_on_cpu
 from tests.support.backends import reply_of, served, supervised_turns
+from tests.support.real_templates import real_model
 from tests.support.training import config_for
 
 DEDICATED = {"trainer_gpus": [0], "inference_gpus": [1]}
+THOUGHT = {"reasoning": "Hm."}
 
 # ART asks for CUDA's autocast, which torch then leaves off.
 pytestmark = pytest.mark.filterwarnings(
@@ -58,6 +63,24 @@ class TestDedicatedGpus(Contract):
             return backend(run_dir, learner, **DEDICATED)
 
         return create
+
+    @pytest.fixture
+    def say(self, launched):
+        return lambda tokens: launched[-1].script.append(tokens)
+
+    async def test_rollouts_are_answered_while_the_gradient_is_taken(self, start, monkeypatch):
+        from rftkit.backends.art import grad_accumulation
+
+        accumulate, loop, answered = grad_accumulation._accumulate, asyncio.get_running_loop(), []
+
+        def slow(*arguments):
+            answered.append(asyncio.run_coroutine_threadsafe(server.turn(HELLO), loop).result(20))
+            return accumulate(*arguments)
+
+        monkeypatch.setattr(grad_accumulation, "_accumulate", slow)
+        async with start() as server:
+            await server.train(await a_batch(server), RATE)
+        assert answered[0].token_ids
 
 
 @pytest.mark.parametrize(
@@ -238,24 +261,55 @@ async def test_check_train_and_eval_work_and_checkpoints_alone_carry_a_run(
     assert [score.name for score in card.models] == ["base", "tuned"]
 
 
-async def test_a_warm_start_goes_through_arts_own_supervised_training(
-    backend, tmp_path, monkeypatch
-):
-    # ART knows the markers of real models only, and has no use for them with a last turn.
-    monkeypatch.setattr("art.utils.model_config.get_instruction_response_parts", lambda *_: "ua")
+async def test_a_warm_start_goes_through_arts_own_supervised_training(backend, tmp_path):
     batch = SupervisedBatch(supervised_turns("a", "b"), RATE)
     async with started(backend(tmp_path, max_context=1024)) as server:
-        assert await server.driver.turn_problems(batch.turns) == [None] * 4
+        problems = await server.driver.turn_problems(supervised_turns("a", "b" * 2000))
         first = await server.driver.train_supervised([batch] * 3)
-        too_long = SupervisedBatch(supervised_turns("a", "b" * 2000), RATE)
-        second = await server.driver.train_supervised([too_long])
+        second = await server.driver.train_supervised([batch])
         server.policy = second.policy
         assert (await server.train(await a_batch(server))).policy.step == 3
+    assert problems[:2] == [None] * 2 and all("the window is 1,024" in p for p in problems[2:])
     assert (first.policy.step, first.metrics["optimizer_steps"]) == (1, 3)
     assert first.trained_tokens == 3 * 2 * len("Four.$Yes.$")
     assert second.metrics["loss"] < first.metrics["loss"]
-    assert second.metrics["dropped_turns"] == 2
     assert Checkpoints(tmp_path).steps() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4moe", "phi3_5"])
+async def test_a_warm_start_trains_under_the_prompt_that_is_served(name, tmp_path, monkeypatch):
+    from art.unsloth import service
+
+    model, trained = real_model(name, tmp_path), []
+    training = service.run_unsloth_sft_training
+
+    def noted(context, batches, **options):
+        trained.extend(each for batch in batches for each in batch.trajectory_tensors)
+        return training(context, batches, **options)
+
+    monkeypatch.setattr(service, "run_unsloth_sft_training", noted)
+    turn = SupervisedTurn(HELLO, None, {}, {"role": "assistant", "content": "Yes.", **THOUGHT})
+    settings = BackendSettings(kind="art-local", max_context=1024)
+    async with started(
+        local.create(model, settings, LearnerSettings(), tmp_path / "run")
+    ) as server:
+        assert await server.driver.turn_problems([turn]) == [None]
+        prompt = (await server.turn(HELLO)).prompt_token_ids
+        await server.driver.train_supervised([SupervisedBatch([turn], RATE)])
+
+    [(tokens, labels)] = [(e["input_ids"][0].tolist(), e["labels"][0].tolist()) for e in trained]
+    assert tokens[: len(prompt)] == prompt
+    assert labels == [-100] * len(prompt) + tokens[len(prompt) :]
+    reply = AutoTokenizer.from_pretrained(model).decode(tokens[len(prompt) :])
+    assert "Yes." in reply and ("Hm." in reply) == (name != "phi3_5")
+
+
+async def test_a_run_of_the_second_release_still_gets_arts_own_chat_route(
+    backend, launched, tmp_path
+):
+    async with started(backend(tmp_path), SECOND_RELEASE) as server:
+        assert server.serving.base_url.endswith(f":{launched[0].port}/v1")
+        assert not (server.serving.is_ours or server.serving.chat_format)
 
 
 def test_separate_gpus_make_no_warm_start():

@@ -15,13 +15,15 @@ from rftkit.backends.remote import Job, RemoteRecord
 from rftkit.config.schema import RunSettings
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.comparison import evaluate
-from rftkit.records import SupervisedBatch
+from rftkit.records import SupervisedBatch, SupervisedTurn
 from rftkit.training import train
 from rftkit.training.diagnostics.preflight import check
 from rftkit.training.run import run
-from tests.backends.contract import RATE, Contract, a_batch, noisy, started
-from tests.support.backends import supervised_turns
+from tests.backends.contract import HELLO, RATE, Contract, a_batch, noisy, started
+from tests.support.backends import scripted_engine, supervised_turns
+from tests.support.fake_llm import FakeLLM
 from tests.support.fake_serverless import KEY, hosted_service
+from tests.support.real_templates import real_model
 from tests.support.training import ask, config_for
 from tests.support.unsloth_on_cpu import without_certificates, without_sleep
 
@@ -37,10 +39,10 @@ async def service(tmp_path, monkeypatch):
 
 @pytest.fixture
 def create(service, llama, monkeypatch):
-    def create(run_dir, learner=None, key=KEY):
+    def create(run_dir, learner=None, key=KEY, model=llama):
         monkeypatch.setenv("WANDB_API_KEY", key)
         settings = BackendSettings(kind="art-serverless", url=service.url)
-        return serverless.create(llama, settings, learner or LearnerSettings(), run_dir)
+        return serverless.create(model, settings, learner or LearnerSettings(), run_dir)
 
     return create
 
@@ -69,6 +71,10 @@ async def likes_letters(payload):
 
 class TestServerless(Contract):
     kind = "art-serverless"
+
+    @pytest.fixture
+    def say(self, monkeypatch):
+        return scripted_engine(monkeypatch)
 
 
 async def test_reward_rises_and_the_key_is_neither_stored_nor_printed(
@@ -232,3 +238,57 @@ async def test_a_warm_start_is_one_job_even_if_its_reply_is_lost(
     config = {"batch_size": 4, "learning_rate": [RATE] * 2, "assistant_turns": "last"}
     assert service.requests[0]["config"] == config
     assert service.uploaded[0]["messages"] == [*batch.turns[0].messages, batch.turns[0].reply]
+
+
+async def test_a_server_that_writes_other_prompts_is_refused(create, service, tmp_path):
+    service.variables = {"enable_thinking": False}
+    with pytest.raises(UsageError, match=r'server writes "<think>.*where the chat template'):
+        async with started(create(tmp_path / "run", model=real_model("qwen3", tmp_path))):
+            pass
+
+
+@pytest.fixture
+def imitating(create, service, tmp_path, monkeypatch):
+    monkeypatch.setattr(serverless, "find_spec", lambda name: True)
+    monkeypatch.setattr(art.serverless.backend, "wandb_sdk", service.artifacts())
+    return lambda name: create(tmp_path / "run", model=real_model(name, tmp_path))
+
+
+async def test_a_warm_start_takes_only_turns_that_art_tokenises_as_they_are_served(imitating):
+    from art.preprocessing.tokenize import tokenize_sft_batch
+
+    reply = {"role": "assistant", "content": "Yes."}
+    quiet = SupervisedTurn(HELLO, None, {"enable_thinking": False}, reply)
+    thinking = SupervisedTurn(HELLO, None, {}, reply | {"reasoning": "Hm."})
+    async with started(imitating("qwen3")) as server:
+        problems = await server.driver.turn_problems([quiet, thinking])
+        served = await server.turn(HELLO, chat_template_kwargs=quiet.variables)
+        imitation = server.driver._imitation()
+    assert problems == [None, "ART would train it on other tokens than the model is served"]
+
+    words = imitation._arts_tokenizer
+    batch = tokenize_sft_batch(
+        [imitation._trajectory(quiet)], RATE, words, "u", "a", assistant_turns="last"
+    )
+    tokens, labels = (batch.trajectory_tensors[0][k][0].tolist() for k in ("input_ids", "labels"))
+    prompt = [token for token, label in zip(tokens, labels, strict=True) if label == -100]
+    assert prompt[: len(served.prompt_token_ids)] == served.prompt_token_ids
+    assert words.decode([label for label in labels if label != -100]).startswith("Yes.")
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("qwen3", "other prompts or replies.*enable_thinking = false"),
+        *((name, "does not know the chat template") for name in ("gptoss", "glm4moe", "phi3_5")),
+    ],
+)
+async def test_a_warm_start_under_other_prompts_is_refused_before_the_teacher_is_paid(
+    imitating, service, tmp_path, name, said
+):
+    with FakeLLM() as teacher, pytest.raises(UsageError, match=said):
+        warm_start = {"model": teacher.model, "api_base": teacher.url}
+        backend = {"kind": "art-serverless", "url": service.url}
+        config = config_for(tmp_path, warm_start=warm_start, backend=backend)
+        await run(config, tmp_path / "run", imitating(name), noisy)
+    assert not teacher.requests and not service.requests

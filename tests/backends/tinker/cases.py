@@ -11,12 +11,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rftkit import rft_handler
 from rftkit.backends import BackendSettings, Checkpoints, LearnerSettings, create_backend
 from rftkit.backends import tinker as kind
+from rftkit.chat.formats import FIRST_RELEASE, SECOND_RELEASE
 from rftkit.errors import RunError, UsageError
 from rftkit.records import Member
 from rftkit.store import Store
 from rftkit.training.run import run
 from tests.backends.contract import HELLO, RATE, Contract, a_batch, fingerprint, started
+from tests.support.backends import reply_of
 from tests.support.fake_tinker import KEY, FakeTinker, read_datum
+from tests.support.real_templates import real_model
 from tests.support.tiny_models import save_model
 from tests.support.training import client, config_for
 
@@ -25,6 +28,7 @@ QWEN, LLAMA = "Qwen/Qwen3-Tiny-Instruct", "meta-llama/Tiny"
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>"]
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+AS_THE_SECOND_RELEASE_WROTE = "?"
 
 
 @pytest.fixture(scope="session")
@@ -76,6 +80,19 @@ def words(llama):
 
 class TestTinker(Contract):
     kind = "tinker"
+
+    @pytest.fixture
+    def model_of_the_family(self, family, tmp_path, monkeypatch):
+        name = f"{QWEN}-{family}"  # The cookbook keeps a tokenizer by its name.
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "Qwen").mkdir()
+        shutil.move(real_model(family, tmp_path, SPECIAL), name)
+        return name
+
+    @pytest.fixture
+    def say(self, service):
+        service.window = 16384
+        return service.script.append
 
 
 @rft_handler
@@ -237,7 +254,7 @@ async def test_the_chat_route_refuses_what_it_would_ignore(service, start, words
         assert server.serving.base_url.startswith("http://127.0.0.1:")
         assert (await server.post(request, {"Authorization": "Bearer other"}))[0] == 401
         for field, value in {
-            "stop": ["x"],
+            "top_logprobs": 2,
             "tool_choice": "required",
             "response_format": {"type": "json_object"},
         }.items():
@@ -249,6 +266,24 @@ async def test_the_chat_route_refuses_what_it_would_ignore(service, start, words
         broken = await server.turn(HELLO, tools=[ADD], max_tokens=99)
         assert "<tool_call>" in broken.response["choices"][0]["message"]["content"]
 
+        service.script.append(words.encode("one; two<|im_end|>"))
+        stopped = await server.turn(HELLO, stop=[";"], max_tokens=99)
+        assert (reply_of(stopped)["content"], words.decode(stopped.token_ids)) == ("one", "one;")
+
         service.window = 64
         status, reply = await server.post(request)
         assert status == 400 and "maximum context length is 64" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("release", [FIRST_RELEASE, SECOND_RELEASE])
+async def test_a_run_of_an_earlier_release_keeps_the_cookbooks_prompts(
+    service, create, words, tmp_path, release
+):
+    service.script += [words.encode(f"{CALL}<|im_end|>"), words.encode("42<|im_end|>")]
+    async with started(create(tmp_path, LearnerSettings()), release) as server:
+        first = await server.turn(HELLO, tools=[ADD], max_tokens=99)
+        [call] = reply_of(first)["tool_calls"]
+        result = {"role": "tool", "tool_call_id": call["id"], "content": "42"}
+        last = await server.turn([*HELLO, reply_of(first), result], tools=[ADD])
+    assert reply_of(last)["content"] == "42" and server.serving.chat_format is None
+    assert words.decode(last.prompt_token_ids).endswith(AS_THE_SECOND_RELEASE_WROTE)

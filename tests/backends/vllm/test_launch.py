@@ -20,14 +20,17 @@ from tests.backends.contract import RATE, a_batch, same_weights, started, weight
 from tests.support import ROOT
 from tests.support.backends import save_adapter, served
 from tests.support.dispatch import is_gone
+from tests.support.fake_lora_vllm import LoraVllm
 from tests.support.real_templates import source_of
 from tests.support.runtime import until
 
 
 @pytest.fixture
-def program(tmp_path, monkeypatch):
+def program(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    return [sys.executable, "-m", "tests.support.vllm_program", str(tmp_path / "started.json")]
+    with LoraVllm(llama, max_rank=64) as service:
+        monkeypatch.setenv("STAND_IN", service.origin)
+        yield [sys.executable, "-m", "tests.support.vllm_program", str(tmp_path / "started.json")]
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ async def until_gone(pids):
 
 
 async def test_it_is_started_for_the_run_and_stopped_with_it(create, program, llama):
-    async with started(create("serve", "--tool_call_parser=pythonic", max_context=99)) as server:
+    async with started(create("serve", "--max_loras=3", max_context=99)) as server:
         record = await record_of(program)
     line = " ".join(record["words"])
     for words in (
@@ -59,10 +62,15 @@ async def test_it_is_started_for_the_run_and_stopped_with_it(create, program, ll
         "--max-lora-rank 32",
         "--max-model-len 99",
         "--host 127.0.0.1",
+        "--logprobs-mode processed_logprobs",
+        # Without these, vLLM cannot start a model that also has files in Mistral's own format.
+        "--config-format hf",
+        "--load-format hf",
+        "--tokenizer-mode hf",
     ):
         assert words in line
-    assert "hermes" not in line and server.serving.api_key not in line
-    assert record["variables"]["VLLM_API_KEY"] == server.serving.api_key
+    assert "parser" not in line and "--max-loras" not in line
+    assert record["variables"]["VLLM_API_KEY"] not in (*record["words"], server.serving.api_key)
     assert record["variables"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
     await until_gone(record["pids"])
 
@@ -100,7 +108,7 @@ settings = BackendSettings(kind="vllm", command=sys.argv[1:])
 server = ManagedServer(settings, pathlib.Path())
 plan = types.SimpleNamespace(window=99)
 split = types.SimpleNamespace(learner=plan, share=None, sleep_mode=False)
-asyncio.run(server.start(split, StartingPoint("model", LearnerSettings()), {}))
+asyncio.run(server.start(split, StartingPoint("model", LearnerSettings())))
 """
     command = [sys.executable, "-c", starter, *program, "--hang"]
     with psutil.Popen(command, cwd=tmp_path) as process:
@@ -175,7 +183,7 @@ async def test_on_a_small_card_they_take_turns_and_learn_the_same(
     assert seen == ["learner", "sleep", "wake_up", *["sleep", "learner", "wake_up"] * 2]
     assert "--enable-sleep-mode" in (await record_of(program))["words"]
     calls = Path(program[-1]).with_suffix(".calls").read_text().split()
-    assert calls[:3] == ["/sleep?level=1&mode=keep", "/wake_up", "/v1/load_lora_adapter"]
+    assert calls[:2] == ["/sleep?level=1&mode=keep", "/wake_up"]
     assert Checkpoints(tmp_path).steps() == [0, 2]
     assert same_weights(weights_of(tmp_path, 2), weights_of(tmp_path / "embedded", 2), 2e-4)
 
@@ -187,15 +195,24 @@ async def test_one_that_cannot_sleep_is_refused_before_any_rollout(create, monke
             pass
 
 
-async def test_it_gets_the_parsers_rank_and_template_of_what_the_run_starts_from(
+async def test_it_gets_the_base_and_rank_of_what_the_run_starts_from_and_we_its_template(
     program, llama, tmp_path
 ):
     folder = save_adapter(llama, tmp_path / "adapter", r=40)
-    Path(folder, "chat_template.jinja").write_text(template := source_of("qwen3_5_think"))
+    Path(folder, "chat_template.jinja").write_text(source_of("qwen3_5_think"))
     settings = BackendSettings(kind="vllm", command=[*program, "--polite"], device="cpu")
     async with started(vllm.create(folder, settings, LearnerSettings(), tmp_path)) as server:
         words = (await record_of(program))["words"]
-    flags = "--model --max-lora-rank --tool-call-parser --reasoning-parser --chat-template"
-    given = [words[words.index(flag) + 1] for flag in flags.split()]
-    assert given == [llama, "64", "qwen3_xml", "qwen3", template]
+    assert [words[words.index(flag) + 1] for flag in ("--model", "--max-lora-rank")] == [
+        llama,
+        "64",
+    ]
     assert server.serving.chat_format.name == "qwen-xml"
+
+
+def test_float32_is_refused_by_name_on_a_gpu(create, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for flags, settings in (((), {"dtype": "float32"}), (("--dtype", "float32"), {})):
+        with pytest.raises(UsageError, match=r"only in 16 bits.*backend\.dtype"):
+            create(*flags, **settings)
+    create("--dtype=bfloat16", dtype="float32")

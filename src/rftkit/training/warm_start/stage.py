@@ -24,6 +24,9 @@ from rftkit.training.warm_start.plan import Plan, PlannedBatch, PlannedStep
 from rftkit.transcripts.saved import TEACHER_FILE, TRAINED_FILE, load_transcripts, save_transcripts
 from rftkit.transcripts.withdrawals import Withdrawals, describe_withdrawn
 
+_PLAINEST = Transcript(
+    "", [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
+)
 # A config that leaves these to rftkit goes on with whatever its run began with.
 _CHOSEN = ("epochs", "learning_rate")
 
@@ -70,7 +73,9 @@ class WarmStart:
         Returns the fewest steps that the warm start will have in all.
         """
         if not self._has_begun:
-            await services.backend.turn_problems([])  # which may refuse the model, at no cost yet
+            # A backend that cannot imitate under this model's prompts says so, at no cost yet.
+            turns = await services.runtime.supervised_turns(_PLAINEST, services.policy.model)
+            await services.backend.turn_problems(turns)
             await self._settle(services)
         return len(self._plan(services).steps(self._losses()))
 

@@ -92,15 +92,6 @@ async def test_a_run_records_its_format_and_keeps_it(model, tmp_path):
     assert await go(2) == ("0.1.0", False)
 
 
-@pytest.mark.parametrize(
-    ("tables", "message"),
-    [
-        ({}, "one of auto, hermes, qwen-xml"),
-        ({"backend": {"kind": "tinker"}}, "tinker cannot honour model_options.chat_format"),
-    ],
-)
-def test_a_format_that_cannot_be_had_is_refused(tmp_path, tables, message):
-    with pytest.raises(UsageError, match=message):
-        config_for(
-            tmp_path, model_options={"chat_format": "hermes" if tables else "qwen"}, **tables
-        )
+def test_a_format_that_does_not_exist_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="one of auto, hermes, qwen-xml"):
+        config_for(tmp_path, model_options={"chat_format": "qwen"})
