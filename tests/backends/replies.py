@@ -110,7 +110,6 @@ async def agent_of(server, folder):
     That returns the prompt's ids as they were stored, and the message.
     """
     serving = server.serving
-    tools = "native" if server.driver.capabilities.shows_tools else "auto"
 
     async def ask_with(case):
         reply = await client.chat.completions.create(model="m", **case.request)
@@ -123,7 +122,7 @@ async def agent_of(server, folder):
         return list(prompt), Message(*parts)
 
     with Store.open(folder / "calls") as store:
-        async with Runtime(store, tools=tools) as runtime:
+        async with Runtime(store) as runtime:
             runtime.set_upstream(
                 serving.base_url, serving.api_key, serving.is_ours, serving.chat_format
             )
@@ -131,4 +130,8 @@ async def agent_of(server, folder):
             live = await runtime.open_rollout(slot, serving.policy, sampling)
             url = f"{runtime.url}/rollout/{live.wire_id}/v1"
             async with AsyncOpenAI(base_url=url, api_key="unused", max_retries=0) as client:
+                # The runtime may try the server's template first, which must use up no case.
+                await client.chat.completions.create(
+                    model="m", messages=[USER], tools=TOOLS, max_tokens=1
+                )
                 yield ask_with

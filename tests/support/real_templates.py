@@ -53,5 +53,7 @@ def real(name, chat_format="auto"):
 def real_model(name, folder, special=()):
     """Saves a tiny model with this template, and with room for a token for each byte."""
     words = tokenizer_of(source_of(name))
+    if "<|im_end|>" in words.chat_template:
+        words.eos_token = "<|im_end|>"
     words.add_tokens(list(special), special_tokens=True)
     return save_model(folder / name, words=words, max_position_embeddings=16384)

@@ -23,6 +23,7 @@ class ScriptedBackend:
     """Serves a `FakeVllm` and keeps each batch that it is given."""
 
     capabilities = BackendSettings(kind="embedded").capabilities
+    is_ours = False
 
     def __init__(self, vllm, step=0, train_seconds=0):
         self.vllm, self.step, self.train_seconds = vllm, step, train_seconds
@@ -30,7 +31,7 @@ class ScriptedBackend:
         self.lessons, self.sizes, self.went_back_to = [], [], []
 
     async def start(self, chat_format="auto"):
-        return Serving(self.vllm.url, "key", await self.policy(self.step))
+        return Serving(self.vllm.url, "key", await self.policy(self.step), self.is_ours)
 
     async def policy(self, step):
         return Policy(f"policy@{step}", step)

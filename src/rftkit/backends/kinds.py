@@ -15,7 +15,6 @@ _EMBEDDED_LEARNER = Capabilities(
     restores_optimizer=True,
     scores_as_sampled=True,
     keeps_adapters=True,
-    shows_tools=True,
     is_steerable=True,
 )
 _ART_ON_GPUS = Capabilities(
@@ -91,7 +90,6 @@ KINDS = {
         {"url", "timeout"},
         Capabilities(
             serves_while_training=True,
-            shows_tools=True,
             restores_optimizer=True,
             trains_supervised=False,
         ),

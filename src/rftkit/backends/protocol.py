@@ -18,9 +18,6 @@ class Capabilities:
     serves_while_training: bool = False
     """A model call made during an update is answered, if only once the update is over."""
 
-    shows_tools: bool = False
-    """Its server puts tools in the prompt, whatever the model's template."""
-
     restores_optimizer: bool = False
     """It resumes from a checkpoint with the optimiser's state."""
 

@@ -20,7 +20,6 @@ from rftkit.rewards.judge.judge import Judge
 from rftkit.rollouts.executor import Executor
 from rftkit.runtime import Runtime
 from rftkit.runtime.options import PROMPT_FORMAT, RequestOptions
-from rftkit.runtime.tools import ToolMode
 from rftkit.store import Store
 from rftkit.tasks import BUILT_IN_AGENT
 from rftkit.tasks.replay import RECORDED
@@ -69,7 +68,6 @@ async def start_services(
     `requests` are the options that a run began with, and by default those of a new run.
     """
     requests = requests or request_options(config.model_dump(), PROMPT_FORMAT, None)
-    tools: ToolMode = "native" if backend.capabilities.shows_tools else "auto"
     started: list[Serving] = []
 
     async def start_backend() -> None:
@@ -78,7 +76,7 @@ async def start_services(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(backend.close)
         # Together, so that a mistake in the agent does not wait for the model to load.
-        starting = start_agent(config, store, agent, requests, tools, beside=start_backend)
+        starting = start_agent(config, store, agent, requests, beside=start_backend)
         parts = await stack.enter_async_context(starting)
         [serving] = started
         parts.runtime.set_upstream(
@@ -100,7 +98,6 @@ async def start_agent(
     store: Store,
     agent: Agent | None,
     requests: RequestOptions | None = None,
-    tools: ToolMode = "auto",
     beside: Callable[[], Coroutine[Any, Any, None]] | None = None,
 ) -> AsyncIterator[AgentServices]:
     """Starts all but a backend. `beside` runs while the agent starts."""
@@ -115,7 +112,6 @@ async def start_agent(
         public_url=config.runtime.public_url,
         tls_cert=config.path(config.runtime.tls_cert),
         tls_key=config.path(config.runtime.tls_key),
-        tools=tools,
         requests=requests,
         warn=warnings.append,
     )

@@ -29,7 +29,7 @@ _THINKING_IN_CONTENT = (
 class ModelServer:
     """An `Upstream`, with workarounds for its chat template and for vLLM's handling of schemas.
 
-    A server that `is_ours`, as rftkit's own do, enforces them or says that it cannot.
+    One that `is_ours` shows the model its tools, and enforces a schema or says that it cannot.
     """
 
     def __init__(
@@ -45,8 +45,8 @@ class ModelServer:
         self._one_call = chat_format is not None and chat_format.family.separator is None
         # Our own servers apply the format themselves.
         self._format = None if is_ours else chat_format
-        if self._format and mode == "auto":
-            mode = "prompt" if self._format.in_prompt else "native"
+        if mode == "auto" and (is_ours or chat_format):
+            mode = "prompt" if self._format and self._format.in_prompt else "native"
         self._template = TemplateProbe(upstream, mode, options.chat_template_kwargs)
         self._is_ours, self._options, self._warn = is_ours, options, warn
 

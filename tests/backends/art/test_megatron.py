@@ -16,6 +16,7 @@ from art.megatron.runtime.specs import CurrentTrainConfig, ExperimentalTrainConf
 from rftkit.backends import BackendSettings, Checkpoints, LearnerSettings
 from rftkit.backends.art import megatron
 from rftkit.errors import UsageError
+from tests.support.tiny_models import save_model
 from tests.support.unsloth_on_cpu import pretend_gpus
 
 MODEL = "Qwen/Qwen3-0.6B"
@@ -158,6 +159,8 @@ async def test_a_batch_is_one_step_with_the_runs_loss_and_becomes_a_checkpoint(
     create, tmp_path, monkeypatch
 ):
     loss = {"loss": "ppo", "ratio": "sequence", "clip_low": 0.1, "clip_high": 0.3, "kl_penalty": 2}
+    save_model(tmp_path / "models" / MODEL)  # for its chat template
+    monkeypatch.chdir(tmp_path / "models")
     driver = create(learner=loss)
     backend, service = driver._backend, Service(driver._folder)
     for name, method in vars(Service).items():
@@ -178,10 +181,6 @@ async def test_a_batch_is_one_step_with_the_runs_loss_and_becomes_a_checkpoint(
     backend._services[backend._model_storage_key(driver._model)] = service
     monkeypatch.setattr(backend, "_prepare_training_batch", five_rows)
     monkeypatch.setattr(backend, "_release_training_batch", release)
-    # It would fetch the model's tokenizer.
-    monkeypatch.setattr(
-        "art.local.backend._apply_configured_chat_template_server_args", lambda *_, **__: None
-    )
     await driver.start()
     for _ in range(2):
         update = await driver.train([], 0.003)

@@ -107,6 +107,7 @@ NOTHING = '<tool_call>\n{"name": "plan_nothing", "arguments": {}}\n</tool_call>'
         ("qwen3", {"tools": TOOLS, "parallel_tool_calls": False}, f"So: {NOTHING}", "free"),
         ("glm4moe", {"tools": TOOLS}, "<tool_call>plan_nothing\n</tool_call>", "free"),
     ],
+    ids=["thought and schema", "tools and schema", "strict", "begun thought", "one call", "GLM"],
 )
 async def test_the_learner_knows_the_mask_of_every_token(tmp_path, name, fields, text, rules):
     def rule_of(request):

@@ -8,7 +8,6 @@ import tempfile
 import pytest
 
 from rftkit import rft_handler
-from rftkit.backends import Capabilities
 from rftkit.training.diagnostics import preflight
 from rftkit.training.diagnostics.preflight import check
 from rftkit.training.diagnostics.step_time import step_seconds
@@ -110,7 +109,7 @@ async def test_malformed_calls_are_shown(tmp_path, backend, vllm, varied):
 @pytest.mark.parametrize("trusted", [True, False])
 async def test_a_server_that_drops_tools(tmp_path, backend, vllm, varied, trusted):
     """Unless the backend vouches for its server, the gateway notices and mends it."""
-    vllm.native_tools, backend.capabilities = False, Capabilities(shows_tools=trusted)
+    vllm.native_tools, backend.is_ours = False, trusted
     found = await check_with(tmp_path, backend, varied(tools=TOOLS))
     assert ["same prompt with them as without" in text for text in found.problems] == [
         True

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from rftkit.backends.kinds import KINDS
-from rftkit.backends.serving.completions import GRAMMAR_ENGINE
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.errors import UsageError
 
@@ -16,7 +15,6 @@ _RESERVED_ENGINE_ARGS = {
     "max_model_len": "backend.max_context",
     "max_lora_rank": "train.lora_rank",
     "enable_lora": "backend.kind",
-    "structured_outputs_config": "rftkit's own grammars",
     "enable_sleep_mode": "backend.inference_gpus",
 }
 
@@ -48,10 +46,7 @@ def model_config(settings: BackendSettings, learner: LearnerSettings, window: in
         raise UsageError(
             f"backend.engine_args.{key} follows from {_RESERVED_ENGINE_ARGS[key]}. Remove it."
         )
-    engine: dict[str, Any] = {
-        "max_lora_rank": learner.vllm_rank,
-        "structured_outputs_config": GRAMMAR_ENGINE,
-    }
+    engine: dict[str, Any] = {"max_lora_rank": learner.vllm_rank}
     config: dict[str, Any] = {"engine_args": engine, "init_args": {}}
     if window:
         engine["max_model_len"] = config["init_args"]["max_seq_length"] = window

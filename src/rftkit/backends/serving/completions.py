@@ -15,9 +15,6 @@ from rftkit.backends.serving.sampler import Drawn, Job, Matcher, Rule, SamplingF
 from rftkit.errors import UsageError
 from rftkit.records import Json
 
-GRAMMAR_ENGINE = {"backend": "guidance"}
-"""The `structured_outputs_config` with which vLLM reads our grammars as we do."""
-
 # Sent outright, because vLLM fills what is missing from the model's own generation config.
 _NEUTRAL = {
     "top_k": -1,

@@ -16,8 +16,9 @@ from rftkit.records import Json
 
 _ANY = {"parameters": {"type": "object"}}
 _AFTER_THOUGHT = r"/\n{1,2}/?"
-# vLLM prefers xgrammar, which reads Lark too and allows other tokens. It rejects this line.
-_ONLY_LLGUIDANCE = "%llguidance {}\n"
+# vLLM prefers xgrammar, which reads Lark too and allows other tokens. This line sets a default,
+# and both xgrammar and the converter that older releases put before it reject it.
+_ONLY_LLGUIDANCE = '%llguidance {"no_forcing": false}\n'
 
 # Gives the expression for a whole reply.
 _Reply = Callable[[Rules], str]

@@ -1,7 +1,6 @@
 """A vLLM server that we start, on loopback, and that ends when we do."""
 
 import asyncio
-import json
 import os
 import re
 import secrets
@@ -12,7 +11,6 @@ from pathlib import Path
 import torch
 
 from rftkit.backends.environment import TUNING
-from rftkit.backends.serving.completions import GRAMMAR_ENGINE
 from rftkit.backends.settings import BackendSettings
 from rftkit.backends.starting_point import StartingPoint
 from rftkit.backends.vllm.client import Client
@@ -135,7 +133,7 @@ class ManagedServer:
             "--max-model-len": [split.learner.window],
             "--seed": [start.learner.seed % 2**32],
             "--logprobs-mode": ["processed_logprobs"],
-            "--structured-outputs-config": [json.dumps(GRAMMAR_ENGINE)],
+            "--structured-outputs-config": ['{"backend": "guidance"}'],
             "--generation-config": ["vllm"],
             # The learner's files. Left to itself, vLLM prefers those in Mistral's own format.
             "--config-format": ["hf"],
