@@ -1,4 +1,4 @@
-"""Everything that needs a GPU to be shown, on random weights at real shapes, in under 8 minutes.
+"""Everything that needs a GPU to be shown, on random weights at real shapes, in under 10 minutes.
 
     python benchmarks/gpu.py                     every stage
     python benchmarks/gpu.py --stage sampling    one of them
@@ -30,6 +30,8 @@ STAGES = {
     "sampling": ("gpu_sampling:speed", 70),
     "memory": ("gpu_learning:memory", 80),
     "train": ("gpu_training:learn_and_resume", 105),
+    "sizing": ("gpu_training:sized_updates", 60),
+    "warm-start": ("gpu_training:warm_start", 55),
     "trl": ("gpu_training:beside_trl", 100),
 }
 _OFFLINE = {

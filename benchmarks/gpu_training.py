@@ -1,6 +1,7 @@
-"""gpu.py's stages for the whole `rftkit train`: learning through a kill, and timing beside TRL."""
+"""gpu.py's stages for the whole `rftkit train`: GRPO, the warm start, and timing beside TRL."""
 
 import json
+import random
 import subprocess
 import sys
 import time
@@ -17,20 +18,26 @@ import trainer_work
 from rftkit.backends.embedded.model.devices import release_memory
 from rftkit.store import Store
 
-_LEAST_GAIN = 0.15
+_LEAST_GAIN, _LEAST_SIZED_GAIN = 0.15, 0.05
+_MOST_MOVEMENT = 2  # as a share of the target, past which an update should have been shrunk
+_TRANSCRIPTS, _HELD_OUT = 80, "supervised_held_out_loss"
+
+
+def as_messages(tokens):
+    return [{"role": "user", "content": " ".join(map(shared.word, tokens))}]
 
 
 class Project:
-    """The smallest of the models, with a task for each group of each step."""
+    """The smallest of the models, with a task for each group of each step.
 
-    def __init__(self, card, folder, steps, groups, prompt_tokens, max_tokens, rate):
-        size, self._folder, self._steps = shared.sizes(card)[0], folder, steps
+    With no `rate`, each update sizes itself.
+    """
+
+    def __init__(self, card, folder, steps, groups, prompt_tokens, max_tokens, rate=None):
+        size, self._folder = shared.sizes(card)[0], folder
         self.model = shared.saved(size, card.device, folder.parent)
         release_memory()
-        self.prompts = [
-            [{"role": "user", "content": " ".join(map(shared.word, tokens))}]
-            for tokens in shared.prompts(steps * groups, prompt_tokens, size)
-        ]
+        self.prompts = list(map(as_messages, shared.prompts(steps * groups, prompt_tokens, size)))
         folder.mkdir()
         rows = (json.dumps({"prompt": prompt}) for prompt in self.prompts)
         (folder / "tasks.jsonl").write_text("\n".join(rows))
@@ -46,10 +53,20 @@ class Project:
             steps = {steps}
             groups_per_step = {groups}
             group_size = {trainer_work.GROUP_SIZE}
-            learning_rate = {rate}
+            {f"learning_rate = {rate}" if rate else ""}
             lora_rank = {trainer_work.LORA_RANK}
             lora_alpha = {trainer_work.LORA_ALPHA}
         """)
+
+    def add_warm_start(self, exchanges):
+        """Each exchange is a prompt's messages and the text of a reply to imitate."""
+        rows = (
+            {"messages": [*prompt, {"role": "assistant", "content": reply}], "reward": 1}
+            for prompt, reply in exchanges
+        )
+        (self._folder / "transcripts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        with (self._folder / "rft.toml").open("a") as config:
+            print('[warm_start]\ntranscripts = "transcripts.jsonl"', file=config)
 
     def train(self, kill_after=None):
         """The recorded steps, once it has ended or has been killed in the step after that one."""
@@ -81,6 +98,43 @@ def learn_and_resume(card, scratch):
         "logprob_gap_max": max(step.metrics.get("logprob_gap_max", 0) for step in done),
         "warnings": sorted({text.partition(":")[0] for step in done for text in step.warnings}),
         "passed": resumed and fmean(rewards[-2:]) > fmean(rewards[:2]) + _LEAST_GAIN,
+    }
+
+
+def sized_updates(card, scratch):
+    """The default update, which must steer by a movement that is measured in 16 bits."""
+    steps = Project(card, scratch / "sizing", 12, 6, 32, 16).train()
+    rewards = [step.reward_mean for step in steps]
+    updates = [step.metrics for step in steps if "movement" in step.metrics]
+    shares = [each["movement"] / each["movement_target"] for each in updates]
+    is_steered = all(0 < share <= _MOST_MOVEMENT for share in shares)
+    yield {
+        "rewards": [round(reward, 2) for reward in rewards],
+        "shares_of_the_target": [round(share, 2) for share in shares],
+        "shrunk": sum(each["kept"] < 1 for each in updates),
+        "seconds_an_update": fmean(s.seconds - s.metrics["collect_seconds"] for s in steps[1:]),
+        "passed": is_steered and fmean(rewards[-3:]) > fmean(rewards[:3]) + _LEAST_SIZED_GAIN,
+    }
+
+
+def warm_start(card, scratch):
+    """The default warm start, on replies that earn the whole reward, and then a step of GRPO."""
+    size, rng = shared.sizes(card)[0], random.Random(0)
+    project = Project(card, scratch / "warm-start", 1, 4, 32, 16)
+    rewarded = [shared.word(token) for token in range(4, 24, 2)]
+    prompts = shared.prompts(_TRANSCRIPTS + 4, 32, size)[4:]  # The first are its tasks.
+    project.add_warm_start(
+        (as_messages(tokens), " ".join(rng.choices(rewarded, k=16))) for tokens in prompts
+    )
+    *imitating, last = project.train()
+    losses = [s.metrics[_HELD_OUT] for s in imitating if _HELD_OUT in s.metrics]
+    tokens = sum(step.trained_tokens for step in imitating)
+    yield {
+        "steps": len(imitating),
+        "held_out_losses": [round(loss, 2) for loss in losses],
+        "reply_tokens_a_second": tokens / sum(step.seconds for step in imitating),
+        "reward_after": last.reward_mean,
+        "passed": min(losses) < losses[0] and last.reward_mean > 0.5 + _LEAST_GAIN,
     }
 
 

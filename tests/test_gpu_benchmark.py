@@ -9,7 +9,17 @@ import pytest
 
 from tests.support.documents import ROOT
 
-STAGES = ["card", "planning", "parity", "sampling", "memory", "train", "trl"]
+STAGES = [
+    "card",
+    "planning",
+    "parity",
+    "sampling",
+    "memory",
+    "train",
+    "sizing",
+    "warm-start",
+    "trl",
+]
 
 
 def benchmark(folder, *options, **variables):
@@ -27,7 +37,8 @@ def test_every_stage_of_a_dry_run_passes(tmp_path):
     assert done.returncode == 0, done.stderr
     assert [row["stage"] for row in rows if row.get("ended") == "passed"] == STAGES
     assert {row["stage"] for row in rows if "ended" not in row} == set(STAGES)
-    assert {row["stage"] for row in rows if row.get("passed")} == {"parity", "memory", "train"}
+    judged = {"parity", "memory", "train", "sizing", "warm-start"}
+    assert {row["stage"] for row in rows if row.get("passed")} == judged
     assert [row["sequences"] for row in rows if "tokens_a_second" in row] == [1, 64, 256]
 
 

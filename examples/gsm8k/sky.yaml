@@ -26,7 +26,7 @@ setup: |
   uv venv --allow-existing --python 3.12 ~/trainer
   uv pip install --python ~/trainer/bin/python --constraint constraints.txt ".[train,aws,datasets]"
   uv venv --allow-existing --python 3.12 ~/vllm
-  uv pip install --python ~/vllm/bin/python vllm==0.32.0
+  uv pip install --python ~/vllm/bin/python vllm==0.36.0
 
 # After a pre-emption this runs again on a new machine, where the empty run folder is filled
 # from the mirror.
