@@ -18,6 +18,8 @@ SHAPES = {
     "4B": (2560, 9728, 36, 32, 8, 128, 151_936, True),
     "8B": (4096, 12288, 36, 32, 8, 128, 151_936, False),
     "tiny": (64, 128, 2, 4, 2, 16, 2048, True),
+    # For a dry run at the default learning rates, at which the tiny one hardly moves.
+    "small": (576, 768, 4, 4, 2, 64, 2048, True),
 }
 _SPECIAL = ["<end>", "<pad>", "user", "assistant"]
 _TEMPLATE = (

@@ -18,8 +18,8 @@ import trainer_work
 from rftkit.backends.embedded.model.devices import release_memory
 from rftkit.store import Store
 
-_LEAST_GAIN, _LEAST_SIZED_GAIN = 0.15, 0.05
-_MOST_MOVEMENT = 2  # as a share of the target, past which an update should have been shrunk
+_LEAST_GAIN, _LEAST_IMITATED = 0.15, 0.8
+_MOST_SHARE = 2  # of an update's target. One that moves further is to be shrunk.
 _TRANSCRIPTS, _HELD_OUT = 80, "supervised_held_out_loss"
 
 
@@ -34,7 +34,8 @@ class Project:
     """
 
     def __init__(self, card, folder, steps, groups, prompt_tokens, max_tokens, rate=None):
-        size, self._folder = shared.sizes(card)[0], folder
+        size = self._size = "small" if card.dry_run and not rate else shared.sizes(card)[0]
+        self._folder = folder
         self.model = shared.saved(size, card.device, folder.parent)
         release_memory()
         self.prompts = list(map(as_messages, shared.prompts(steps * groups, prompt_tokens, size)))
@@ -53,20 +54,23 @@ class Project:
             steps = {steps}
             groups_per_step = {groups}
             group_size = {trainer_work.GROUP_SIZE}
+            adaptive_groups = false
             {f"learning_rate = {rate}" if rate else ""}
             lora_rank = {trainer_work.LORA_RANK}
             lora_alpha = {trainer_work.LORA_ALPHA}
         """)
 
-    def add_warm_start(self, exchanges):
-        """Each exchange is a prompt's messages and the text of a reply to imitate."""
-        rows = (
-            {"messages": [*prompt, {"role": "assistant", "content": reply}], "reward": 1}
-            for prompt, reply in exchanges
-        )
-        (self._folder / "transcripts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    def add_warm_start(self, words, settings=""):
+        """Transcripts whose replies are drawn from these few words. Their prompts are new ones."""
+        rng, tasks = random.Random(0), len(self.prompts)
+        prompts = shared.prompts(tasks + _TRANSCRIPTS, 32, self._size)[tasks:]
+        with (self._folder / "transcripts.jsonl").open("w") as file:
+            for tokens in prompts:
+                reply = {"role": "assistant", "content": " ".join(rng.choices(words, k=8))}
+                row = {"messages": [*as_messages(tokens), reply], "reward": 1}
+                print(json.dumps(row), file=file)
         with (self._folder / "rft.toml").open("a") as config:
-            print('[warm_start]\ntranscripts = "transcripts.jsonl"', file=config)
+            print(f'[warm_start]\ntranscripts = "transcripts.jsonl"\n{settings}', file=config)
 
     def train(self, kill_after=None):
         """The recorded steps, once it has ended or has been killed in the step after that one."""
@@ -102,39 +106,41 @@ def learn_and_resume(card, scratch):
 
 
 def sized_updates(card, scratch):
-    """The default update, which must steer by a movement that is measured in 16 bits."""
-    steps = Project(card, scratch / "sizing", 12, 6, 32, 16).train()
+    """The default update, which must steer by a movement that is measured in 16 bits.
+
+    Random weights are sure of no token, and so hardly move. A warm start first gives them a choice
+    between four words, two of which are rewarded.
+    """
+    project = Project(card, scratch / "sizing", 8, 6, 32, 8)
+    project.add_warm_start(["a4", "b5", "a6", "b7"], "epochs = 3")
+    steps = [step for step in project.train() if not step.supervised]
     rewards = [step.reward_mean for step in steps]
     updates = [step.metrics for step in steps if "movement" in step.metrics]
     shares = [each["movement"] / each["movement_target"] for each in updates]
-    is_steered = all(0 < share <= _MOST_MOVEMENT for share in shares)
+    is_steered = all(0 < share <= _MOST_SHARE for share in shares)
     yield {
         "rewards": [round(reward, 2) for reward in rewards],
         "shares_of_the_target": [round(share, 2) for share in shares],
+        "learning_rates": [float(f"{each['learning_rate']:.2g}") for each in updates],
         "shrunk": sum(each["kept"] < 1 for each in updates),
         "seconds_an_update": fmean(s.seconds - s.metrics["collect_seconds"] for s in steps[1:]),
-        "passed": is_steered and fmean(rewards[-3:]) > fmean(rewards[:3]) + _LEAST_SIZED_GAIN,
+        "passed": is_steered and fmean(rewards[-2:]) > fmean(rewards[:2]) + _LEAST_GAIN,
     }
 
 
 def warm_start(card, scratch):
     """The default warm start, on replies that earn the whole reward, and then a step of GRPO."""
-    size, rng = shared.sizes(card)[0], random.Random(0)
-    project = Project(card, scratch / "warm-start", 1, 4, 32, 16)
-    rewarded = [shared.word(token) for token in range(4, 24, 2)]
-    prompts = shared.prompts(_TRANSCRIPTS + 4, 32, size)[4:]  # The first are its tasks.
-    project.add_warm_start(
-        (as_messages(tokens), " ".join(rng.choices(rewarded, k=16))) for tokens in prompts
-    )
+    project = Project(card, scratch / "warm-start", 1, 4, 32, 8)
+    project.add_warm_start(["a4", "a6", "a8", "a10"])
     *imitating, last = project.train()
-    losses = [s.metrics[_HELD_OUT] for s in imitating if _HELD_OUT in s.metrics]
+    losses = [step.metrics[_HELD_OUT] for step in imitating if _HELD_OUT in step.metrics]
     tokens = sum(step.trained_tokens for step in imitating)
     yield {
         "steps": len(imitating),
         "held_out_losses": [round(loss, 2) for loss in losses],
         "reply_tokens_a_second": tokens / sum(step.seconds for step in imitating),
         "reward_after": last.reward_mean,
-        "passed": min(losses) < losses[0] and last.reward_mean > 0.5 + _LEAST_GAIN,
+        "passed": min(losses) < losses[0] and last.reward_mean > _LEAST_IMITATED,
     }
 
 

@@ -32,8 +32,11 @@ def create_backend(
 ) -> Backend:
     """The backend that the config names, or a driver for the user's `art_backend`."""
     if art_backend is not None:
-        from rftkit.backends.art.custom_backend import driver_for
-
+        try:
+            from rftkit.backends.art.custom_backend import driver_for
+        except ModuleNotFoundError as error:
+            install = KINDS["art-serverless"].install  # the lightest that reads a model's template
+            raise UsageError(f"An art.Backend needs {error.name} here. Run: {install}") from None
         return driver_for(art_backend, model, settings, learner, run_dir)
     kind = KINDS[settings.kind]
     if learner.init_adapter and not kind.capabilities.keeps_adapters:

@@ -28,7 +28,12 @@ QWEN, LLAMA = "Qwen/Qwen3-Tiny-Instruct", "meta-llama/Tiny"
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>"]
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-AS_THE_SECOND_RELEASE_WROTE = "?"
+# The start and the end of what 0.2.0 itself wrote. The model's template would write neither.
+OLD_START = "<|im_start|>system\n# Tools\n\nYou may call one or more functions"
+OLD_END = (
+    f"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n{CALL}<|im_end|>\n<|im_start|>user\n"
+    "<tool_response>\n42\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+)
 
 
 @pytest.fixture(scope="session")
@@ -286,4 +291,5 @@ async def test_a_run_of_an_earlier_release_keeps_the_cookbooks_prompts(
         result = {"role": "tool", "tool_call_id": call["id"], "content": "42"}
         last = await server.turn([*HELLO, reply_of(first), result], tools=[ADD])
     assert reply_of(last)["content"] == "42" and server.serving.chat_format is None
-    assert words.decode(last.prompt_token_ids).endswith(AS_THE_SECOND_RELEASE_WROTE)
+    prompt = words.decode(last.prompt_token_ids)
+    assert prompt.startswith(OLD_START) and prompt.endswith(OLD_END)
