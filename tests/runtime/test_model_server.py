@@ -64,7 +64,7 @@ def conversation(order):
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 async def test_every_message_shows_in_order_and_the_export_agrees(tmp_path, template, has_tokenize):
     vllm = TemplatedVllm(template, has_tokenize=has_tokenize)
-    exported = training_template(vllm.words, embedded=False, requests=RequestOptions())
+    exported = training_template(vllm.words, is_ours=False, requests=RequestOptions())
     async with running(tmp_path / "run", vllm) as h:
         for order in ORDERS:
             live, messages = await h.open(), conversation(order)
@@ -123,7 +123,7 @@ def test_the_exported_role_fixes_are_the_runtimes_for_any_conversation():
 def test_a_run_of_the_first_release_exports_no_role_fixes():
     words = tokenizer(TEMPLATES["drops later system messages"])
     messages = conversation("system system user")
-    template = training_template(words, embedded=True, requests=RequestOptions(fix_roles=False))
+    template = training_template(words, is_ours=True, requests=RequestOptions(fix_roles=False))
     ids = words.apply_chat_template(messages, chat_template=template, add_generation_prompt=True)
     assert ids["input_ids"] == chat_template_for(words).prompt(messages, None)
 

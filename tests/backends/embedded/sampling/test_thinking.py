@@ -5,7 +5,6 @@ import json
 import pytest
 
 from rftkit.backends.serving.grammar import Grammars
-from rftkit.backends.vllm.learner import _ForcedTokenMatcher
 from rftkit.config.prompts import recorded_options
 from rftkit.errors import UsageError
 from rftkit.records import Member
@@ -23,6 +22,19 @@ THOUGHT = f"Not {CALL % 1} but two."
 REPLY = [*tokenizer().encode(f"{THOUGHT}\n</think>\n\n{CALL % 2}"), END]
 
 
+class Dictated:
+    """A matcher that allows these tokens, one after the other."""
+
+    def __init__(self, tokens):
+        self._left = list(tokens)
+
+    def compute_bitmask(self):
+        return (1 << self._left[0]).to_bytes(self._left[0] // 8 + 1, "little")
+
+    def consume_token(self, token):
+        return token == self._left.pop(0)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     template = source_of("qwen3_5_think").replace("<|im_end|>", "<|end|>")
@@ -36,7 +48,7 @@ async def test_thinking_reaches_each_api_goes_back_into_the_prompt_and_is_traine
 ):
     async with embedded(model, tmp_path, tools="native") as h:
         with monkeypatch.context() as patch:
-            patch.setattr(Grammars, "matcher", lambda *_: _ForcedTokenMatcher(iter(REPLY)))
+            patch.setattr(Grammars, "matcher", lambda *_: Dictated(REPLY))
             first = await h.turn(tools=[ADD], max_tokens=300)
             chat, live = h.answer.message, await h.open(policy=h.server.policy, max_tokens=300)
             base = f"/rollout/{live.wire_id}/v1"
