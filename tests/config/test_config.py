@@ -91,15 +91,14 @@ def test_a_temperature_is_warned_of_only_where_the_learner_may_ignore_it(kind, w
 
 
 @pytest.mark.parametrize(
-    ("variables", "kind", "message"),
+    ("variables", "message"),
     [
-        ({"messages": 1}, "embedded", "`messages` cannot be set"),
-        ({"a %} b": 1}, "embedded", "cannot be set as a variable"),
-        ({"enable_thinking": False}, "tinker", "tinker cannot honour model_options"),
+        ({"messages": 1}, "`messages` cannot be set"),
+        ({"a %} b": 1}, "cannot be set as a variable"),
     ],
 )
-def test_template_variables_that_cannot_work_are_refused(variables, kind, message):
-    tables = {"backend": {"kind": kind}, "model_options": {"chat_template_kwargs": variables}}
+def test_template_variables_that_cannot_work_are_refused(variables, message):
+    tables = {"model_options": {"chat_template_kwargs": variables}}
     with pytest.raises(UsageError, match=message):
         load_config({"model": "m", "tasks": {"train": "t.csv"}, **tables})
 

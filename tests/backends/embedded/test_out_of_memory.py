@@ -9,6 +9,7 @@ from rftkit import rft_handler
 from rftkit.backends.embedded import runners
 from rftkit.backends.embedded.model.tree_model import TreeModel
 from rftkit.backends.embedded.sampling.distribution import LogProbs
+from rftkit.backends.embedded.sampling.engine import Engine
 from rftkit.errors import RunError
 from rftkit.records import Member
 from rftkit.training.run import run
@@ -76,9 +77,17 @@ async def test_sampling_that_runs_out_of_memory_gives_the_same_replies(
             raise torch.OutOfMemoryError
         return of(logprobs, tokens)
 
+    def together(engine, generation):
+        # On a busy machine, early requests would be finished before the last had arrived.
+        arrived.append(generation)
+        if len(arrived) == 40:
+            engine.call(lambda: [generate(engine, each) for each in arrived])
+
+    arrived, generate = [], Engine.generate
     async with served(llama, tmp_path) as server:
         expected, of = await replies(server), LogProbs.of
         monkeypatch.setattr(LogProbs, "of", cramped)
+        monkeypatch.setattr(Engine, "generate", together)
         assert await replies(server) == expected
     assert "Sampling ran out of memory. Trying passes of 30 tokens" in caplog.text
 
