@@ -100,7 +100,7 @@ def learn_and_resume(card, scratch):
         "rewards": [round(reward, 2) for reward in rewards],
         "resumed": resumed,
         "logprob_gap_max": max(step.metrics.get("logprob_gap_max", 0) for step in done),
-        "warnings": sorted({text.partition(":")[0] for step in done for text in step.warnings}),
+        "warnings": sorted({str(each).partition(":")[0] for step in done for each in step.alarms}),
         "passed": resumed and fmean(rewards[-2:]) > fmean(rewards[:2]) + _LEAST_GAIN,
     }
 

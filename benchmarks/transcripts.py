@@ -1,16 +1,14 @@
 """Time and peak memory on a large source: `transcripts summary`, and the way to the first update.
 
     .venv/bin/python benchmarks/transcripts.py [--calls 10000 100000] [--form lines]
-    .venv/bin/python benchmarks/transcripts.py --calls 50000 --release 4152003
 
-Each call has six turns and a system prompt of 6 KB, and one in ten is rated. `--release` measures
-that commit in place of this tree. The way to the first update is `rftkit train` with a warm start
-and default settings, up to the line that it prints just before it trains.
+Each call has six turns and a system prompt of 6 KB, and one in ten is rated. The way to the first
+update is `rftkit train` with a warm start and default settings, up to the line that it prints just
+before it trains.
 """
 
 import argparse
 import json
-import os
 import random
 import signal
 import subprocess
@@ -26,7 +24,6 @@ import psutil
 from rftkit.sdk.capture.record import Capture
 from rftkit.sdk.capture.storage import CALL, FEEDBACK, name_of
 
-ROOT = Path(__file__).resolve().parent.parent
 TURNS = 6
 SYSTEM = " ".join(f"Rule {n}: an order over {7 * n} euros needs approval." for n in range(124))
 AGENT = """
@@ -113,14 +110,13 @@ class Meter:
         return sum(self._cpu.values())
 
 
-def measure(words, folder, code, until=None):
+def measure(words, folder, until=None):
     """A table's cells for one command, which is stopped at the line that begins with `until`."""
-    environment = os.environ | {"PYTHONPATH": f"{code / 'src'}:{code / 'adapters'}"}
     command = [sys.executable, "-m", "rftkit", *words]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     started = time.perf_counter()
     ended = threading.Event()
-    with subprocess.Popen(command, cwd=folder, env=environment, **streams) as process:
+    with subprocess.Popen(command, cwd=folder, **streams) as process:
         meter = Meter(process.pid)
         watcher = threading.Thread(target=meter.watch, args=[ended])
         watcher.start()
@@ -142,34 +138,23 @@ def measure(words, folder, code, until=None):
     return f"{seconds:.0f} | {meter.cpu_seconds:.0f} | {meter.peak_mb:.0f}"
 
 
-def code_of(release, folder):
-    if not release:
-        return ROOT
-    command = ["git", "archive", release, "src", "adapters"]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return folder
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--calls", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--form", choices=["captured", "lines"], default="captured")
-    parser.add_argument("--release", help="a commit to measure in place of this tree")
     options = parser.parse_args()
     write = write_captured if options.form == "captured" else write_lines
     print("| Calls | Command | Seconds | CPU seconds | Peak MB |")
     for count in options.calls:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            code = code_of(options.release, folder)
             write(folder / "source", count)
             (folder / "agent.py").write_text(AGENT)
             (folder / "tasks.csv").write_text("prompt\nHello\n")
             (folder / "rft.toml").write_text(f'{CONFIG}warm_start.transcripts = "source"\n')
-            cells = measure(["transcripts", "summary", "source"], folder, code)
+            cells = measure(["transcripts", "summary", "source"], folder)
             print(f"| {count:,} | `summary` | {cells} |", flush=True)
-            cells = measure(["train", "rft.toml", "--no-ui"], folder, code, until="Warm start on")
+            cells = measure(["train", "rft.toml", "--no-ui"], folder, until="Warm start on")
             print(f"| {count:,} | To the first update | {cells} |", flush=True)
 
 

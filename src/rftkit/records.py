@@ -308,10 +308,10 @@ class Step:
 
     `rules` are those that turned rewards into groups, which may change when a run is resumed.
     `failures` counts every failed attempt by cause, and `misses` and `environment_failures` are
-    two parts of it. `warnings` are the `alarms` as they are printed. A `supervised` step is part
-    of the warm start, which comes before all others, and has no groups. `metric_rollouts` says how
-    many rollouts the mean of each of the agent's metrics covers. A step that `went_back_to` an
-    earlier one trains nothing, and only takes up that step's weights again.
+    two parts of it. A `supervised` step is part of the warm start, which comes before all others,
+    and has no groups. `metric_rollouts` says how many rollouts the mean of each of the agent's
+    metrics covers. A step that `went_back_to` an earlier one trains nothing, and only takes up that
+    step's weights again.
     """
 
     step: int
@@ -329,10 +329,6 @@ class Step:
     supervised: bool = False
     metric_rollouts: dict[str, int] = field(default_factory=dict)
     went_back_to: int | None = None
-    warnings: list[str] = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "warnings", list(map(str, self.alarms)))
 
     @property
     def is_grpo(self) -> bool:

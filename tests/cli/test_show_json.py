@@ -14,7 +14,7 @@ from tests.support.documents import table_rows
 from tests.support.training import run_with, varied
 
 PAGE = ROOT / "docs" / "run-folder.md"
-BOOKKEEPING = {"identity", "last_batch", "rules"}
+BOOKKEEPING = {"identity", "last_batch", "rules", "warnings"}
 
 
 def shown(run_dir):

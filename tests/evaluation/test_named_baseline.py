@@ -20,7 +20,7 @@ async def against(folder, backend, handler, url, key=None):
     )
 
 
-async def test_a_yardstick_is_measured_beside_the_base(tmp_path, backend, vllm, monkeypatch):
+async def test_a_named_model_is_measured_beside_the_base(tmp_path, backend, vllm, monkeypatch):
     @rft_handler
     async def agent(payload):
         messages = [{"role": "user", "content": payload["prompt"]}]
@@ -33,7 +33,7 @@ async def test_a_yardstick_is_measured_beside_the_base(tmp_path, backend, vllm, 
         card = await against(tmp_path, backend, agent, llm.url, "BIG_KEY")
     assert [(score.name, score.reward.mean) for score in card.models] == [
         ("base", len("Hello.") + 1),
-        ("yardstick", COMPLETION_TOKENS),
+        ("production", COMPLETION_TOKENS),
     ]
     assert "openai/big is better than the base model" in str(card)
     assert (len(vllm.requests), llm.keys, backend.batches) == (3, ["secret"] * 3, [])

@@ -18,7 +18,7 @@ from rftkit.rollouts.quarantine import Quarantine
 from rftkit.training.run import run
 from tests.support.documents import ROOT
 from tests.support.hosts import HOSTS
-from tests.support.training import config_for, prompts_of, trajectories
+from tests.support.training import config_for, prompts_of, trajectories, warnings_of
 
 AGENT = """
 import json, os, random, time, urllib.request
@@ -59,7 +59,7 @@ async def test_the_other_seven_train_and_are_left_in_peace_afterwards(go, backen
         assert sorted(prompts_of(batch)) == list("abcdefg")
         assert {len(group) for group in batch} == {4}
     for step in summary.steps:
-        (warning,) = (text for text in step.warnings if "worker_died" in text)
+        (warning,) = (text for text in warnings_of(step) if "worker_died" in text)
         (line,) = (each for each in warning.splitlines() if "no other task's rollouts" in each)
         assert "exited with status 1" in line and "train.jsonl, line 4.)" in line
         assert "agent.target is up" not in warning
@@ -71,7 +71,7 @@ async def test_the_other_seven_train_and_are_left_in_peace_afterwards(go, backen
 async def test_a_death_by_chance_costs_no_rollout(go, backend):
     summary = await go(["a", "once", "b"], retries=1)
     assert [len(group) for group in backend.batches[0]] == [4, 4, 4]
-    assert "no other task's rollouts" not in "".join(summary.steps[0].warnings)
+    assert "no other task's rollouts" not in "".join(warnings_of(summary.steps[0]))
 
 
 async def test_with_no_retries_nothing_is_run_twice(go, tmp_path):
@@ -111,7 +111,7 @@ async def test_behind_a_url(go, backend, tmp_path):
     with supervised_worker(tmp_path) as url:
         summary = await go(PROMPTS[2:5], target=url, processes=None, concurrency=6)
     assert sorted(prompts_of(backend.batches[0])) == ["c", "d"]
-    lines = "".join(summary.steps[0].warnings).splitlines()
+    lines = "".join(warnings_of(summary.steps[0])).splitlines()
     assert ["train.jsonl, line 2.)" in line for line in lines if "no other task's" in line] == [
         True
     ]

@@ -13,7 +13,7 @@ from rftkit.errors import UsageError
 from rftkit.records import Cause
 from rftkit.rollouts.task_loading import tasks_of
 from tests.support.agents import in_turn
-from tests.support.training import rewards_of, run_with, trajectories, write_tasks
+from tests.support.training import rewards_of, run_with, trajectories, warnings_of, write_tasks
 
 ASKS = """
 import json, os, sys, urllib.error, urllib.request
@@ -63,7 +63,7 @@ async def test_without_a_grader_the_models_line_is_a_miss(tmp_path, backend, vll
 
     assert rewards_of(backend.batches[0]) == [[0, 0, 0, 0.5]]
     assert summary.steps[0].misses == {"agent_error": 3}
-    assert "that the model wrote" in summary.steps[0].warnings[0]
+    assert "that the model wrote" in warnings_of(summary.steps[0])[0]
 
 
 async def test_the_key_in_its_environment_neither_reports_nor_reads_the_task(tmp_path, backend):

@@ -15,7 +15,7 @@ from rftkit_adapters.openai import wrap_client
 from tests.support.fake_vllm import Reply
 from tests.support.hosts import HOSTS
 from tests.support.runtime import until
-from tests.support.training import ask, rewards_of, run_with, trajectories, varied
+from tests.support.training import ask, rewards_of, run_with, trajectories, varied, warnings_of
 
 blocking = wrap_client(openai.OpenAI(api_key="unused", base_url="http://127.0.0.1:9"))
 
@@ -126,7 +126,7 @@ async def test_a_step_ends_at_its_deadline_and_names_the_stuck_rollouts(tmp_path
 
     assert rewards_of(backend.batches[0]) == [[3, 4]]
     assert summary.steps[0].failures == {"timeout": 3}
-    assert all(name in summary.steps[0].warnings[0] for name in [*stuck, "agent.timeout"])
+    assert all(name in warnings_of(summary.steps[0])[0] for name in [*stuck, "agent.timeout"])
 
 
 async def test_a_worker_that_cannot_reach_the_runtime_is_diagnosed(tmp_path, backend):

@@ -193,5 +193,9 @@ def recorded(folder):
         return Summary.of(store)
 
 
+def warnings_of(step):
+    return [str(alarm) for alarm in step.alarms]
+
+
 def rewards_of(batch):
     return [sorted(member.reward for member in group) for group in batch]

@@ -23,7 +23,15 @@ from tests.support.agents import graded, in_this_process, in_turn
 from tests.support.fake_llm import FakeLLM
 from tests.support.fake_vllm import Error, FakeVllm, Reply, call
 from tests.support.tiny_models import save_model
-from tests.support.training import ask, client, config_for, rewards_of, run_with, trajectories
+from tests.support.training import (
+    ask,
+    client,
+    config_for,
+    rewards_of,
+    run_with,
+    trajectories,
+    warnings_of,
+)
 
 TOO_LONG = "x" * 500
 
@@ -64,7 +72,7 @@ async def test_seven_overflows_beside_one_success_are_misses(tmp_path, backend, 
     assert step.reward_mean == 1 / 8
     assert step.failures == step.misses == {"context_overflow": 7}
     assert "(misses: 7 context_overflow)" in describe_step(step)
-    assert "Always solved" not in str(step.warnings)
+    assert "Always solved" not in str(warnings_of(step))
 
 
 async def test_an_overflow_that_the_agent_hides_is_a_miss_under_a_judge(tmp_path, backend, vllm):
@@ -152,7 +160,7 @@ async def test_the_worlds_failure_is_retried_and_never_scored(
     assert (step.reward_mean, step.failures, step.misses) == (1, {cause: 1}, {})
     assert step.environment_failures == ({} if cause == "skipped" else {cause: 1})
     assert [t.rollout.trained for t in trajectories(tmp_path)].count(True) == 4
-    assert "max_tokens" not in step.warnings[0] and "Mend the agent" not in step.warnings[0]
+    assert "max_tokens" not in warnings_of(step)[0] and "Mend the agent" not in warnings_of(step)[0]
 
 
 @pytest.mark.parametrize("fields", [{"n": 2}, {"stop": "the template refuses"}])
@@ -163,7 +171,7 @@ async def test_a_refused_request_is_neither_a_miss_nor_retried(tmp_path, backend
 
     assert (step.reward_mean, step.failures, step.misses) == (1, {"bad_request": 1}, {})
     assert len(trajectories(tmp_path)) == 4
-    assert "what the agent sends" in step.warnings[0] and "at fault" not in step.warnings[0]
+    assert "what the agent sends" in warnings_of(step)[0] and "at fault" not in warnings_of(step)[0]
 
 
 DYING_SERVER = '''
@@ -221,7 +229,7 @@ async def test_an_mcp_server_that_dies_under_strands(tmp_path, backend, vllm, sa
         else:
             (step,) = (await training).steps
             assert step.metrics["tool_error_rate"] == 1
-            (alarm,) = (each for each in step.warnings if each.startswith("Tools are failing"))
+            (alarm,) = (each for each in warnings_of(step) if each.startswith("Tools are failing"))
             assert "Tool execution failed" in alarm and "environment_failed()" in alarm
     finally:
         with suppress(RuntimeError):
@@ -252,7 +260,7 @@ async def test_a_climbing_rate_of_timeouts_gets_an_alarm_and_no_score(tmp_path, 
     calm, late = (await run_with(tmp_path, backend, agent, **tables)).steps
     assert (calm.metrics["timeout_rate"], late.metrics["timeout_rate"]) == (0, 0.5)
     assert (late.reward_mean, late.environment_failures) == (1.5, {"timeout": 8})
-    assert "Rollouts are timing out: 8 of 16 (50%, up from 0%)" in "".join(late.warnings)
+    assert "Rollouts are timing out: 8 of 16 (50%, up from 0%)" in "".join(warnings_of(late))
 
 
 async def test_each_distinct_message_is_shown_with_its_count(tmp_path, backend):
@@ -267,7 +275,7 @@ async def test_each_distinct_message_is_shown_with_its_count(tmp_path, backend):
 
     agent = first_then_rest(succeed, fail_in_turn)
     (step,) = (await run_with(tmp_path, backend, agent, train={"group_size": 7})).steps
-    lines = [line.partition(" (")[0] for line in step.warnings[0].splitlines()[1:4]]
+    lines = [line.partition(" (")[0] for line in warnings_of(step)[0].splitlines()[1:4]]
     assert lines == [
         "  3 x KeyError: 'team'",
         "  2 x ValueError: no number",
@@ -290,7 +298,7 @@ async def test_a_task_that_is_too_long_is_named_by_file_and_line(
     summary = await run(config, tmp_path / "run", backend, graded(lambda text: random.random()))
 
     assert [step.failures for step in summary.steps] == [{"prompt_too_long": n} for n in (3, 1)]
-    assert all("(Task: tasks.csv, line 37.)" in step.warnings[0] for step in summary.steps)
+    assert all("(Task: tasks.csv, line 37.)" in warnings_of(step)[0] for step in summary.steps)
 
 
 @pytest.mark.parametrize(("groups", "rewards"), [(2, [1, 1, 1]), (1, [0, 1, 1])])
@@ -358,7 +366,7 @@ async def test_validation_eval_and_check_agree_with_training(tmp_path, backend, 
         assert each.misses == {"agent_error": 8, "context_overflow": 4}
         assert each.environment_failures == {"environment_error": 4}
     assert summary.evals[0].pass_at_1 == card.models[0].success.mean == 0.25
-    assert "Always solved: 1 of 4" in "".join(summary.steps[0].warnings)
+    assert "Always solved: 1 of 4" in "".join(warnings_of(summary.steps[0]))
     for text in (summary, report, card):
         assert "8 agent_error, 4 context_overflow" in str(text)
 

@@ -18,7 +18,15 @@ from rftkit.ui.groups import step_page
 from rftkit.ui.runs import Run
 from rftkit.ui.validation import validation_page
 from tests.support import ROOT
-from tests.support.training import ScriptedBackend, ask, client, recorded, rewards_of, run_with
+from tests.support.training import (
+    ScriptedBackend,
+    ask,
+    client,
+    recorded,
+    rewards_of,
+    run_with,
+    warnings_of,
+)
 
 TWO_SYSTEMS = [{"role": role, "content": "a"} for role in ("system", "system", "user")]
 
@@ -68,7 +76,7 @@ async def test_its_validations_are_ranked_by_the_new_rules(folder, vllm):
     assert backend.kept[-1] == {2}
 
 
-async def test_it_resumes_with_its_prompts_under_the_new_rules(folder, vllm, capsys):
+async def test_it_resumes_with_its_prompts_under_the_new_rules(folder, vllm):
     @rft_handler
     async def agent(payload):
         extra = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -93,7 +101,8 @@ async def test_it_resumes_with_its_prompts_under_the_new_rules(folder, vllm, cap
     assert rewards_of(backend.batches[0]) == [[1, 1, 2, 7]]
     for request in vllm.requests:
         assert (request["messages"], request.get("chat_template_kwargs")) == (TWO_SYSTEMS, None)
-    assert "`chat_template_kwargs` is ignored: this run began" in "".join(summary.steps[1].warnings)
-    assert capsys.readouterr().err.count('agent.on_error = "retry"') == 1
+    assert "`chat_template_kwargs` is ignored: this run began" in "".join(
+        warnings_of(summary.steps[1])
+    )
     with pytest.raises(UsageError, match=r"chat_template_kwargs was \{\}"):
         await resume(4, model_options={"chat_template_kwargs": {"enable_thinking": False}})

@@ -8,7 +8,7 @@ from rftkit.errors import RunError, UsageError
 from rftkit.store import Store
 from tests.support.agents import graded, in_turn, unrewarded
 from tests.support.fake_llm import Error, FakeLLM, last_reply, scores_json, shown_trajectories
-from tests.support.training import ask, client, rewards_of, run_with, trajectories
+from tests.support.training import ask, client, rewards_of, run_with, trajectories, warnings_of
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ async def test_a_group_that_stays_unscored_is_left_out(tmp_path, backend, vllm, 
     (step,) = (await run_with(tmp_path, backend, unrewarded, "a", "hard", judge=judge(llm))).steps
     assert rewards_of(backend.batches[0]) == [[0.1, 0.1, 0.9, 0.9]]
     assert step.failures == {"unscored": 4}
-    assert "the score 15 is not from 0 to 1" in step.warnings[0]
+    assert "the score 15 is not from 0 to 1" in warnings_of(step)[0]
 
 
 @pytest.mark.parametrize(("reply", "said"), [(Error(500), "scripted failure"), ("", "sent: ''")])
@@ -118,7 +118,7 @@ async def test_an_outage_stops_the_run_and_costs_no_rollout(
 async def test_a_judge_that_sees_no_difference_is_named(tmp_path, backend, llm):
     llm.rule = lambda messages: 0.5
     summary = await run_with(tmp_path, backend, unrewarded, judge=judge(llm))
-    assert "judge.rubric" in summary.steps[0].warnings[0]
+    assert "judge.rubric" in warnings_of(summary.steps[0])[0]
 
 
 def validating(vllm):

@@ -13,7 +13,7 @@ from rftkit.errors import RunError
 from rftkit.records import Cause
 from rftkit.store import Store
 from tests.support.fake_vllm import Error, Reply
-from tests.support.training import ask, rewards_of, run_with, trajectories
+from tests.support.training import ask, rewards_of, run_with, trajectories, warnings_of
 
 
 def rewarding(*rewards, **options):
@@ -68,7 +68,7 @@ async def test_a_connection_error_is_retried_or_left_out(tmp_path, backend, retr
 
     assert rewards_of(backend.batches[0]) == [rewards]
     assert summary.steps[0].failures == {"environment_error": 1}
-    assert f"the database is away ({__file__}, line " in summary.steps[0].warnings[0]
+    assert f"the database is away ({__file__}, line " in warnings_of(summary.steps[0])[0]
     consumed = [t.rollout.rewards[0] for t in trajectories(tmp_path) if t.rollout.trained]
     assert sorted(consumed) == rewards
 
@@ -122,7 +122,7 @@ async def test_flat_groups_are_explained_and_count_no_update(tmp_path, backend):
 
     summary = await run_with(tmp_path, backend, agent, "easy", "hard", "harder")
 
-    (warning,) = (w for w in summary.steps[0].warnings if "No group has signal" in w)
+    (warning,) = (w for w in warnings_of(summary.steps[0]) if "No group has signal" in w)
     assert "Always solved: 1 of 3" in warning
     assert "Never solved: 2 of 3" in warning
     assert (summary.steps[0].policy_step, backend.batches) == (0, [])

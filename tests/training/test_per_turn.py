@@ -12,7 +12,7 @@ from rftkit.training.run import run
 from tests.support.agents import in_this_process
 from tests.support.fake_vllm import Error
 from tests.support.tiny_models import save_model, tokenizer
-from tests.support.training import ask, client, config_for, rewards_of, run_with
+from tests.support.training import ask, client, config_for, rewards_of, run_with, warnings_of
 
 PER_TURN = {"advantage": "per_turn"}
 
@@ -83,7 +83,7 @@ async def test_three_rewards_for_two_turns(tmp_path, backend, mode):
     train = {"advantage": mode, "group_size": 3}
     (step,) = (await run_with(tmp_path, backend, agent, train=train, agent={"retries": 0})).steps
     assert rewards_of(backend.batches[0]) == [[0, 1, 3] if mode == "rollout" else [0, 1]]
-    assert any("3 rewards for 2 turns" in w for w in step.warnings) == (mode == "per_turn")
+    assert any("3 rewards for 2 turns" in w for w in warnings_of(step)) == (mode == "per_turn")
 
 
 async def test_the_turn_that_overflowed_is_not_favoured(tmp_path, backend, vllm):

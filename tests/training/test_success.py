@@ -10,7 +10,7 @@ from rftkit.evaluation.comparison import evaluate
 from rftkit.training.diagnostics.preflight import check
 from tests.support.fake_llm import FakeLLM
 from tests.support.gating import gated, trained_run
-from tests.support.training import ScriptedBackend, ask, config_for, recorded, run_with
+from tests.support.training import ScriptedBackend, ask, config_for, recorded, run_with, warnings_of
 
 
 @rft_handler
@@ -59,14 +59,14 @@ async def test_a_perfect_sum_is_solved(tmp_path, backend):
     train = {"adaptive_groups": True, "group_size": 8}
     summary = await run_with(tmp_path, backend, marked, perfect, validation=[perfect], train=train)
     assert summary.evals[0].pass_at_1 == 1
-    assert "Always solved" in summary.steps[0].warnings[0]
+    assert "Always solved" in warnings_of(summary.steps[0])[0]
     assert summary.record["totals"]["rollouts"] == 1 + 2 + 1
 
 
 async def test_neither_adaptive_groups_nor_an_alarm_guess(tmp_path, backend):
     summary = await run_with(tmp_path, backend, marked, "2", train={"adaptive_groups": True})
     assert summary.record["totals"]["rollouts"] == 4
-    (warning,) = summary.steps[0].warnings
+    (warning,) = warnings_of(summary.steps[0])
     assert "Set eval.success_threshold" in warning and "solved" not in warning
 
 

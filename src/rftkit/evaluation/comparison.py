@@ -8,7 +8,7 @@ from rftkit.errors import RunError, UsageError
 from rftkit.evaluation import stages
 from rftkit.evaluation.checkpoint_snapshot import checkpoint_snapshot
 from rftkit.evaluation.measuring import Backends, Measured, Measurer
-from rftkit.evaluation.scorecard import OUTSIDE, Score, Scorecard, by_reward
+from rftkit.evaluation.scorecard import Score, Scorecard, by_reward
 from rftkit.evaluation.scoring import (
     Outcome,
     Place,
@@ -79,7 +79,7 @@ async def evaluate(
         if deployed:
             models.append(await measurer.deployed("tuned", deployed))
         if outside:
-            models.append(await measurer.outside(OUTSIDE, outside))
+            models.append(await measurer.outside(outside))
         scorer = _Scorer(models, config, setup.judge(tasks))
         if doubt := doubt_about_success(config.eval.success_threshold, scorer.rewards):
             setup.progress.warn(doubt)

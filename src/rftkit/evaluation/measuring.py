@@ -28,6 +28,7 @@ from rftkit.rollouts.outside.cascade import Cascade, met_a_server_fault
 from rftkit.rollouts.outside.deployed import Deployed
 from rftkit.rollouts.services import Agent, AgentServices, start_agent, start_services
 from rftkit.runtime.options import RequestOptions
+from rftkit.sdk.payload import PRODUCTION
 from rftkit.store import Store
 from rftkit.tasks.replay import is_replay
 from rftkit.tasks.splits import digest_of
@@ -143,9 +144,10 @@ class Measurer:
             policy = replace(policy, key=key, outside=cascade, validated=())
         return await self._measure(policy)
 
-    async def outside(self, name: str, model: OutsideModel) -> Measured:
+    async def outside(self, model: OutsideModel) -> Measured:
+        """Its results are called production's, even if a named model stands in for that."""
         self.check(model)
-        return await self._measure(self._outside(name, model))
+        return await self._measure(self._outside(PRODUCTION, model))
 
     def _outside(self, name: str, model: OutsideModel) -> _Model:
         @asynccontextmanager

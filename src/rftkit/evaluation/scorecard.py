@@ -14,9 +14,7 @@ from rftkit.evaluation.statistics import Estimate, mean_of, pass_all, pass_at, r
 from rftkit.records import Json
 from rftkit.rollouts.agent_metrics import PREFIX, described_mean
 from rftkit.rollouts.failures import describe_counts, other_failures
-
-OUTSIDE = "yardstick"
-"""The name of the outside model's column."""
+from rftkit.sdk.payload import PRODUCTION
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ def table_lines(rows: Iterable[list[str]]) -> list[str]:
 
 def _verdict(score: Score) -> str:
     """For the outside model. A run's own are compared stage by stage."""
-    if score.name != OUTSIDE:
+    if score.name != PRODUCTION:
         return ""
     estimate, level = (score.win_rate, 0.5) if score.win_rate else (score.difference, 0)
     if estimate is None:

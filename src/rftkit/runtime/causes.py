@@ -28,7 +28,7 @@ def recorded_failure(reported: Failure | None, last_call: Failure | None) -> Fai
 def host_knows_better(reported: Failure, seen: Failure) -> bool:
     """Whether the exception that the agent's host saw says more than the agent's report did.
 
-    AWS's SDK reports no error at all, and rftkit 0.1.0 only the outermost exception's words.
+    AWS's SDK reports no error at all, and a report by hand may have only the outermost exception.
     """
     if reported.cause is not Cause.AGENT_ERROR:
         return False

@@ -81,9 +81,10 @@ class Queries:
     def last_step(self) -> int:
         return self._number("SELECT max(step) FROM steps")
 
-    def steps_with_warnings(self) -> int:
-        # SQLite's JSON functions would refuse a record with a loss of NaN.
-        return self._number("""SELECT sum(NOT instr(record, '"warnings": []')) FROM steps""")
+    def steps_with_alarms(self) -> int:
+        # SQLite's JSON functions would refuse a record with a loss of NaN. Format 1 has `warnings`.
+        is_quiet = """instr(record, '"alarms": []') OR instr(record, '"warnings": []')"""
+        return self._number(f"SELECT sum(NOT ({is_quiet})) FROM steps")
 
     def steps_gone_back(self) -> int:
         return self._number(

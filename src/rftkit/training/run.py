@@ -156,12 +156,6 @@ def _announce(
 ) -> None:
     if steps := len(store.steps()):
         progress.say(f"Going on with {store.run_dir} after step {steps}.")
-        if "on_error" not in store.steps()[-1].rules:
-            progress.warn(
-                "rftkit 0.1.0 trained those steps. From here on an exception after a model call is "
-                "a miss, and a miss gets at most 0, so rewards may read lower than before. Set "
-                'agent.on_error = "retry" to go on retrying exceptions.'
-            )
         if not backend.capabilities.restores_optimizer:
             progress.warn(
                 "This backend keeps its own checkpoints. Unless they hold the optimiser's state, "

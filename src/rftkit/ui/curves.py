@@ -24,7 +24,7 @@ def list_entry(run: Run) -> Json:
         "before": evals[0] if evals else None,
         "latest": evals[-1] if evals else None,
         "best": best_of(evals),
-        "alarming_steps": run.queries.steps_with_warnings(),
+        "alarming_steps": run.queries.steps_with_alarms(),
     }
 
 
@@ -68,7 +68,7 @@ def step_summary(step: Step) -> Json:
         "misses": step.misses,
         "environment_failures": step.environment_failures,
         "metrics": step.metrics,
-        "warnings": len(step.warnings),
+        "warnings": len(step.alarms),
         "supervised": step.supervised,
         "went_back_to": step.went_back_to,
     }

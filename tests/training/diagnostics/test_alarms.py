@@ -14,7 +14,7 @@ from rftkit.training.diagnostics import alarms
 from tests.support import ROOT
 from tests.support.agents import TOOLS, graded
 from tests.support.fake_vllm import Reply, call
-from tests.support.training import ScriptedBackend, ask, run_with
+from tests.support.training import ScriptedBackend, ask, run_with, warnings_of
 
 SOUND = Reply(tool_calls=[call("add", a=1)])
 BROKEN = Reply(tool_calls=[call("add", '{"a": "unfinis')])
@@ -46,7 +46,7 @@ def breaking(counts):
 
 
 def warned(summary, words):
-    return [step.step for step in summary.steps if any(words in w for w in step.warnings)]
+    return [step.step for step in summary.steps if any(words in w for w in warnings_of(step))]
 
 
 def caller(noise):
@@ -68,7 +68,7 @@ async def test_malformed_calls_that_climb(tmp_path, backend, vllm):
 
     assert [step.metrics["malformed_rate"] for step in summary.steps] == [0, 0.1, 0.2, 0.3, 0.4]
     assert warned(summary, "malformed") == [4]
-    (warning,) = summary.steps[3].warnings
+    (warning,) = warnings_of(summary.steps[3])
     assert "6 of 20 (30%, up from 0%)" in warning and "unfinis" in warning
     assert [(each.code, each.count) for each in summary.steps[3].alarms] == [("malformed_rate", 6)]
     assert backend.kept[-1] == {1, 5}
@@ -86,8 +86,8 @@ async def test_a_run_that_masters_its_task_stays_quiet(tmp_path, vllm):
     summary = await run_with(
         tmp_path, backend, caller(float), train={"steps": 12, "group_size": 16}
     )
-    assert [(step.step, len(step.warnings)) for step in summary.steps if step.warnings] == [(8, 1)]
-    assert "Always solved" in summary.steps[7].warnings[0]
+    assert [(step.step, len(step.alarms)) for step in summary.steps if step.alarms] == [(8, 1)]
+    assert "Always solved" in warnings_of(summary.steps[7])[0]
 
 
 @pytest.mark.parametrize(("gain", "steps"), [(0, [4]), (0.001, [])])
@@ -112,7 +112,7 @@ async def test_mostly_unsolved_groups_say_what_to_change(tmp_path, backend, vllm
     vllm.respond = lambda request: request["messages"][0]["content"]
     agent = graded(lambda text: next(calls) if text == "a" else 0)
     summary = await run_with(tmp_path, backend, agent, *"abcd")
-    (warning,) = summary.steps[0].warnings
+    (warning,) = warnings_of(summary.steps[0])
     assert "3 of 4 teach nothing" in warning and "eval.success_threshold" in warning
 
 

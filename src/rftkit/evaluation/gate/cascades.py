@@ -50,7 +50,7 @@ async def with_threshold(
     if obstacles := list(server_faults(trusting)):
         return replace(report, obstacles=obstacles)
     if kept:
-        theirs = await measurer.outside("production", production)
+        theirs = await measurer.outside(production)
         pairs = await paired(trusting, theirs, setup.config, setup.judge(tasks))
         target = _target(pairs, len(evidence.tasks), report.margin, evidence.risk)
         curve = calibration.curve_of(_trials(trusting, pairs, _routed_confidences), target)

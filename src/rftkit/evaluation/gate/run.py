@@ -98,7 +98,7 @@ async def gate(
             confidence = report.cascade.confidence if report.cascade else None
             name = "cascade" if cascade else "tuned"
             tuned = await measurer.candidate(name, setup.model, deployed, confidence)
-            theirs = await measurer.outside("production", production)
+            theirs = await measurer.outside(production)
             models = [tuned, theirs]
             pairs = await paired(tuned, theirs, config, setup.judge(evidence.tasks))
             report = await _with_verdict(report, setup, evidence, tuned, theirs, pairs, by)

@@ -209,9 +209,8 @@ def _values(record: Step | Eval) -> dict[str, float]:
         figures["pass_at_1"] = record.pass_at_1
     split = "train" if isinstance(record, Step) else "validation"
     figures["failures"] = sum(record.failures.values())
-    if "on_error" in record.rules:  # 0.1.0 did not tell them apart
-        figures["misses"] = sum(record.misses.values())
-        figures["environment_failures"] = sum(record.environment_failures.values())
+    figures["misses"] = sum(record.misses.values())
+    figures["environment_failures"] = sum(record.environment_failures.values())
     values = {f"{split}/{name}": value for name, value in figures.items()}
     values |= {f"{split}_failures/{cause}": count for cause, count in record.failures.items()}
     return {k: float(v) for k, v in values.items() if v is not None and math.isfinite(v)}
