@@ -7,13 +7,13 @@ known fields are sent, for the runtime to apply or refuse, and an unknown one ge
 import logging
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+from rftkit_adapters._chat_parts import function_choice
 
 logger = logging.getLogger("rftkit")
 
-_OPENAI = frozenset({*CompletionCreateParamsBase.__annotations__, "stream"})
 # vLLM's and other providers' fields, which OpenAI's client takes only in `extra_body`.
 _EXTRA = re.compile(
     r"chat_template(_kwargs)?|thinking|reasoning|guided_\w+|structured_outputs|best_of|min_tokens"
@@ -32,6 +32,14 @@ _NOT_FOR_THE_POLICY = re.compile(
 _warned: set[str] = set()
 
 
+@cache
+def _openai_fields() -> frozenset[str]:
+    # Only now, since the runtime imports this module and has no other use for OpenAI's client.
+    from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+
+    return frozenset({*CompletionCreateParamsBase.__annotations__, "stream"})
+
+
 def request_fields(settings: Mapping[str, Any], warn: bool = True) -> dict[str, Any]:
     """Arguments for `chat.completions.create`. With `warn`, a setting that is lost is logged."""
     fields: dict[str, Any] = {}
@@ -43,7 +51,7 @@ def request_fields(settings: Mapping[str, Any], warn: bool = True) -> dict[str, 
             extra[name] = value
         elif _NOT_FOR_THE_POLICY.match(name):
             continue
-        elif name in _OPENAI:
+        elif name in _openai_fields():
             fields[name] = value
         elif warn and name not in _warned:
             _warned.add(name)
@@ -87,6 +95,6 @@ def chat_tool_choice(choice: Mapping[str, Any]) -> dict[str, Any]:
     name = choice.get("name") or (choice.get("tool") or {}).get("name")
     spelled: Any = {"any": "required", "auto": "auto", "none": "none"}.get(kind, choice)
     if name and kind in ("tool", "function"):
-        spelled = {"type": "function", "function": {"name": name}}
+        spelled = function_choice(name)
     single = {"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use") else {}
     return {"tool_choice": spelled, **single}

@@ -38,9 +38,7 @@ def http_reply(url: str, body: Json, completion: Json) -> Json:
     is_responses = url.partition("?")[0].endswith(_RESPONSES)
     whole = completion
     if is_responses:
-        options = _responses_request.to_chat(body) or {}
-        given = {name: value for name, value in options.items() if value is not None}
-        whole = _responses_reply.to_response(completion, given)
+        whole = _responses_reply.to_response(completion, _responses_request.to_chat(body) or {})
     if not body.get("stream"):
         return {"status_code": 200, "json": whole}
     if is_responses:

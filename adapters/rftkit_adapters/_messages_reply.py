@@ -14,6 +14,8 @@ def to_message(completion: Json) -> Json:
     sequence = choice.get("stop_reason") if isinstance(choice.get("stop_reason"), str) else None
     if choice.get("finish_reason") == "length":
         reason = "max_tokens"
+    elif choice.get("finish_reason") not in (None, "stop", "tool_calls"):
+        reason = "refusal"
     elif any(block["type"] == "tool_use" for block in blocks):
         reason = "tool_use"
     else:

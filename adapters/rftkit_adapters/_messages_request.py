@@ -1,13 +1,13 @@
 """Translates a request of Anthropic's Messages API into a chat request.
 
-SageMaker serves only chat, so this cannot be left to the runtime, which reads Messages too. Tests
-hold the two to the same prompts and the same refusals.
+SageMaker serves only chat, so the adapters translate. The runtime uses `translated` too, after it
+has checked the fields against its own lists. A test holds the two to the same refusals.
 """
 
 import json
 import re
 
-from rftkit_adapters import _fields
+from rftkit_adapters import _chat_parts, _fields
 from rftkit_adapters._request_reader import Json, Reader, Refusal
 
 TEXT_ONLY = "only text, thinking, tool calls and their results can be trained on"
@@ -33,13 +33,23 @@ _HARMLESS = frozenset(
 )
 # Coding agents send it to Anthropic. It differs in each request, so no prompt would extend another.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*|\nx-anthropic-billing-header:.*")
-_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def to_chat(body: object) -> Json:
     """The body of a chat request. Raises `Refusal` for what one cannot express."""
     request = Reader(body)
     _refuse_server_state(request)
+    chat = translated(request)
+    for message in chat["messages"]:
+        for call in message.get("tool_calls", ()):
+            given = call["function"]["arguments"] or {}
+            text = json.dumps(given, ensure_ascii=False, separators=(",", ":"))
+            call["function"]["arguments"] = text
+    return _fields.flattened(_fields.request_fields(request.rest(_REFUSED, _HARMLESS))) | chat
+
+
+def translated(request: Reader) -> Json:
+    """The fields that chat spells in another way. A call's arguments are left as an object."""
     system = _BILLING_HEADER.sub("", _text(request, "system"))
     turns = [chat for message in request.children("messages") for chat in _messages(message)]
     if not turns:
@@ -50,8 +60,7 @@ def to_chat(body: object) -> Json:
         messages.pop()  # An empty prefill is none.
     elif messages[-1]["role"] == "assistant":
         fields |= {"continue_final_message": True, "add_generation_prompt": False}
-    rest = _fields.flattened(_fields.request_fields(request.rest(_REFUSED, _HARMLESS)))
-    return {**rest, "messages": messages, **_given(**fields)}
+    return _chat_parts.drop_none(messages=messages, **fields)
 
 
 def _refuse_server_state(request: Reader) -> None:
@@ -67,67 +76,57 @@ def _refuse_server_state(request: Reader) -> None:
 
 def _messages(message: Reader) -> list[Json]:
     """One message as chat's, in which each tool result is a message of its own."""
-    role = message.take("role", str, required=True)
+    role = message.choose("role", "user", "assistant", "system")
     if message.unread.get("clear_at") == "never":
         message.take("clear_at")
     is_reply = role == "assistant"
     texts, thoughts, calls, results = [], [], [], []
-    for block in _blocks(message, "content"):
-        kind = block.take("type") or "text"
+    for block in _chat_parts.parts_of(message, "content"):
+        kind = block.unread.get("type")
         if kind == "tool_result" and not is_reply:
             results.append(_tool_result(block))
         elif kind == "tool_use" and is_reply:
-            calls.append(_tool_call(block))
+            id_ = block.take("id", str, required=True)
+            calls.append(_chat_parts.tool_call(id_, block.take("name", str), block.take("input")))
         elif kind == "thinking" and is_reply:
             thoughts.append(block.take("thinking", str, required=True))
         else:
-            texts.append(_block_text(block, kind))
+            texts.append(_block_text(block))
+        block.take("type")
+    if is_reply:
+        return [_chat_parts.assistant("\n".join(texts), calls, "\n".join(thoughts))]
     if results and not texts:
         return results
-    thought = "\n".join(thoughts) or None
-    # Chat templates and versions of vLLM differ on the name of the reasoning.
-    extras = _given(tool_calls=calls or None, reasoning=thought, reasoning_content=thought)
-    return [*results, {"role": role, "content": "\n".join(texts), **extras}]
-
-
-def _blocks(holder: Reader, name: str) -> list[Reader]:
-    if isinstance(holder.unread.get(name), str):
-        return [Reader({"text": holder.take(name)})]
-    return holder.children(name)
+    return [*results, {"role": role, "content": "\n".join(texts)}]
 
 
 def _text(holder: Reader, name: str) -> str:
-    blocks = _blocks(holder, name)
-    return "\n".join(_block_text(block, block.take("type") or "text") for block in blocks)
+    return "\n".join(map(_block_text, _chat_parts.parts_of(holder, name)))
 
 
-def _block_text(block: Reader, kind: str) -> str:
-    if kind != "text":
-        raise Refusal(block.path, f"{TEXT_ONLY}, and this is `{kind}`.")
-    return str(block.take("text", str, required=True))
-
-
-def _tool_call(use: Reader) -> Json:
-    arguments = json.dumps(use.take("input") or {}, ensure_ascii=False, separators=(",", ":"))
-    function = {"name": use.take("name", str) or "", "arguments": arguments}
-    return {"id": use.take("id", str, required=True), "type": "function", "function": function}
+def _block_text(block: Reader) -> str:
+    return _chat_parts.part_text(block, ["text"], TEXT_ONLY)
 
 
 def _tool_result(result: Reader) -> Json:
     """Chat has no flag for a tool that failed, so the text must say so."""
-    if (status := result.take("status")) == "running":
+    if (status := result.take("status", str)) == "running":
         raise Refusal(result.path_of("status"), "send a result once its tool has finished.")
     text = _text(result, "content")
-    if (result.take("is_error") or status == "failed") and not text.startswith("Error"):
+    if (result.take("is_error", bool) or status == "failed") and not text.startswith("Error"):
         text = f"Error: {text}"
-    call_id = result.take("tool_use_id", str, required=True)
-    return {"role": "tool", "content": text, "tool_call_id": call_id}
+    return _chat_parts.tool_result(result.take("tool_use_id", str, required=True), text)
 
 
 def _tools(request: Reader) -> Json:
     tools = [_tool(tool) for tool in request.children("tools")]
-    choice = request.take("tool_choice", dict)
-    fields = _fields.chat_tool_choice(choice) if choice else {}
+    choice, fields = request.child("tool_choice"), Json()
+    if choice.unread:
+        kind = choice.choose("type", "auto", "any", "tool", "none")
+        name = choice.take("name", str, required=kind == "tool")
+        is_single = choice.take("disable_parallel_tool_use", bool)
+        checked = {"type": kind, "name": name, "disable_parallel_tool_use": is_single}
+        fields = _fields.chat_tool_choice(checked)
     if not tools and fields.get("tool_choice", "auto") in ("auto", "none"):
         return {}  # vLLM refuses all of these when there are no tools.
     return {"tools": tools, **fields}
@@ -138,15 +137,7 @@ def _tool(tool: Reader) -> Json:
         raise Refusal(tool.path, f"`{kind}` is defined only at Anthropic, and {OWN_TOOLS}")
     if tool.unread.get("allowed_callers") == ["direct"]:
         tool.take("allowed_callers")
-    examples = tool.take("input_examples", list)
-    note = examples and f"Examples: {json.dumps(examples, ensure_ascii=False)}"
-    function = _given(
-        name=tool.take("name", str, required=True),
-        description="\n".join(filter(None, [tool.take("description", str), note])) or None,
-        parameters=tool.take("input_schema", dict) or _NO_PARAMETERS,
-        strict=tool.take("strict") or None,
-    )
-    return {"type": "function", "function": function}
+    return _chat_parts.read_tool(tool, "input_schema", Examples=tool.take("input_examples", list))
 
 
 def _output(request: Reader) -> Json:
@@ -155,11 +146,8 @@ def _output(request: Reader) -> Json:
         # Not `reasoning_effort`, which would also switch thinking on.
         fields["output_config"] = {"effort": effort}
     for wanted in (request.child("output_format"), config.child("format")):
-        if wanted.take("type"):
+        if wanted.unread:
+            kind = wanted.choose("type", "json_schema")
             schema = {"name": "output", "schema": wanted.take("schema", dict, required=True)}
-            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+            fields["response_format"] = {"type": kind, "json_schema": schema}
     return fields
-
-
-def _given(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}

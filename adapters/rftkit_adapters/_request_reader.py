@@ -6,7 +6,13 @@ from typing import Any
 
 Json = dict[str, Any]
 
-_JSON_NAMES = {str: "a string", list: "a list", dict: "an object", int: "a whole number"}
+_JSON_NAMES = {
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+    int: "a whole number",
+    bool: "true or false",
+}
 
 
 class Refusal(Exception):
@@ -38,6 +44,13 @@ class Reader:
         if (required and value is None) or not isinstance(value, kind | None):
             raise Refusal(self.path_of(name), f"it must be {_JSON_NAMES[kind]}.", "not valid")
         return value
+
+    def choose(self, name: str, *values: str) -> str:
+        """The value of a field that must be one of these."""
+        value = self.unread.pop(name, None)
+        if value not in values:
+            raise Refusal(self.path_of(name), f"it must be {' or '.join(values)}.", "not valid")
+        return str(value)
 
     def child(self, name: str) -> "Reader":
         """The object in a field, which is empty if the field is absent."""

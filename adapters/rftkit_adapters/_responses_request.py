@@ -1,70 +1,74 @@
-"""Translates a request of OpenAI's Responses API into a chat request, for the small model.
+"""Translates a request of OpenAI's Responses API into a chat request.
 
-llama.cpp and vLLM give logprobs for tool calls only in chat. A test holds this to the prompts that
-the runtime makes of the same requests.
+The runtime does so for training. Routing does so for the small model, since llama.cpp and vLLM give
+logprobs for tool calls only in chat.
 """
 
-from rftkit_adapters._request_reader import Json
+from rftkit_adapters import _chat_parts
+from rftkit_adapters._request_reader import Json, Reader, Refusal
+
+TEXT_PARTS = ("text", "refusal", "input_text", "output_text", "reasoning_text", "summary_text")
 
 _PROVIDERS_STATE = ("previous_response_id", "conversation", "prompt", "background")
 _AS_IN_CHAT = ("model", "parallel_tool_calls", "chat_template_kwargs", "top_logprobs", "moderation")
-_TEXTS = ("input_text", "output_text", "reasoning_text", "summary_text")
 
 
 def to_chat(body: Json) -> Json | None:
-    """None, or an exception, if the request has no such form.
+    """For routing. None, or `Refusal`, if the small model cannot answer the request.
 
     The agent may go on from a reply that is stored by its id, which only the provider could honour.
     """
     if body.get("store") is not False or any(map(body.get, _PROVIDERS_STATE)):
         return None
-    given = body["input"]
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    messages: list[Json] = []
-    if body.get("instructions"):
-        messages.append({"role": "system", "content": body["instructions"]})
-    for item in items:
-        append_item(messages, _message(item))
-    choice = body.get("tool_choice")
-    if isinstance(choice, dict):
-        choice = _tool(choice)
-    return {
-        **{name: body.get(name) for name in _AS_IN_CHAT},
-        "tool_choice": choice,
-        "messages": messages,
-        "tools": list(map(_tool, body.get("tools") or ())),
-        "response_format": _response_format((body.get("text") or {}).get("format") or {}),
-        "max_tokens": body.get("max_output_tokens"),
-        "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
-        "logprobs": "message.output_text.logprobs" in (body.get("include") or ()),
-    }
+    chat = translated(Reader(body))
+    choice = chat.get("tool_choice")
+    is_restricted = isinstance(choice, dict) and "allowed_tools" in choice
+    return chat if chat["messages"] and not is_restricted else None
 
 
-def _message(item: Json) -> Json:
-    kind = item.get("type") or "message"
+def translated(request: Reader) -> Json:
+    instructions = request.take("instructions", str)
+    messages = [{"role": "system", "content": instructions}] if instructions else []
+    if isinstance(request.unread.get("input"), str):
+        messages.append({"role": "user", "content": request.take("input")})
+    for item in request.children("input"):
+        _append(messages, _message(item))
+    return _chat_parts.drop_none(
+        **{name: request.take(name) for name in _AS_IN_CHAT},
+        messages=messages,
+        tools=[_tool(tool) for tool in request.children("tools")],
+        tool_choice=_tool_choice(request),
+        response_format=_response_format(request.child("text").child("format")),
+        max_tokens=request.take("max_output_tokens"),
+        reasoning_effort=request.child("reasoning").take("effort", str),
+        logprobs="message.output_text.logprobs" in (request.take("include", list) or ()),
+    )
+
+
+def _message(item: Reader) -> Json:
+    kind = item.take("type") or "message"
     if kind == "message":
-        return {"role": item["role"], "content": _text(item["content"])}
-    if kind == "function_call":
-        function = {"name": item["name"], "arguments": item["arguments"]}
-        call = {"id": item["call_id"], "type": "function", "function": function}
-        return {"role": "assistant", "content": "", "tool_calls": [call]}
-    if kind == "function_call_output":
-        return {"role": "tool", "content": _text(item["output"]), "tool_call_id": item["call_id"]}
+        role = item.choose("role", "system", "developer", "user", "assistant")
+        return {"role": role, "content": _text(item, "content")}
     if kind == "reasoning":
-        thought = _text(item.get("content") or item.get("summary") or "")
-        return {"role": "assistant", "content": "", "reasoning": thought}
-    raise ValueError(f"Chat has no item of the type {kind}.")
+        thought = _text(item, "content" if item.unread.get("content") else "summary")
+        return _chat_parts.assistant("", [], thought)
+    if kind not in ("function_call", "function_call_output"):
+        raise Refusal(item.path, f"chat has no item of the type `{kind}`.")
+    call_id = item.take("call_id", str, required=True)
+    if kind == "function_call_output":
+        return _chat_parts.tool_result(call_id, _text(item, "output"))
+    call = _chat_parts.tool_call(call_id, item.take("name", str), item.take("arguments"))
+    return _chat_parts.assistant("", [call])
 
 
-def _text(content: str | list[Json]) -> str:
-    if isinstance(content, str):
-        return content
-    if any(part["type"] not in _TEXTS for part in content):
-        raise ValueError("It is not all text.")
-    return "\n".join(part["text"] for part in content)
+def _text(item: Reader, name: str) -> str:
+    because = "only text can be trained on"
+    parts = _chat_parts.parts_of(item, name)
+    return "\n".join(_chat_parts.part_text(part, TEXT_PARTS, because) for part in parts)
 
 
-def append_item(messages: list[Json], message: Json) -> None:
+def _append(messages: list[Json], message: Json) -> None:
     """Add a message, joining the reasoning, text and calls of one reply as chat holds them."""
     last = messages[-1] if messages else {}
     begins_reply = "reasoning" in message or (message["content"] and last.get("content"))
@@ -76,16 +80,38 @@ def append_item(messages: list[Json], message: Json) -> None:
         last.setdefault("tool_calls", []).extend(message["tool_calls"])
 
 
-def _tool(tool: Json) -> Json:
-    if tool["type"] != "function":
-        raise ValueError("Only the provider can run this tool.")
-    names = ("name", "description", "parameters", "strict")
-    function = {name: tool[name] for name in names if tool.get(name) is not None}
-    return {"type": "function", "function": function}
+def _tool(tool: Reader) -> Json:
+    if tool.take("type") not in (None, "function"):
+        raise Refusal(tool.path, "only the provider can run this tool.")
+    if tool.unread.get("name") == "":
+        raise Refusal(tool.path_of("name"), "it is empty.", "not valid")
+    return _chat_parts.read_tool(tool, "parameters", Returns=tool.take("output_schema", dict))
 
 
-def _response_format(wanted: Json) -> Json | None:
-    if wanted.get("type") != "json_schema":
-        return wanted if wanted.get("type") == "json_object" else None
-    schema = {name: wanted[name] for name in ("name", "schema", "strict") if name in wanted}
-    return {"type": "json_schema", "json_schema": schema}
+def _tool_choice(request: Reader) -> object:
+    if not isinstance(request.unread.get("tool_choice"), dict):
+        return request.take("tool_choice")
+    choice = request.child("tool_choice")
+    if choice.choose("type", "function", "allowed_tools") == "function":
+        return _named(choice)
+    mode = choice.choose("mode", "auto", "required")
+    if "tools" not in choice.unread:
+        raise Refusal(choice.path_of("tools"), "it must be a list.", "not valid")
+    allowed = {"mode": mode, "tools": [_named(tool) for tool in choice.children("tools")]}
+    return {"type": "allowed_tools", "allowed_tools": allowed}
+
+
+def _named(tool: Reader) -> Json:
+    return _chat_parts.function_choice(tool.take("name", str, required=True))
+
+
+def _response_format(wanted: Reader) -> Json | None:
+    kind = wanted.choose("type", "text", "json_object", "json_schema") if wanted.unread else "text"
+    if kind != "json_schema":
+        return {"type": kind} if kind == "json_object" else None
+    schema = _chat_parts.drop_none(
+        name=wanted.take("name", str) or "output",
+        schema=wanted.take("schema", dict),
+        strict=wanted.take("strict", bool),
+    )
+    return {"type": kind, "json_schema": schema}

@@ -1,4 +1,4 @@
-"""The adapters' translation of Messages, held to the runtime's own."""
+"""A Messages request is read alike, whether an adapter or the runtime checks its fields."""
 
 import anthropic
 import msgspec
@@ -92,6 +92,9 @@ def test_both_make_the_same_request(fields, caplog):
         {"messages": user([USE])},
         {"messages": user([{"type": "text", "text": 1}])},
         {"messages": []},
+        {"messages": [{"role": "tool", "content": "Hi"}]},
+        {"output_format": {"schema": SCHEMA}},
+        {"tools": [TOOL], "tool_choice": {"type": ["any"]}},
         {"messages": "Hi"},
         {"tools": [{"type": "bash_20250124", "name": "bash"}]},
         {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "sub"}},

@@ -197,7 +197,10 @@ def test_responses_that_are_not_stored_get_the_prompt_of_training(client, small,
             {"type": "function_call", "call_id": "c", "name": "add", "arguments": '{"a": 1}'},
             {"type": "function_call_output", "call_id": "c", "output": "2"},
         ],
-        "tools": [{"type": "function", "name": "add", "parameters": SCHEMA}],
+        "tools": [
+            {"type": "function", "name": "add", "parameters": SCHEMA, "output_schema": SCHEMA},
+            {"type": "function", "name": "wait", "strict": False},
+        ],
         "tool_choice": {"type": "function", "name": "add"},
         "store": False,
     }

@@ -25,7 +25,6 @@ from tests.support.training import (
     recorded,
     rewards_of,
     run_with,
-    warnings_of,
 )
 
 TWO_SYSTEMS = [{"role": role, "content": "a"} for role in ("system", "system", "user")]
@@ -101,8 +100,6 @@ async def test_it_resumes_with_its_prompts_under_the_new_rules(folder, vllm):
     assert rewards_of(backend.batches[0]) == [[1, 1, 2, 7]]
     for request in vllm.requests:
         assert (request["messages"], request.get("chat_template_kwargs")) == (TWO_SYSTEMS, None)
-    assert "`chat_template_kwargs` is ignored: this run began" in "".join(
-        warnings_of(summary.steps[1])
-    )
+    assert "`chat_template_kwargs` is ignored: this run began" in str(summary.steps[1].alarms)
     with pytest.raises(UsageError, match=r"chat_template_kwargs was \{\}"):
         await resume(4, model_options={"chat_template_kwargs": {"enable_thinking": False}})

@@ -8,6 +8,7 @@ from rftkit.records import Json
 from rftkit.runtime.apis import to_chat
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.samples import Sample
+from rftkit_adapters import _chat_parts
 
 
 def assistant_message(sample: Sample, parse_calls: bool, one_call: bool = False) -> Json:
@@ -17,12 +18,12 @@ def assistant_message(sample: Sample, parse_calls: bool, one_call: bool = False)
     """
     content, calls = sample.content, list(map(unquoted, sample.tool_calls))
     if broken := [call for call in calls if not is_well_formed(call)]:
-        content = formats.as_text(to_chat.assistant(content, broken))["content"]
+        content = formats.as_text(_chat_parts.assistant(content, broken))["content"]
     calls = [_runnable(call) for call in calls if call not in broken]
     if parse_calls and content and not calls:
         content, calls = formats.calls_in_text(content)
     content = content or (None if calls else "")
-    return to_chat.assistant(content, calls[:1] if one_call else calls, sample.reasoning)
+    return _chat_parts.assistant(content, calls[:1] if one_call else calls, sample.reasoning)
 
 
 def completion(id_: str, sample: Sample, message: Json, started: float) -> Json:

@@ -5,11 +5,11 @@ from collections import OrderedDict
 import msgspec
 
 from rftkit.records import Json
-from rftkit.runtime.apis import to_chat
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.live_rollout import LiveRollout
 from rftkit.store.rollouts import Recorder
+from rftkit_adapters import _chat_parts
 
 KEPT_BYTES = 64 << 20
 
@@ -56,7 +56,7 @@ def _with_reply(conversation: list[Json], completion: Json) -> list[Json]:
     """`conversation` and its reply, as if the agent had sent both back."""
     reply = completion["choices"][0]["message"]
     calls, reasoning = reply.get("tool_calls", []), reply.get("reasoning")
-    return [*conversation, to_chat.assistant(reply["content"] or "", calls, reasoning)]
+    return [*conversation, _chat_parts.assistant(reply["content"] or "", calls, reasoning)]
 
 
 def _not_found(request: ChatRequest, which: str) -> ApiError:

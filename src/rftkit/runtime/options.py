@@ -10,6 +10,7 @@ from rftkit.runtime.apis import Api, to_chat
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.apis.fields import remove_field
 from rftkit.runtime.errors import unsupported
+from rftkit_adapters import _chat_parts
 
 Warn = Callable[[str], None]
 
@@ -74,7 +75,7 @@ class RequestOptions:
             thinks = True
         if thinks is False:
             level = None
-        effort = to_chat.drop_none(enable_thinking=thinks, reasoning_effort=level)
+        effort = _chat_parts.drop_none(enable_thinking=thinks, reasoning_effort=level)
         return {**effort, **self.chat_template_kwargs, **request.chat_template_kwargs}
 
 

@@ -9,19 +9,21 @@ from rftkit.records import Json
 from rftkit.runtime.apis import known_fields, to_chat
 from rftkit.runtime.apis.chat_request import (
     ChatRequest,
-    CommonFields,
     Content,
     Effort,
     FunctionCall,
     Positive,
-    Reasoning,
-    TopLogprobs,
 )
 from rftkit.runtime.bodies import convert, sse_event
 from rftkit.runtime.errors import ApiError, unsupported
 from rftkit_adapters import _chat_reply
+from rftkit_adapters._chat_parts import assistant, drop_none, function_choice, tool_result
 
 FIELDS = known_fields.CHAT
+
+
+class _Reasoning(msgspec.Struct):
+    effort: str | None = None
 
 
 class _ToolCall(msgspec.Struct):
@@ -68,8 +70,11 @@ class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class _Body(CommonFields):
-    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
+class _Body(msgspec.Struct):
+    messages: list[_Message]
+    model: str | None = None
+    stream: bool | None = None
+    chat_template_kwargs: Json | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -80,21 +85,28 @@ class _Body(CommonFields):
     n: Positive | None = None
     stream_options: _StreamOptions | None = None
     logprobs: bool | None = None
-    top_logprobs: TopLogprobs | None = None
-    reasoning_effort: str | Reasoning | None = None
-    reasoning: Reasoning | None = None
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
+    reasoning_effort: str | _Reasoning | None = None
+    reasoning: _Reasoning | None = None
     thinking: Json | bool | None = None
-    output_config: Reasoning | None = None
+    output_config: _Reasoning | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
 
 def parse(body: Json) -> ChatRequest:
+    if body.get("messages") == []:
+        raise ApiError("`messages` is not valid: it must hold a message.", param="messages")
+    return parse_continuation(body)
+
+
+def parse_continuation(body: Json) -> ChatRequest:
+    """As `parse`, for a call that may add no message to an earlier conversation."""
     request = convert(body, _Body)
     options = _tool_options(request, body.get("tools") or [])
     if (wanted := request.response_format) and wanted.type != "text":
         options["response_format"] = msgspec.to_builtins(wanted)
-    options |= to_chat.drop_none(stop=request.stop or None)
+    options |= drop_none(stop=request.stop or None)
     options |= to_chat.logprob_options(request.logprobs, request.top_logprobs)
     messages = [_message(message, index) for index, message in enumerate(request.messages)]
     if request.continue_final_message:
@@ -103,7 +115,10 @@ def parse(body: Json) -> ChatRequest:
         raise unsupported(
             "add_generation_prompt", "it must be false with `continue_final_message`, else true."
         )
-    return request.chat_request(
+    return ChatRequest(
+        request.model or "default",
+        bool(request.stream),
+        request.chat_template_kwargs or {},
         messages,
         options,
         request.max_completion_tokens or request.max_tokens,
@@ -129,19 +144,21 @@ def _effort(request: _Body) -> Effort:
     level = request.reasoning_effort or request.reasoning
     if level is None and request.output_config:
         return to_chat.effort(request.output_config.effort, request.thinking, level_switches=False)
-    return to_chat.effort(level.effort if isinstance(level, Reasoning) else level, request.thinking)
+    return to_chat.effort(
+        level.effort if isinstance(level, _Reasoning) else level, request.thinking
+    )
 
 
 def _message(message: _Message, index: int) -> Json:
     content = to_chat.text_of(message.content or message.refusal, f"messages[{index}].content")
     if message.role == "tool":
-        return to_chat.tool_result(message.tool_call_id, content)
+        return tool_result(message.tool_call_id, content)
     if message.role == "assistant":
         calls = [
             to_chat.tool_call(call.id, call.function.name, call.function.arguments)
             for call in message.tool_calls or ()
         ]
-        result = to_chat.assistant(content, calls, message.reasoning_content or message.reasoning)
+        result = assistant(content, calls, message.reasoning_content or message.reasoning)
     else:
         result = {"role": "user" if message.role == "user" else "system", "content": content}
     return {**result, "name": message.name} if message.name else result
@@ -153,5 +170,5 @@ def _tool_options(request: _Body, tools: list[Json]) -> Json:
     if isinstance(choice, _AllowedChoice):
         names = [tool.function.name for tool in choice.allowed_tools.tools]
         return to_chat.tool_options(tools, choice.allowed_tools.mode, parallel, names)
-    chosen = to_chat.function_choice(choice.function.name) if isinstance(choice, _Tool) else choice
+    chosen = function_choice(choice.function.name) if isinstance(choice, _Tool) else choice
     return to_chat.tool_options(tools, chosen, parallel)

@@ -1,14 +1,13 @@
-"""What every API's request becomes, and the fields that their bodies have in common."""
+"""What every API's request becomes."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from rftkit.records import Json
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
-TopLogprobs = Annotated[int, msgspec.Meta(ge=0, le=20)]
 Content = str | list[Json] | None
 
 
@@ -60,22 +59,3 @@ class ChatRequest:
 class FunctionCall(msgspec.Struct):
     name: str | None = None
     arguments: object = None
-
-
-class Reasoning(msgspec.Struct):
-    effort: str | None = None
-
-
-class CommonFields(msgspec.Struct, kw_only=True):
-    """The base of each API's request body: the fields that all spell alike."""
-
-    model: str | None = None
-    stream: bool | None = None
-    chat_template_kwargs: Json | None = None
-
-    def chat_request(
-        self, messages: list[Json], options: Json, limit: int | None, effort: Effort, **rest: Any
-    ) -> ChatRequest:
-        model, stream = self.model or "default", bool(self.stream)
-        variables = self.chat_template_kwargs or {}
-        return ChatRequest(model, stream, variables, messages, options, limit, effort, **rest)

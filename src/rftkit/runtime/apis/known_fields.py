@@ -4,6 +4,7 @@ A test compares these lists with the installed clients' types, and with `docs/re
 """
 
 from rftkit.runtime.apis.fields import Fields
+from rftkit_adapters._responses_request import TEXT_PARTS
 
 _TEXT_ONLY = "only text can be trained on"
 _FUNCTIONS_ONLY = "a tool must be a plain function with JSON arguments, which the agent runs"
@@ -14,7 +15,6 @@ _NO_NAMESPACE = "the policy knows a tool by its name alone. Give each tool a nam
 _CALLED_DIRECTLY = "the policy sees every tool at once, calls it directly and waits for it."
 _PROVIDERS_OWN = "only the provider's own models can do this."
 
-TEXT_PARTS = ("text", "refusal", "input_text", "output_text", "reasoning_text", "summary_text")
 _SAMPLING = (
     "model temperature top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty"
 )

@@ -1,31 +1,42 @@
-"""Builds the parts of a `ChatRequest`, for the APIs that are translated into one."""
+"""Builds the parts of a `ChatRequest`."""
 
-import json
+from collections.abc import Callable
 
 import msgspec
 
 from rftkit.records import Json
 from rftkit.runtime.apis.chat_request import Content, Effort
-from rftkit.runtime.apis.known_fields import TEXT_PARTS
 from rftkit.runtime.bodies import convert
 from rftkit.runtime.errors import ApiError, unsupported
+from rftkit_adapters import _chat_parts
+from rftkit_adapters._chat_parts import drop_none
+from rftkit_adapters._request_reader import Reader, Refusal
+from rftkit_adapters._responses_request import TEXT_PARTS
 
 _NO_EFFORT = ("none", "minimal", "disable")
-_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 class _Text(msgspec.Struct):
     text: str
 
 
+def translate(body: Json, translation: Callable[[Reader], Json]) -> Json:
+    """The fields of a chat request, by one of the adapters' translations."""
+    try:
+        return translation(Reader(body))
+    except Refusal as refusal:
+        # The runtime also serves calls that belong to no rollout.
+        raise ApiError(str(refusal).replace(" in a rollout", ""), param=refusal.field) from None
+
+
 def text_of(content: Content, where: str) -> str:
     """Content as one string, its parts joined as vLLM would join them."""
     if not isinstance(content, list):
         return content or ""
-    return "\n".join(part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
-def part_text(part: Json, where: str) -> str:
+def _part_text(part: Json, where: str) -> str:
     kind = part.get("type", "text")
     if kind not in TEXT_PARTS:
         raise unsupported(where, f"only text can be trained on, and this is `{kind}`.")
@@ -34,43 +45,10 @@ def part_text(part: Json, where: str) -> str:
     return convert(part, _Text, where).text
 
 
-def assistant(content: str | None, calls: list[Json], reasoning: str | None = None) -> Json:
-    message: Json = {"role": "assistant", "content": content}
-    if calls:
-        message["tool_calls"] = calls
-    if reasoning:
-        # Chat templates and versions of vLLM differ on the name.
-        message["reasoning"] = message["reasoning_content"] = reasoning
-    return message
-
-
 def tool_call(call_id: str | None, name: str | None, arguments: object) -> Json:
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
-    function = {"name": name or "", "arguments": arguments or "{}"}
-    return {"id": call_id or "", "type": "function", "function": function}
-
-
-def tool_result(call_id: str | None, content: str) -> Json:
-    return {"role": "tool", "content": content, "tool_call_id": call_id or ""}
-
-
-def tool(
-    name: str,
-    description: str | None,
-    parameters: Json | None,
-    strict: bool | None,
-    **extra: object,
-) -> Json:
-    """A chat tool. What is `extra` has no field there, so it is added to the description."""
-    notes = (f"{title}: {json.dumps(v, ensure_ascii=False)}" for title, v in extra.items() if v)
-    text = "\n".join(filter(None, [description, *notes]))
-    function = {"description": text or None, "parameters": parameters or _NO_PARAMETERS}
-    return {"type": "function", "function": drop_none(name=name, **function, strict=strict or None)}
-
-
-def function_choice(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}
+    return _chat_parts.tool_call(call_id or "", name, arguments or "{}")
 
 
 def tool_options(
@@ -108,10 +86,6 @@ def prefill_options(messages: list[Json], options: Json, where: str) -> Json:
             "Leave out one of the two.",
         )
     return {"continue_final_message": True, "add_generation_prompt": False}
-
-
-def drop_none(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def logprob_options(wanted: object, top: int | None) -> Json:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.runtime.apis.known_fields import TEXT_PARTS
 from rftkit.transcripts.spellings.thoughts import text_of_thought
 from rftkit.transcripts.spellings.values import as_text, first_of, object_in
+from rftkit_adapters._responses_request import TEXT_PARTS
 
 NO_ID = "(no id)"
 """Stands for the id of a call whose form has none, until it is given one."""

@@ -3,11 +3,11 @@
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.runtime.apis import to_chat
 from rftkit.transcripts.formats import FIELDS as _API_FIELDS
 from rftkit.transcripts.spellings.messages import plain_messages
 from rftkit.transcripts.spellings.parts import is_anthropics_thought
 from rftkit.transcripts.spellings.values import decoded, first_of, object_in, without_nulls
+from rftkit_adapters import _chat_parts
 
 FIELDS = frozenset(name for api in ("chat", "messages", "converse") for name in _API_FIELDS[api])
 """Those of a request that are read."""
@@ -94,12 +94,12 @@ def _tool(tool: Any) -> Any:
     schema = object_in(first_of(spec, *_SCHEMAS))
     if schema.keys() == {"json"}:
         schema = schema["json"]
-    return to_chat.tool(spec["name"], spec.get("description"), schema, spec.get("strict"))
+    return _chat_parts.tool(spec["name"], spec.get("description"), schema, spec.get("strict"))
 
 
 def _choice(choice: Any) -> Any:
     if isinstance(choice, dict) and choice.get("name"):
-        return to_chat.function_choice(choice["name"])
+        return _chat_parts.function_choice(choice["name"])
     if isinstance(choice, dict) and choice.get("type") in ("auto", "any", "none", "required"):
         choice = choice["type"]
     return "required" if choice == "any" else choice
