@@ -14,7 +14,7 @@ from rftkit import Capture
 from rftkit_adapters import _fields, _sending, _streams
 from rftkit_adapters._request_reader import Json
 
-_ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
+_ENDINGS = (*_streams.ENDING_FIELDS, "status")
 _MODELS = ("model_name", "model", "model_id")
 # What a provider's reply holds beside its text. Its calls are also in `tool_calls`.
 _NOT_CONTENT = ("thinking", "redacted_thinking", "reasoning", "reasoning_content", "function_call")

@@ -9,10 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from rftkit_adapters._request_reader import Json
-from rftkit_adapters._streams import MALFORMED
-
-# Where Anthropic, Bedrock, Cohere and Ollama say why a reply ended.
-_ENDINGS = ("stop_reason", "stopReason", "finish_reason", "done_reason")
+from rftkit_adapters._streams import ENDING_FIELDS, MALFORMED
 
 
 class Overheard:
@@ -78,7 +75,7 @@ def _said_in(body: Any) -> Json:
         elif reply.get("object") == "response":
             ending = _ending_of_response(reply)
         else:
-            ending = next(reply[name] for name in _ENDINGS if name in reply)
+            ending = next(reply[name] for name in ENDING_FIELDS if name in reply)
     except (ValueError, TypeError, AttributeError, StopIteration):
         return {}
     model = reply.get("model") or reply.get("modelVersion")

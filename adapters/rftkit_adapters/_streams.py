@@ -8,6 +8,9 @@ from rftkit_adapters._request_reader import Json
 MALFORMED = "malformed_tool_use"
 """Bedrock's ending, which any reply gets here if a call's arguments are not a JSON object."""
 
+ENDING_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+"""Where OpenAI and Cohere, Anthropic, Bedrock and Ollama say why a reply ended."""
+
 _TEXTS = ("content", "refusal", "reasoning", "reasoning_content")
 
 

@@ -1,11 +1,31 @@
-"""A model other than the policy, reached through LiteLLM: a judge, a task writer or a baseline."""
+"""A model other than the policy, reached through LiteLLM: a judge, a task writer or a teacher."""
 
 import os
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import tenacity
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from rftkit.errors import UsageError
 from rftkit.keys import read_key, without_key
+from rftkit.sdk.outages import is_outage
+from rftkit.sdk.rate_limits import asked_pause
+
+_LONGEST_WAIT = 60
+
+_Stripped = Annotated[str, StringConstraints(strip_whitespace=True)]
+
+
+class LlmSettings(BaseModel):
+    """The keys that name an outside model and say how to reach it, in any table of the config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: _Stripped | None = Field(default=None, min_length=1)
+    api_base: _Stripped | None = None
+    api_key_env: _Stripped | None = None
 
 
 class Llm:
@@ -14,9 +34,9 @@ class Llm:
     Making the first one imports LiteLLM, which takes seconds.
     """
 
-    def __init__(
-        self, model: str, api_base: str | None, api_key_env: str | None, setting: str
-    ) -> None:
+    def __init__(self, settings: LlmSettings, setting: str) -> None:
+        assert settings.model is not None
+        model, api_base = settings.model, settings.api_base or None
         # Without this, importing LiteLLM downloads a price list.
         os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
         import litellm
@@ -33,7 +53,8 @@ class Llm:
             ) from None
         self.model = model if "/" in model else f"{provider}/{model}"
         self.api_base, self.api_key = api_base, None
-        if variable := api_key_env or (provider == "openai" and not api_base and "OPENAI_API_KEY"):
+        usual_variable = "OPENAI_API_KEY" if provider == "openai" and not api_base else None
+        if variable := settings.api_key_env or usual_variable:
             self.api_key = read_key(variable)
             if not self.api_key:
                 raise UsageError(f"{model} needs a key. Set {variable} in the environment.")
@@ -53,3 +74,26 @@ class Llm:
     def explain(self, error: Exception) -> str:
         """The start of an error's text, without the key, which a provider may have quoted."""
         return without_key(str(error), self._sent_key)[:500]
+
+
+def retrying(retries: int, *errors: type[Exception], backoff: float = 1) -> tenacity.AsyncRetrying:
+    """Makes a call again after any of these `errors`, and in the end raises the last."""
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(errors),
+        stop=tenacity.stop_after_attempt(retries + 1),
+        wait=_wait(backoff),
+        reraise=True,
+    )
+
+
+def _wait(backoff: float) -> Callable[[tenacity.RetryCallState], float]:
+    """Exponential with half of it random, or what the provider asks. None after a bad reply."""
+    growing = tenacity.wait_exponential(backoff / 2) + tenacity.wait_random_exponential(backoff / 2)
+
+    def seconds(state: tenacity.RetryCallState) -> float:
+        error = state.outcome and state.outcome.exception()
+        if not (error and is_outage(error)):
+            return 0
+        return min(_LONGEST_WAIT, max(asked_pause(error) or 0, growing(state)))
+
+    return seconds

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from rftkit.cli.app import app
 from rftkit.errors import UsageError
 from rftkit.sdk.capture.storage import CALL, FEEDBACK, name_of, new_id
+from rftkit.tasks.settings import TranscriptSettings
 from rftkit.transcripts.captured import CapturedCall
 from rftkit.transcripts.choosing import Chooser, Criteria
 
@@ -56,8 +57,8 @@ def save(request, tmp_path):
 
 def choose(source, most=20, seed=0, **settings):
     said = []
-    settings = {"least": None, "requires_reward": False, "unrated_from": None} | settings
-    chooser = Chooser(Criteria("warm_start", most=most, seed=seed, **settings), said.append)
+    settings = TranscriptSettings(max_transcripts=most, **settings)
+    chooser = Chooser(Criteria("warm_start", settings, None, seed), said.append)
     kept = chooser.read(source.name, source.parent)
     numbers = [int(each.messages[0]["content"].split()[1]) for each in kept]
     return numbers, "\n".join([*said, chooser.describe("Left out")])
@@ -84,7 +85,7 @@ def test_every_good_one_is_as_likely(save):
 
 def test_a_few_good_ones_among_many_are_all_found(save):
     source = save([("big", None)] * 200 + [("big", 1)] * 5)
-    assert sorted(choose(source, requires_reward=True)[0]) == [200, 201, 202, 203, 204]
+    assert sorted(choose(source, require_reward=True)[0]) == [200, 201, 202, 203, 204]
 
 
 def test_one_reward_anywhere_shows_the_scale(save):

@@ -124,13 +124,18 @@ def tasks(
     """Print a task for each good conversation, with its answer as `reference`, as JSON Lines."""
     import orjson
 
+    from rftkit.tasks.settings import TranscriptSettings
     from rftkit.transcripts.as_tasks import task_rows
     from rftkit.transcripts.choosing import Chooser, Criteria
 
-    criteria = Criteria(
-        "", min_reward, require_reward, unrated_from, max_transcripts, 0, group, reward_from
+    settings = TranscriptSettings.model_construct(
+        require_reward=require_reward,
+        unrated_from=unrated_from,
+        group=group,
+        reward_from=reward_from,
+        max_transcripts=max_transcripts,
     )
-    chooser = Chooser(criteria, _warn)
+    chooser = Chooser(Criteria("", settings, min_reward, seed=0), _warn)
     good = chooser.read(source, Path())
     rows = list(task_rows(good))
     left_out = chooser.describe("Left out")

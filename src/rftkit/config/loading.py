@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from rftkit.config.schema import Config
 from rftkit.errors import UsageError
+from rftkit.llm import LlmSettings
 from rftkit.records import Json
 from rftkit.sources import decode_text
 from rftkit.store.database import FILE_NAME
@@ -21,7 +22,6 @@ from rftkit.tasks import BUILT_IN_AGENT
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 _MAX_BYTES = 1 << 20
-_MODEL_KEYS = ("model", "api_base", "api_key_env")
 # Setting one of these on the command line takes the place of the other in the file.
 _REPLACES = {
     "train.steps": "epochs",
@@ -117,7 +117,8 @@ def _fill_in_for_replay(data: Json) -> None:
 def _lend_model(lender: Json, borrower: Json) -> None:
     """Fill in the borrower's model settings. Another model or URL must not get the API key."""
     if all(borrower.get(key, lender.get(key)) == lender.get(key) for key in ("model", "api_base")):
-        borrower.update({key: lender[key] for key in _MODEL_KEYS if key in lender} | borrower)
+        lent = {key: lender[key] for key in LlmSettings.model_fields if key in lender}
+        borrower.update(lent | borrower)
     elif "model" in lender:
         borrower.setdefault("model", lender["model"])
 

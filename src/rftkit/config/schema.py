@@ -18,12 +18,13 @@ from pydantic import (
 from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.chat import formats
 from rftkit.dispatch import AgentSettings
+from rftkit.llm import LlmSettings
 from rftkit.records import Json, Sampling
 from rftkit.rewards.judge.judge import JudgeSettings
 from rftkit.rewards.rules import RewardRules
 from rftkit.runtime.options import variable_name_problem
 from rftkit.tasks import TaskSettings
-from rftkit.tasks.settings import MAX_TRANSCRIPTS, OneOrMore
+from rftkit.tasks.settings import TranscriptSettings
 
 DEFAULT_STEPS = 30
 
@@ -60,20 +61,10 @@ class TrainSettings(LearnerSettings):
         return self
 
 
-class WarmStartSettings(_Table):
+class WarmStartSettings(TranscriptSettings, LlmSettings):
     """Supervised training before GRPO, on `transcripts`, on those of a teacher `model`, or both."""
 
-    transcripts: str | None = Field(default=None, min_length=1)
-    model: str | None = Field(default=None, min_length=1)
-    api_base: str | None = None
-    api_key_env: str | None = None
     max_tasks: int = Field(default=1000, ge=1)
-    min_reward: float | None = None
-    require_reward: bool = False
-    unrated_from: OneOrMore | None = None
-    group: OneOrMore | None = None
-    reward_from: str | None = Field(default=None, min_length=1)
-    max_transcripts: int = Field(default=MAX_TRANSCRIPTS, ge=1)
     epochs: int | None = Field(default=None, ge=1, le=1000)
     batch_size: int | None = Field(default=None, ge=1, le=4096)
     learning_rate: float | None = Field(default=None, gt=0, le=1)
@@ -209,7 +200,7 @@ class Config(_Table):
         per_turn = self.train.advantage == "per_turn"
         return RewardRules(per_turn, self.agent.error_reward, weight, self.agent.on_error)
 
-    def min_reward(self, table: TaskSettings | WarmStartSettings) -> float | None:
+    def min_reward(self, table: TranscriptSettings) -> float | None:
         """The reward that a table's transcripts need, if the user has set one."""
         return self.eval.success_threshold if table.min_reward is None else table.min_reward
 

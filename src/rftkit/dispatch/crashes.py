@@ -4,7 +4,7 @@ import re
 import signal
 
 from rftkit.records import Cause, Failure
-from rftkit.sdk.outages import reads_as_outage
+from rftkit.sdk.outages import TRANSIENT_STATUS, reads_as_outage
 
 _SHOWN_CHARS, _HEADLINE_CHARS = 1_400, 300
 # A program does not send these to itself: the system or an operator ended it.
@@ -16,7 +16,8 @@ _REPORT = re.compile(r"(?<!:\n\n)^Traceback \(most|^\S+:\d+\n.*\n *\^+$", re.MUL
 _PYTHON_EXCEPTION = re.compile(r"^Traceback \(most.*\n(?: .*\n)+(.+)", re.MULTILINE)
 _NODE_EXCEPTION = re.compile(r"^ *(?:\[?cause\]?: )?(?!at )(\S.*)\n +at ", re.MULTILINE)
 _NODE_OUTAGE = re.compile(
-    r"\w*Error: (fetch failed|socket hang up|Connection error|Request timed out|(408|429|5\d\d) "
+    r"\w*Error: (fetch failed|socket hang up|Connection error|Request timed out"
+    rf"|{TRANSIENT_STATUS} "
     r"|(connect|read|write|getaddrinfo) E[A-Z_]+\b)"
 )
 

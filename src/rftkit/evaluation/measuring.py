@@ -26,6 +26,7 @@ from rftkit.rollouts.failures import explained, failure_alarms
 from rftkit.rollouts.outside import OutsideModel, require_deployed_agent
 from rftkit.rollouts.outside.cascade import Cascade, met_a_server_fault
 from rftkit.rollouts.outside.deployed import Deployed
+from rftkit.rollouts.reuse import reusable_among
 from rftkit.rollouts.services import Agent, AgentServices, start_agent, start_services
 from rftkit.runtime.options import RequestOptions
 from rftkit.sdk.payload import PRODUCTION
@@ -237,27 +238,26 @@ class Measurer:
         since = store.run().get("fresh_since", 0)
         if is_remote(self.config):
             since = max(since, time.time() - _REMOTE_AGENT_SECONDS)
+
+        def is_reusable(each: Trajectory) -> bool:
+            is_fresh = each.rollout.started_at >= since
+            return is_fresh and rules.counts(each) and not met_a_server_fault(each)
+
         positions = {task.id: position for position, task in enumerate(self.tasks)}
-        kept = {
-            (positions[slot.task_id], slot.index): each
+        stored = (
+            ((positions[slot.task_id], slot.index), each)
             for each in (*model.validated, *self._of_our_tasks(store, store.rollouts()))
-            if (slot := each.rollout.slot)
-            and slot.index < self.config.eval.samples
-            and each.rollout.started_at >= since
-            and rules.counts(each)
-            and not met_a_server_fault(each)
-        }
-        # If all of them missed, the fault was likelier in something that the agent depends on.
-        if all(each.rollout.failure for each in kept.values()):
-            return {}
-        if may_not_have_answered(list(kept.values())):
+            if (slot := each.rollout.slot) and slot.index < self.config.eval.samples
+        )
+        kept = reusable_among(stored, is_reusable)
+        if not kept or may_not_have_answered(list(kept.values())):
             return {}
         oldest = time.localtime(min(each.rollout.started_at for each in kept.values()))
         self.progress.say(
             f"{model.name}: {len(kept):,} of {len(self._places()):,} rollouts are stored, the "
             f"oldest from {time.strftime('%Y-%m-%d %H:%M', oldest)}. --fresh runs them again."
         )
-        return {at: Filled.resumed(each, self.tasks[at[0]], rules) for at, each in kept.items()}
+        return {place: Filled(each, []) for place, each in kept.items()}
 
     async def _run(
         self, model: _Model, started: _Started, places: list[Place]

@@ -26,7 +26,7 @@ from rftkit.rewards.success import USUAL_TOP, threshold_for
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.executor import Executor, Filled
 from rftkit.rollouts.failures import count_failures, explained
-from rftkit.rollouts.reuse import reusable
+from rftkit.rollouts.reuse import reusable, reusable_among
 from rftkit.store import Store
 from rftkit.tasks.splits import digest_of
 
@@ -93,7 +93,7 @@ class Validator:
     async def sample(self, step: int, policy: Policy) -> tuple[Samples, list[FailedRollout]]:
         """Runs every task. Returns the rollouts that count, and every attempt that failed."""
         await self.store.add_tasks(self.tasks)
-        kept = self._reusable(step)
+        kept = reusable_among(self._finished(step).items(), reusable(self.store, self.config.rules))
         slots = await all_of(
             self._fill(task, Slot(task.id, "validation", step, group, index), policy, kept)
             for group, task in zip(self._positions(), self.tasks, strict=True)
@@ -110,11 +110,8 @@ class Validator:
         return [known[task.id] if task.id in known else next(free) for task in self.tasks]
 
     async def _fill(self, task: Task, slot: Slot, policy: Policy, kept: Samples) -> Filled:
-        if earlier := kept.get((slot.group, slot.index)):
-            filled = Filled.resumed(earlier, task, self.executor.rules)
-        else:
-            sampling = self.config.eval_sampling
-            filled = await self.executor.fill(task, sampling, lambda: (slot, policy))
+        sampling, stored = self.config.eval_sampling, kept.get((slot.group, slot.index))
+        filled = await self.executor.fill(task, sampling, lambda: (slot, policy), stored=stored)
         self.on_rollout()
         return filled
 
@@ -155,12 +152,6 @@ class Validator:
         earned = [each.reward for at, each in outcomes.items() if not rules.failure(samples[at])]
         counts = {"finished": len(earned), "missed": len(outcomes) - len(earned)}
         return {**counts, "earned": fsum(earned), "floor": floor} if outcomes else {}
-
-    def _reusable(self, step: int) -> Samples:
-        """An earlier process's rollouts, unless all missed: its agent may have been broken."""
-        is_reusable = reusable(self.store, self.executor.rules)
-        kept = {place: each for place, each in self._finished(step).items() if is_reusable(each)}
-        return kept if not all(each.rollout.failure for each in kept.values()) else {}
 
     def _finished(self, step: int) -> Samples:
         rollouts = self.store.rollouts(split="validation", step=step)

@@ -45,12 +45,6 @@ class Filled:
     trajectory: Trajectory
     failures: list[FailedRollout]
 
-    @classmethod
-    def resumed(cls, trajectory: Trajectory, task: Task, rules: RewardRules) -> "Filled":
-        """A slot that was filled before a restart."""
-        failed = rules.failed(trajectory, task)
-        return cls(trajectory, [failed] if failed else [])
-
 
 class Executor:
     """Runs rollouts through a dispatcher, no more than `agent.concurrency` at a time."""
@@ -78,12 +72,16 @@ class Executor:
         sampling: Sampling,
         place: Callable[[], tuple[Slot, Policy]],
         outside: OutsideModel | None = None,
+        stored: Trajectory | None = None,
     ) -> Filled:
         """Runs a rollout of `task`, and retries it for as long as the failure is not the model's.
 
         `place` is asked as each attempt starts, so that one which waited gets the newest weights.
-        An `outside` model answers in the policy's place.
+        An `outside` model answers in the policy's place. With a `stored` rollout, nothing is run.
         """
+        if stored:
+            missed = self.rules.failed(stored, task)
+            return Filled(stored, [missed] if missed else [])
         failures: list[FailedRollout] = []
         quarantine, retries, trajectory = self._quarantine, self._settings.retries, None
         cell = quarantine.first_cell(task.id)

@@ -1,11 +1,14 @@
 """Which rollouts of an interrupted process a resumed run may use, instead of running them again."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from rftkit.records import Trajectory
 from rftkit.rewards.rules import RewardRules
 from rftkit.store import Store
+
+Key = TypeVar("Key")
 
 
 async def discard_misses(store: Store) -> None:
@@ -22,3 +25,14 @@ def reusable(store: Store, rules: RewardRules) -> Callable[[Trajectory], bool]:
         return rules.counts(trajectory) and not (rollout.failure and rollout.started_at < since)
 
     return is_reusable
+
+
+def reusable_among(
+    stored: Iterable[tuple[Key, Trajectory]], is_reusable: Callable[[Trajectory], bool]
+) -> dict[Key, Trajectory]:
+    """The latest that is reusable under each key, and none if all of those missed.
+
+    Then the fault was likelier in the agent, or in something that it depends on.
+    """
+    kept = {key: each for key, each in stored if is_reusable(each)}
+    return {} if all(each.rollout.failure for each in kept.values()) else kept

@@ -10,6 +10,7 @@ from rftkit.keys import checked_key, without_key
 from rftkit.records import Json
 from rftkit.runtime.errors import ContextOverflow, UpstreamFailure, UpstreamRejected
 from rftkit.runtime.samples import Sample, parse_sample
+from rftkit.sdk.outages import is_transient
 
 _OVERFLOW = re.compile(r"maximum context length|maximum model length|context window", re.I)
 _WINDOW = re.compile(r"maximum context length is (\d+)")
@@ -130,9 +131,7 @@ class Upstream:
                 f"The model server refused the agent's request ({status}): {detail}"
             )
         message = f"The model server answered {status}: {detail}"
-        if status == 429:
-            return UpstreamFailure(message, 429, retry=True)
-        return UpstreamFailure(message, 502, retry=status >= 500 or status == 408)
+        return UpstreamFailure(message, 429 if status == 429 else 502, retry=is_transient(status))
 
 
 def _error_text(body: bytes) -> str:

@@ -25,22 +25,27 @@ _UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTU
 _MCP_CODES = (-32000, -32001, 408)
 _GRPC_CODES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
 
-_STATUS = r"(408|429|5\d\d)\b"
+TRANSIENT_STATUS = r"(408|429|5\d\d)\b"
+"""The HTTP statuses after which the same request may succeed."""
 # How HTTP clients begin their messages. An agent's own error may quote the model, so these count
 # only at the very start, or after the name of a client's exception.
 _CLIENT_MESSAGE = re.compile(
     r"((API\w*Error|HTTP\w*Error|Client\w*Error|URLError|OSError|EventLoopException): )?"
-    rf"(Error code: {_STATUS}|HTTP Error {_STATUS}|(Server|Client) error '{_STATUS}"
-    rf"|{_STATUS}( (Server|Client) Error|, message=| .*\(path: /)"
+    rf"((Error code: |HTTP Error |(Server|Client) error '){TRANSIENT_STATUS}"
+    rf"|{TRANSIENT_STATUS}( (Server|Client) Error|, message=| .*\(path: /)"
     r"|Connection (error\.|to \S+ failed)|Request timed out|timed out$"
     r"|All connection attempts failed"
     r"|(<urlopen error )?(timed out>|\[Errno -?\d+\] (Connect|Network is|No route|Name or|Tempor))"
     r"|HTTPS?ConnectionPool\(|Cannot connect to host|Could not connect to the endpoint"
     r"|(Read|Connect) timeout on endpoint"
-    rf"|An error occurred \(({_STATUS}|Throttl|TooManyRequests|ServiceUnavailable"
+    rf"|An error occurred \(({TRANSIENT_STATUS}|Throttl|TooManyRequests|ServiceUnavailable"
     r"|InternalServer))"
 )
 _LEADING_TYPE = re.compile(r"(?:\w+\.)*([A-Za-z_]\w*)(?:: | \(|$)")
+
+
+def is_transient(status: object) -> bool:
+    return isinstance(status, int) and bool(re.fullmatch(TRANSIENT_STATUS, f"{status:d}"))
 
 
 def is_outage(error: BaseException) -> bool:
@@ -95,10 +100,6 @@ def _has_outage_code(link: BaseException, names: list[str]) -> bool:
     response = getattr(link, "response", None)
     if isinstance(response, dict):  # botocore's, in which throttling may be a 400
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        return _is_transient(status) or "Throttl" in str(response.get("Error", {}).get("Code"))
+        return is_transient(status) or "Throttl" in str(response.get("Error", {}).get("Code"))
     places = ((each, name) for each in (link, response) for name in ("status_code", "status"))
-    return any(_is_transient(getattr(each, name, None)) for each, name in places)
-
-
-def _is_transient(status: object) -> bool:
-    return isinstance(status, int) and (status in (408, 429) or 500 <= status < 600)
+    return any(is_transient(getattr(each, name, None)) for each, name in places)

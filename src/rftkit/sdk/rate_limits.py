@@ -33,10 +33,9 @@ class Patience:
 
     def pause_after(self, error: BaseException) -> float | None:
         """The seconds to wait before the same call is sent again, or None if that is no use."""
-        chain = list(exception_chain(error))
-        if not any(map(_is_rate_limit, chain)) or _WOULD_LAST.search(str(error)):
+        if not any(map(_is_rate_limit, exception_chain(error))) or _WOULD_LAST.search(str(error)):
             return None
-        pause = next((seconds for link in chain for seconds in _asked_pauses(link)), None)
+        pause = asked_pause(error)
         if pause is None:
             pause = self._pause
             self._pause = min(2 * pause, _LONGEST_PAUSE)
@@ -44,6 +43,11 @@ class Patience:
         pause += _dice.uniform(0.01, 0.01 + pause / 10)
         self._waited += pause
         return pause if self._waited <= LONGEST_WAIT else None
+
+
+def asked_pause(error: BaseException) -> float | None:
+    """The seconds that the provider has asked its caller to wait, if it has."""
+    return next((each for link in exception_chain(error) for each in _asked_pauses(link)), None)
 
 
 def _is_rate_limit(error: BaseException) -> bool:

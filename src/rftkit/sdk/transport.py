@@ -14,6 +14,7 @@ import urllib3
 from rftkit.errors import RftError
 from rftkit.sdk import endpoints
 from rftkit.sdk.credentials import tokens
+from rftkit.sdk.outages import is_transient
 from rftkit.sdk.payload import Address
 from rftkit.sdk.service_errors import FeedbackError
 
@@ -77,7 +78,7 @@ class _Call:
         if reply.status == 403 and self._address.on_sagemaker and not self._signed_again:
             self._signed_again = True
             tokens.expire(self._address.region, key)
-        elif reply.status not in (408, 429) and reply.status < 500:
+        elif not is_transient(reply.status):
             raise FeedbackError(message[:2000], reply.status)
         error = _Retryable(message[:2000], reply.status)
         with suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):

@@ -72,7 +72,7 @@ def _writer(settings: TaskSettings, draft: Draft, seed: int, toolbox: "Toolbox |
             "Writing tasks needs a model. Set `tasks.model` to a LiteLLM name such as "
             "'openai/gpt-4.1'."
         )
-    llm = Llm(settings.model, settings.api_base, settings.api_key_env, "tasks.model =")
+    llm = Llm(settings, "tasks.model =")
     if toolbox:
         from rftkit.tasks.tool_writer import ToolWriter
 

@@ -4,17 +4,12 @@ import shlex
 from typing import Annotated, Any
 
 import pydantic
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, Field, StringConstraints, field_validator, model_validator
+
+from rftkit.llm import LlmSettings
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-OneOrMore = _Text | Annotated[list[_Text], Field(min_length=1)]
+_OneOrMore = _Text | Annotated[list[_Text], Field(min_length=1)]
 MAX_TRANSCRIPTS = 5000
 _JOB_WITH_TOOLS = "Answer users' requests with the help of tools."
 
@@ -36,14 +31,24 @@ def _words(command: str | list[str]) -> list[str]:
     return shlex.split(command) if isinstance(command, str) else command
 
 
-class TaskSettings(BaseModel):
+class TranscriptSettings(BaseModel):
+    """The keys that name some transcripts and choose among them, for a replay or a warm start."""
+
+    transcripts: _Text | None = None
+    min_reward: float | None = None
+    require_reward: bool = False
+    unrated_from: _OneOrMore | None = None
+    group: _OneOrMore | None = None
+    reward_from: _Text | None = None
+    max_transcripts: int = Field(default=MAX_TRANSCRIPTS, ge=1)
+
+
+class TaskSettings(TranscriptSettings, LlmSettings):
     """Where tasks come from: `train` names a file, or `model` generates them from `description`.
 
     `mcp` is a server whose tools the writer tries, and which the built-in agent calls. With
     `transcripts`, their replies are replayed.
     """
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     train: _Text | None = None
     validation: _Text | None = None
@@ -53,22 +58,11 @@ class TaskSettings(BaseModel):
     prompt_column: _Text | None = None
     encoding: Annotated[_Text, pydantic.AfterValidator(_known_encoding)] | None = None
 
-    transcripts: _Text | None = None
-    min_reward: float | None = None
-    require_reward: bool = False
-    unrated_from: OneOrMore | None = None
-    group: OneOrMore | None = None
-    reward_from: _Text | None = None
-    max_transcripts: int = Field(default=MAX_TRANSCRIPTS, ge=1)
-
     description: _Text | None = None
     mcp: str | list[str] | None = None
     mcp_tools: list[str] | None = Field(default=None, min_length=1)
     mcp_key_env: _Text | None = None
     count: int = Field(default=100, ge=2, le=100_000)
-    model: _Text | None = None
-    api_base: _Text | None = None
-    api_key_env: _Text | None = None
     batch_size: int = Field(default=20, ge=1, le=100)
     concurrency: int = Field(default=4, ge=1)
     retries: int = Field(default=4, ge=0)

@@ -6,11 +6,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 import openai
-import tenacity
 from pydantic import BaseModel
 
 from rftkit.errors import RunError
-from rftkit.llm import Llm
+from rftkit.llm import Llm, retrying
 from rftkit.tasks.settings import TaskSettings
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
@@ -25,14 +24,7 @@ _PERMANENT_ERRORS = {
 
 async def ask(llm: Llm, settings: TaskSettings, request: str, schema: type[_Schema]) -> _Schema:
     """A reply that fits the schema, or a `RunError` with the last thing that went wrong."""
-    attempts = settings.retries + 1
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type((openai.OpenAIError, ValueError)),
-        stop=tenacity.stop_after_attempt(attempts),
-        wait=tenacity.wait_exponential(0.5, max=60) + tenacity.wait_random(0, 0.5),
-        reraise=True,
-    )
     async def attempt() -> _Schema:
         messages = [{"role": "user", "content": request}]
         try:
@@ -47,10 +39,10 @@ async def ask(llm: Llm, settings: TaskSettings, request: str, schema: type[_Sche
         return _parse("".join(each.message.content or "" for each in response.choices[:1]), schema)
 
     try:
-        return await attempt()
+        return await retrying(settings.retries, openai.OpenAIError, ValueError)(attempt)
     except (openai.OpenAIError, ValueError) as error:
         problem = llm.explain(error)
-    raise RunError(f"{settings.model} wrote no tasks in {attempts} attempts: {problem}")
+    raise RunError(f"{settings.model} wrote no tasks in {settings.retries + 1} attempts: {problem}")
 
 
 def _parse(reply: str, schema: type[_Schema]) -> _Schema:

@@ -187,10 +187,7 @@ class Collector:
         def place() -> tuple[Slot, Policy]:
             return Slot(task.id, "train", self.step, number, index), self.policy
 
-        if kept:
-            filled = Filled.resumed(kept, task, self._executor.rules)
-        else:
-            filled = await self._executor.fill(task, self._sampling, place)
+        filled = await self._executor.fill(task, self._sampling, place, stored=kept)
         self._on_rollout()
         return filled
 

@@ -11,7 +11,7 @@ from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError
 from rftkit.evaluation.validation import Validator, conditions_of, earned_nothing
-from rftkit.records import Alarm, Blame, Eval, Lesson, Step
+from rftkit.records import Alarm, Blame, Eval, Lesson, Step, Task
 from rftkit.rewards.success import doubt_about_success
 from rftkit.rollouts.describe import describe_step, validation_line
 from rftkit.rollouts.failures import failure_alarms
@@ -33,6 +33,7 @@ from rftkit.training.status import Totals, set_status
 from rftkit.training.steering import Steering
 from rftkit.training.stopping import reason_to_stop
 from rftkit.training.teacher.lessons import Help, Tutor
+from rftkit.training.teacher.teacher import Teacher
 from rftkit.training.warm_start import WarmStart
 
 # Fewer failed groups in a row than this could be bad rows, which must not end a run.
@@ -46,15 +47,19 @@ class Loop:
         self,
         config: Config,
         tasks: TaskSet,
+        validation: list[Task],
         store: Store,
         services: Services,
         progress: Progress,
         mirror: Mirror | None,
         warm_start: WarmStart | None,
-        tutor: Tutor | None,
         agent_identity: str,
     ) -> None:
-        self._warm_start, self._tutor = warm_start, tutor
+        self._warm_start = warm_start
+        self._teacher = Teacher.of(config, store, services, progress)
+        self._tutor = None
+        if config.warm_start and services.backend.capabilities.is_steerable:
+            self._tutor = Tutor(config, tasks, store, services, progress, self._teacher)
         self._config, self._store, self._progress, self._mirror = config, store, progress, mirror
         self._services, self._backend, self._policy = services, services.backend, services.policy
         self._steps, self._totals = store.steps(), Totals(store, services)
@@ -70,7 +75,7 @@ class Loop:
         executor, judge, tick = services.executor, services.judge, progress.rollout_done
         self._collector = Collector(config, self._schedule, executor, store, judge, consumed, tick)
         same = conditions_of(config, agent_identity)
-        self._validator = Validator(config, tasks.validation, executor, store, judge, tick, same)
+        self._validator = Validator(config, validation, executor, store, judge, tick, same)
 
     async def run(self) -> None:
         async with self._metrics.sending():
@@ -126,7 +131,8 @@ class Loop:
             await self._validate(0)
         await self._keep_checkpoints(last=False)
         grpo_steps = self._schedule.steps_left(0, 0)
-        self._progress.steps(len(self._steps), await warm_start.gather(self._services) + grpo_steps)
+        warm_steps = await warm_start.gather(self._services, self._teacher)
+        self._progress.steps(len(self._steps), warm_steps + grpo_steps)
         async for step, policy, left in warm_start.steps(self._services):
             await self._record(step, Batch([]), left + grpo_steps)
             self._policy = policy

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,6 @@ from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.resume import identity, rewind, run_prompts
 from rftkit.training.status import set_status
 from rftkit.training.steering import steering_notices
-from rftkit.training.teacher.lessons import Tutor
 from rftkit.training.validation_sample import validation_sample
 from rftkit.training.warm_start import WarmStart
 from rftkit.transcripts.replay_tasks import forget_replay_tasks
@@ -91,7 +89,7 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
         warm_start = await WarmStart.due(config, tasks, store, progress)
         _announce(config, tasks, store, backend, progress)
         prompts, requests = run_prompts(store, config)
-        agents_identity = agent_identity(config, agent, written_in_a_rollout(run_dir))
+        agent_id = agent_identity(config, agent, written_in_a_rollout(run_dir))
         async with (
             mirrored(url, store, progress.warn) if url else nullcontext() as mirror,
             _status_kept(store),
@@ -104,12 +102,8 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
                 chat_format=services.chat_format,
             )
             validated = await validation_sample(tasks.validation, config, store, progress.say)
-            tutor = None
-            if config.warm_start and backend.capabilities.is_steerable:
-                tutor = Tutor(config, tasks, store, services, progress)
-            tasks = replace(tasks, validation=validated)
             loop = Loop(
-                config, tasks, store, services, progress, mirror, warm_start, tutor, agents_identity
+                config, tasks, validated, store, services, progress, mirror, warm_start, agent_id
             )
             # Agents would go on retrying reports that cannot be stored, and hide why.
             await first_of(loop.run(), backend.watch(), store.watch())

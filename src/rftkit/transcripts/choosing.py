@@ -17,6 +17,7 @@ from rftkit.chat.markers import holding, turn_marker_in
 from rftkit.errors import UsageError
 from rftkit.records import Transcript
 from rftkit.rewards.success import USUAL_TOP, pass_mark, reaches
+from rftkit.tasks.settings import TranscriptSettings
 from rftkit.transcripts.authors import Authorship, authors_of, describe_models, replaced_model
 from rftkit.transcripts.captured import CapturedCall
 from rftkit.transcripts.findings import Findings
@@ -32,19 +33,15 @@ _SCRATCH_IN_MEMORY = 32 * 2**20
 
 @dataclass(frozen=True)
 class Criteria:
-    """The settings of one `table` of the config. `least` is the reward that passes, if set.
+    """The `settings` of one `table` of the config. `least` is the reward that passes, if set.
 
-    Of more than `most` good transcripts, `seed` draws a sample.
+    If there are too many good transcripts, `seed` draws a sample.
     """
 
     table: str
+    settings: TranscriptSettings
     least: float | None
-    requires_reward: bool
-    unrated_from: str | list[str] | None
-    most: int
     seed: int
-    group: str | list[str] | None = None
-    reward_from: str | None = None
 
     def name_of(self, key: str) -> str:
         """How a user sets this key. With no `table`, it is an option of a command."""
@@ -76,7 +73,7 @@ class Chooser:
     """Chooses transcripts. `left_out` counts the rest by reason, and `faults` unlearned replies."""
 
     def __init__(self, criteria: Criteria, warn: Callable[[str], None]) -> None:
-        self._criteria, self._warn = criteria, warn
+        self._criteria, self._settings, self._warn = criteria, criteria.settings, warn
         self.left_out: Counter[str] = Counter()
         self.faults = Faults()
         self.models = ""
@@ -92,7 +89,8 @@ class Chooser:
         """
         criteria = self._criteria
         with tempfile.SpooledTemporaryFile(_SCRATCH_IN_MEMORY) as scratch:
-            draw = Draw[Transcript | CapturedCall](criteria.most, criteria.seed, scratch)
+            most = self._settings.max_transcripts
+            draw = Draw[Transcript | CapturedCall](most, criteria.seed, scratch)
             census = self._count(source, root, draw)
             self._least = pass_mark(
                 criteria.least,
@@ -116,13 +114,13 @@ class Chooser:
 
     def _count(self, source: str, root: Path, draw: Draw[Transcript | CapturedCall]) -> _Census:
         findings = Findings()
-        group = self._criteria.group or []
+        group = self._settings.group or []
         groups = [group] if isinstance(group, str) else group
         found = read_source(
-            source, self._warn, root, self.faults, findings, groups, self._criteria.reward_from
+            source, self._warn, root, self.faults, findings, groups, self._settings.reward_from
         )
-        start = deque(islice(found, self._criteria.most + 1))
-        is_large = len(start) > self._criteria.most
+        start = deque(islice(found, self._settings.max_transcripts + 1))
+        is_large = len(start) > self._settings.max_transcripts
         found = chain((start.popleft() for _ in range(len(start))), found)
         census = _Census()
         # Translating a call takes far longer than reading it, so of many only the sample's are.
@@ -144,7 +142,7 @@ class Chooser:
         setting = self._criteria.name_of("reward_from")
         if findings.score is None:
             raise UsageError(ask_for_score(findings.scores, setting))
-        if len(findings.scores) > 1 and not self._criteria.reward_from:
+        if len(findings.scores) > 1 and not self._settings.reward_from:
             self._warn(
                 f"Of the scores {describe_scores(findings.scores)}, only {findings.score} is the "
                 f"reward. To use another, set {setting}."
@@ -160,10 +158,10 @@ class Chooser:
 
     def _at_most(self, transcripts: list[Transcript]) -> list[Transcript]:
         """A sample of calls gives more transcripts than that, if some hold several."""
-        if len(transcripts) <= self._criteria.most:
+        if len(transcripts) <= self._settings.max_transcripts:
             return transcripts
         chosen = random.Random(self._criteria.seed).sample(
-            range(len(transcripts)), self._criteria.most
+            range(len(transcripts)), self._settings.max_transcripts
         )
         return [transcripts[at] for at in sorted(chosen)]
 
@@ -175,7 +173,7 @@ class Chooser:
                 f"{unrated:,} of {census.kinds.total():,} transcripts have no reward, and are "
                 f"taken as good. To leave them out, set {criteria.requiring_reward}."
             )
-        if good.total() > self._criteria.most:
+        if good.total() > self._settings.max_transcripts:
             self.left_out["sample"] += good.total() - kept
             seed = f", by train.seed = {criteria.seed}" if criteria.table else ""
             self._warn(
@@ -226,7 +224,7 @@ class Chooser:
     def _reason_against(self, kind: _Kind, trusted: set[str]) -> str | None:
         if kind.passes is not None:
             return None if kind.passes else "reward"
-        if self._criteria.requires_reward:
+        if self._settings.require_reward:
             return "unrated"
         return None if authors_of(kind.model) <= trusted else "model"
 
@@ -237,10 +235,10 @@ class Chooser:
             return set()
         self.models = f"The transcripts are from {describe_models(named)}."
         has_unrated = any(kind.model and kind.passes is None for kind in census.kinds)
-        if self._criteria.requires_reward or not has_unrated:
+        if self._settings.require_reward or not has_unrated:
             return set()
         setting = self._criteria.name_of("unrated_from")
-        given = self._criteria.unrated_from or replaced_model(named)
+        given = self._settings.unrated_from or replaced_model(named)
         if given is None:
             raise UsageError(
                 f"{self.models} It is not clear which model is being replaced, and another's "

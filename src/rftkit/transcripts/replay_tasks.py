@@ -42,16 +42,7 @@ def load_replay_tasks(
     if is_saved:
         sides = list(map(load_transcripts, paths))
     else:
-        criteria = Criteria(
-            "tasks",
-            least,
-            settings.require_reward,
-            settings.unrated_from,
-            settings.max_transcripts,
-            seed,
-            settings.group,
-            settings.reward_from,
-        )
+        criteria = Criteria("tasks", settings, least, seed)
         sides = _split(_good(settings, root, tasks, criteria, has_judge, warnings), settings, seed)
         for path, side in zip(paths, sides, strict=True):
             save_transcripts(path, side)

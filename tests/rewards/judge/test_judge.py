@@ -9,11 +9,9 @@ import time
 
 import pytest
 from pydantic import ValidationError
-from tenacity import RetryCallState
 
 from rftkit.errors import RunError, UsageError
 from rftkit.records import Rollout, Slot, Status, Trajectory
-from rftkit.rewards.judge.errors import Unavailable, Unusable
 from rftkit.rewards.judge.judge import Judge, JudgeSettings
 from tests.rewards.judge.test_transcript import SYSTEM, assistant, turn, user
 from tests.support.fake_llm import (
@@ -191,27 +189,6 @@ async def test_a_rate_limit_is_waited_out(llm):
     llm.always = limited
     assert await scores(judge_of(llm), group(0.1, 0.9)) == [0.1, 0.9]
     assert len(times) == 3 and min(times[1] - times[0], times[2] - times[1]) >= 0.29
-
-
-@pytest.mark.parametrize(
-    ("failure", "attempt", "least", "most"),
-    [
-        (Unavailable("busy"), 1, 1, 2),
-        (Unavailable("busy"), 4, 8, 16),
-        (Unavailable("busy"), 5000, 60, 60),
-        (Unavailable("busy", retry_after=30), 1, 30, 30),
-        (Unavailable("busy", retry_after=600), 1, 60, 60),
-        (Unusable("no scores", "Sorry."), 4, 0, 0),
-    ],
-)
-def test_the_wait_doubles_up_to_a_minute(failure, attempt, least, most):
-    state = RetryCallState(None, None, (), {})
-    state.attempt_number = attempt
-    state.set_exception((type(failure), failure, None))
-    judge = Judge(JudgeSettings(model="m", backoff=2), 0)
-    waits = {judge._backoff(state) for _ in range(50)}
-    assert least <= min(waits) <= max(waits) <= most
-    assert (len(waits) > 1) == (least < most)
 
 
 async def test_an_outage_leaves_groups_to_be_judged_later(llm):

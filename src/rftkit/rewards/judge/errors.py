@@ -2,15 +2,7 @@
 
 
 class JudgeFailure(Exception):
-    """A failure that another attempt might not meet."""
-
-
-class Unavailable(JudgeFailure):
-    """A rate limit, a server error, a timeout or no connection."""
-
-    def __init__(self, reason: str, retry_after: float = 0) -> None:
-        super().__init__(reason)
-        self.retry_after = retry_after
+    """A failure that another attempt might not meet, such as an outage."""
 
 
 class Unusable(JudgeFailure):

@@ -8,12 +8,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-import tenacity
-
 from rftkit.errors import RunError
-from rftkit.llm import Llm
+from rftkit.llm import Llm, retrying
 from rftkit.records import Alarm, Json, Trajectory
-from rftkit.rewards.judge.errors import JudgeFailure, TooLong, Unavailable, Unusable
+from rftkit.rewards.judge.errors import JudgeFailure, TooLong, Unusable
 from rftkit.rewards.judge.records import JudgeSettings, Scores, Spend, Verdict
 from rftkit.rewards.judge.transcript import reference_note, tools_of, transcript
 
@@ -24,7 +22,6 @@ __all__ = ["Judge", "JudgeSettings", "Preference", "Spend", "Verdict"]
 
 # This many groups in a row with no usable reply mean that the judge is broken, not unlucky.
 _MAX_UNUSABLE_GROUPS = 5
-_MAX_WAIT_SECONDS = 60
 _MIN_TRANSCRIPT_CHARS = 1000
 _SAME = "The two conversations are the same, so the judge was not asked."
 
@@ -143,21 +140,8 @@ class Judge:
                 raise
             return [scores[distinct.index(each)] for each in shown]
 
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(JudgeFailure),
-            stop=tenacity.stop_after_attempt(self._settings.retries + 1),
-            wait=self._backoff,
-            reraise=True,
-        )
-        return await retrying(attempt)
-
-    def _backoff(self, state: tenacity.RetryCallState) -> float:
-        """Seconds to wait: exponential with half of it random, and none after a bad reply."""
-        failure, half = state.outcome and state.outcome.exception(), self._settings.backoff / 2
-        if not isinstance(failure, Unavailable):
-            return 0
-        wait = tenacity.wait_exponential(half) + tenacity.wait_random_exponential(half)
-        return min(_MAX_WAIT_SECONDS, max(failure.retry_after, wait(state)))
+        retried = retrying(self._settings.retries, JudgeFailure, backoff=self._settings.backoff)
+        return await retried(attempt)
 
     def _leave_unscored(self, failure: JudgeFailure, others_scored: bool) -> None:
         if not isinstance(failure, Unusable):
@@ -184,7 +168,7 @@ def _reasons(when_first: Verdict, when_second: Verdict) -> str:
 
 
 def _load_ruler(settings: JudgeSettings) -> "Ruler":
-    llm = Llm(settings.model, settings.api_base, settings.api_key_env, "judge.model =")
+    llm = Llm(settings, "judge.model =")
     from rftkit.rewards.judge.ruler import Ruler
 
     return Ruler(settings, llm)

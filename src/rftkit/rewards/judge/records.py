@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from rftkit.llm import LlmSettings
 
 Scores = list[tuple[float, str]]
 """A score from 0 to 1 and its explanation, for each trajectory of a group."""
 
 
-class JudgeSettings(BaseModel):
+class JudgeSettings(LlmSettings):
     """The config's `[judge]` table."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
     model: str = Field(min_length=1)
-    api_base: str | None = None
-    api_key_env: str | None = None
     rubric: str | None = None
     weight: float = Field(default=0.5, ge=0, le=1)
     temperature: float | None = Field(default=None, ge=0)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from rftkit.errors import RunError
 from rftkit.llm import Llm
 from rftkit.records import Json
-from rftkit.rewards.judge.errors import TooLong, Unavailable, Unusable
+from rftkit.rewards.judge.errors import JudgeFailure, TooLong, Unusable
 from rftkit.rewards.judge.records import JudgeSettings, Scores, Spend
 
 _SCORES_START = re.compile(r'\{\s*"scores"')
@@ -87,9 +87,7 @@ class Ruler:
             )
         if status in (400, 413, 422):
             return Unusable("it rejected the request", text)
-        headers = getattr(error, "litellm_response_headers", None) or {}
-        wait = str(headers.get("retry-after", ""))
-        return Unavailable(text, float(wait) if re.fullmatch(r"\d+(\.\d+)?", wait) else 0)
+        return JudgeFailure(text)
 
 
 def _bare_json(reply: str) -> str:

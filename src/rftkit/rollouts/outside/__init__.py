@@ -2,6 +2,7 @@
 
 from rftkit.config.schema import Config
 from rftkit.errors import UsageError
+from rftkit.llm import LlmSettings
 from rftkit.rollouts.outside.named import NamedModel
 from rftkit.rollouts.outside.production import Production
 from rftkit.runtime.outside_model import OutsideModel
@@ -16,7 +17,10 @@ def outside_model(
 ) -> OutsideModel:
     """`setting` is the option that gave the name, for errors."""
     if name != PRODUCTION:
-        return NamedModel(name, api_base, api_key_env, setting)
+        settings = LlmSettings.model_construct(
+            model=name, api_base=api_base, api_key_env=api_key_env
+        )
+        return NamedModel(settings, setting)
     if api_base or api_key_env:
         raise UsageError(
             "`production` is the agent as it is deployed, with its own address and key. Leave out "

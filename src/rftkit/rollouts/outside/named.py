@@ -6,13 +6,14 @@ from typing import Any
 import msgspec
 
 from rftkit.chat.messages import unquoted
-from rftkit.llm import Llm
+from rftkit.llm import Llm, LlmSettings
 from rftkit.records import Json
 from rftkit.rollouts.outside.litellm_changes import change_to
 from rftkit.runtime.errors import ContextOverflow, UpstreamFailure, UpstreamRejected
 from rftkit.runtime.outside_model import NotePause, OutsideModel
 from rftkit.runtime.samples import Sample
 from rftkit.sdk.capture.usage import usage_of
+from rftkit.sdk.outages import is_transient
 from rftkit.sdk.rate_limits import Patience
 from rftkit.transcripts.calls import finish_reason
 from rftkit_adapters._overheard import Overheard
@@ -25,12 +26,10 @@ _USE_PRODUCTION = (
 class NamedModel(OutsideModel):
     """It gets the agent's own limits and settings, or the call is refused."""
 
-    def __init__(
-        self, name: str, api_base: str | None, api_key_env: str | None, setting: str
-    ) -> None:
-        super().__init__(name)
-        self.address = api_base
-        self._llm = Llm(name, api_base, api_key_env, setting)
+    def __init__(self, settings: LlmSettings, setting: str) -> None:
+        super().__init__(str(settings.model))
+        self.address = settings.api_base
+        self._llm = Llm(settings, setting)
 
     async def sample(self, request: Json, note_pause: NotePause) -> Sample:
         options = {name: value for name, value in request.items() if name != "model"}
@@ -88,5 +87,6 @@ class NamedModel(OutsideModel):
         status = getattr(error, "status_code", 500)
         if status in (400, 422):
             return UpstreamRejected(f"{self.name} refused the call: {text} {_USE_PRODUCTION}")
-        is_transient = status == 408 or status >= 500
-        return UpstreamFailure(f"{self.name} failed: {text}", 502, retry=is_transient)
+        # A rate limit gets here only once waiting for it has proved to be of no use.
+        retry = is_transient(status) and status != 429
+        return UpstreamFailure(f"{self.name} failed: {text}", 502, retry=retry)

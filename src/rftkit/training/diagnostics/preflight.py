@@ -43,6 +43,7 @@ from rftkit.training.diagnostics.warm_start_time import warm_start_seconds
 from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.schedule import Schedule
 from rftkit.training.steering import Steering
+from rftkit.training.teacher.teacher import Teacher
 from rftkit.training.warm_start import WarmStart
 
 # One failure in a few dozen rollouts is something that training retries its way past.
@@ -98,13 +99,17 @@ async def check(
                     report = replace(report, audit=await first_of(auditing, backend.watch()))
                 if not warm_start:
                     return report
-                trying = _with_warm_start(report, warm_start, config, tasks, store, services)
+                teacher = Teacher.of(alone, store, services, progress)
+                trying = _with_warm_start(
+                    report, warm_start, teacher, config, tasks, store, services
+                )
                 return await first_of(trying, backend.watch())
 
 
 async def _with_warm_start(
     report: PreflightReport,
     warm_start: WarmStart,
+    teacher: Teacher | None,
     config: Config,
     tasks: TaskSet,
     store: Store,
@@ -112,7 +117,7 @@ async def _with_warm_start(
 ) -> PreflightReport:
     """Fits the transcripts to the model, tries the teacher on a few tasks, and times both."""
     try:
-        await warm_start.gather(services)
+        await warm_start.gather(services, teacher)
         seconds = await warm_start_seconds(config, _trained(config, tasks), store, services)
     except RftError as error:
         return replace(report, problems=[*report.problems, str(error)])

@@ -38,11 +38,18 @@ class Tutor:
     """Takes a lesson from what the run has stored, and asks the teacher only if there is none."""
 
     def __init__(
-        self, config: Config, tasks: TaskSet, store: Store, services: Services, progress: Progress
+        self,
+        config: Config,
+        tasks: TaskSet,
+        store: Store,
+        services: Services,
+        progress: Progress,
+        teacher: Teacher | None,
     ) -> None:
         assert config.warm_start is not None
         self._config, self._settings, self._tasks = config, config.warm_start, tasks
         self._store, self._services, self._progress = store, services, progress
+        self._teacher = teacher
         least = config.min_reward(self._settings)
         self._withdrawals = Withdrawals(self._settings.transcripts or "", config.root, least)
 
@@ -67,13 +74,6 @@ class Tutor:
     def _selection(self) -> Selection:
         """It indexes every task's prompt, which a run that is never stuck has no use for."""
         return Selection(self._config, self._tasks, self._progress)
-
-    @cached_property
-    def _teacher(self) -> Teacher | None:
-        """Made once the warm start is over, so that it knows what that has spent."""
-        if not self._settings.model:
-            return None
-        return Teacher(self._config, self._store, self._services, self._progress)
 
     def _stuck(self, groups: Sequence[Group]) -> list[tuple[Task, Group]]:
         given = self._config.eval.success_threshold

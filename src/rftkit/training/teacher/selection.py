@@ -25,16 +25,7 @@ class Selection:
         self.kept: list[Transcript] = []
         settings = config.warm_start
         assert settings is not None
-        criteria = Criteria(
-            "warm_start",
-            config.min_reward(settings),
-            settings.require_reward,
-            settings.unrated_from,
-            settings.max_transcripts,
-            config.train.seed,
-            settings.group,
-            settings.reward_from,
-        )
+        criteria = Criteria("warm_start", settings, config.min_reward(settings), config.train.seed)
         self.chooser = Chooser(criteria, progress.warn)
 
     def read(self, source: str) -> None:

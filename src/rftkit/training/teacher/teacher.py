@@ -18,7 +18,7 @@ from rftkit.rollouts.executor import Filled
 from rftkit.rollouts.failures import failure_alarms
 from rftkit.rollouts.outside import OutsideModel, outside_model, require_deployed_agent
 from rftkit.rollouts.outside.production import UNREADABLE
-from rftkit.rollouts.reuse import reusable
+from rftkit.rollouts.reuse import reusable, reusable_among
 from rftkit.rollouts.services import Services
 from rftkit.rollouts.usage import tokens_of
 from rftkit.store import Store
@@ -52,7 +52,16 @@ class Teacher:
         stored = (store.trajectory(each.id) for each in store.rollouts(split="teacher"))
         # Every attempt that has cost something, in this process or an earlier one.
         self._paid = {t.rollout.id: t for t in stored if t.turns and t.answered_by == self._name}
-        self._latest = self._earlier()
+        by_task = ((t.rollout.slot.task_id, t) for t in self._paid.values() if t.rollout.slot)
+        self._latest = reusable_among(by_task, reusable(store, config.rules))
+
+    @classmethod
+    def of(
+        cls, config: Config, store: Store, services: Services, progress: Progress
+    ) -> "Teacher | None":
+        """The run's, if it has one. The warm start and GRPO share it, and so its budget."""
+        is_named = config.warm_start and config.warm_start.model
+        return cls(config, store, services, progress) if is_named else None
 
     @cached_property
     def _model(self) -> OutsideModel:
@@ -83,8 +92,8 @@ class Teacher:
         alarms += self.services.take_alarms()
         for alarm in alarms:
             self.progress.warn(f"teacher: {alarm}")
-        passed = self._passing([slot.trajectory for slot in slots])
-        await self._record()
+        passing = await self._record()
+        passed = [slot.trajectory for slot in slots if slot.trajectory.rollout.id in passing]
         self.progress.say(f"teacher: {describe_teacher(self.store.run()['teacher'])}")
         if not passed:
             raise RunError(
@@ -114,13 +123,12 @@ class Teacher:
             return {}, []
         self.progress.phase("teaching", len(asked))
         slots = await all_of(self._fill(*each) for each in asked.values())
-        passed = {each.rollout.id for each in self._passing(list(self._latest.values()))}
+        passed = await self._record()
         taught = {
             id_: self._transcripts_of(slot.trajectory, Faults())
             for id_, slot in zip(asked, slots, strict=True)
             if slot.trajectory.rollout.id in passed
         }
-        await self._record()
         await asyncio.to_thread(self._save_too, [t for each in taught.values() for t in each])
         failures = [
             each for slot in slots for each in slot.failures if each.blame is not Blame.MISS
@@ -138,26 +146,26 @@ class Teacher:
         if new := [each for each in transcripts if each.id not in known]:
             save_transcripts(path, saved + new)
 
-    async def _record(self) -> None:
+    async def _record(self) -> set[str]:
+        """Stores the teacher's tally, and returns the ids of the rollouts that pass."""
         latest = list(self._latest.values())
+        passed = {each.rollout.id for each in self._passing(latest)}
         tasks = len(self._paid_tasks() | self._latest.keys())
-        record = {"model": self._name, "tasks": tasks, "passed": len(self._passing(latest))}
+        record = {"model": self._name, "tasks": tasks, "passed": len(passed)}
         record["lost"] = sum(not self.config.rules.counts(each) for each in latest)
         await self.store.set_run(teacher=record | tokens_of(self._paid.values()))
+        return passed
 
     def _paid_tasks(self) -> set[str]:
         return {slot.task_id for each in self._paid.values() if (slot := each.rollout.slot)}
 
     async def _fill(self, task: Task, step: int, group: int) -> Filled:
         executor, judge = self.services.executor, self.services.judge
+        place = Slot(task.id, "teacher", step, group, 0), Policy(self._name, 0)
         earlier = self._latest.get(task.id)
-        if earlier and executor.rules.counts(earlier):
-            filled = Filled.resumed(earlier, task, executor.rules)
-        else:
-            place = Slot(task.id, "teacher", step, group, 0), Policy(self._name, 0)
-            filled = await executor.fill(
-                task, self.config.eval_sampling, lambda: place, self._model
-            )
+        stored = earlier if earlier and executor.rules.counts(earlier) else None
+        model = None if stored else self._model
+        filled = await executor.fill(task, self.config.eval_sampling, lambda: place, model, stored)
         trajectory = filled.trajectory
         is_unscored = given_reward(trajectory) is None and not executor.rules.failure(trajectory)
         if (
@@ -185,16 +193,6 @@ class Teacher:
                 "rftkit 0.3.0 or newer. For any other agent, name the teacher's model, as in "
                 '"openai/gpt-4.1".'
             )
-
-    def _earlier(self) -> dict[str, Trajectory]:
-        """This teacher's rollouts from an earlier process, unless all were misses."""
-        is_reusable = reusable(self.store, self.config.rules)
-        kept = {
-            each.rollout.slot.task_id: each
-            for each in self._paid.values()
-            if each.rollout.slot and is_reusable(each)
-        }
-        return kept if not all(each.rollout.failure for each in kept.values()) else {}
 
     @property
     def _least(self) -> float | None:

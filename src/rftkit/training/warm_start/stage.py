@@ -67,7 +67,7 @@ class WarmStart:
         await asyncio.to_thread(warm_start._read)
         return warm_start
 
-    async def gather(self, services: Services) -> int:
+    async def gather(self, services: Services, teacher: Teacher | None) -> int:
         """Settle the transcripts, running the teacher if there is one.
 
         Returns the fewest steps that the warm start will have in all.
@@ -76,7 +76,7 @@ class WarmStart:
             # A backend that cannot imitate under this model's prompts says so, at no cost yet.
             turns = await services.runtime.supervised_turns(_PLAINEST, services.policy.model)
             await services.backend.turn_problems(turns)
-            await self._settle(services)
+            await self._settle(services, teacher)
         return len(self._plan(services).steps(self._losses()))
 
     async def steps(self, services: Services) -> AsyncIterator[tuple[Step, Policy, int]]:
@@ -145,10 +145,10 @@ class WarmStart:
         settings = self._settings.model_copy(update={key: recorded[key] for key in _CHOSEN})
         return plan_for(len(self._selection.kept), settings, self._config, services)
 
-    async def _settle(self, services: Services) -> None:
+    async def _settle(self, services: Services, teacher: Teacher | None) -> None:
         selection = self._selection
-        if self._settings.model:
-            selection.add(await self._teach(services))
+        if teacher:
+            selection.add(await self._teach(services, teacher))
         await self._enter("training")
         await selection.fit_to_model(services)
         selection.require_some()
@@ -196,7 +196,7 @@ class WarmStart:
                 raise UsageError(f"{said} None is left, so put them back or start a new run.")
             self._progress.warn(said)
 
-    async def _teach(self, services: Services) -> list[Transcript]:
+    async def _teach(self, services: Services, teacher: Teacher) -> list[Transcript]:
         train = self._tasks.train
         tasks = first_tasks(self._config, train, services.backend.capabilities)
         said = f"Running {self._settings.model} on {len(tasks):,} of {len(train):,} training tasks"
@@ -208,7 +208,6 @@ class WarmStart:
             said += " (warm_start.max_tasks)."
         self._progress.say(said)
         await set_status(self._store, "teaching", teaching_tasks=len(tasks))
-        teacher = Teacher(self._config, self._store, services, self._progress)
         return await teacher.first_transcripts(tasks, self._selection.chooser.faults)
 
     def _step_of(self, number: int, update: Update, seconds: float) -> Step:

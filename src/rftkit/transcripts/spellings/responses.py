@@ -7,9 +7,17 @@ from rftkit.records import Json
 from rftkit.transcripts.spellings import langchain
 from rftkit.transcripts.spellings.messages import are_messages, is_message
 from rftkit.transcripts.spellings.values import as_text, decoded, first_of, list_in, object_in
+from rftkit_adapters._streams import ENDING_FIELDS
 
-ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
-_ENVELOPES = ("candidates", "parts", "tool_calls", "toolCalls", "toolCallId", "usage", *ENDINGS)
+_ENVELOPES = (
+    "candidates",
+    "parts",
+    "tool_calls",
+    "toolCalls",
+    "toolCallId",
+    "usage",
+    *ENDING_FIELDS,
+)
 _UNFINISHED = "unfinished"
 _BLOCKS = ("text", "tool_use", "thinking", "redacted_thinking")
 
@@ -146,13 +154,13 @@ def _from_langchain(result: Json) -> Response:
         "model": first_of(account, "model_name", "model", "model_id"),
         "usage": message.get("usage_metadata") or account.get("token_usage"),
     }
-    ending = first_of(account, "normalized_finish_reason", *ENDINGS, "status")
+    ending = first_of(account, "normalized_finish_reason", *ENDING_FIELDS, "status")
     return Response([generation["message"]], ending, body)
 
 
 def _ending(holder: Json) -> str | None:
     """An ending that is null tells of a reply that did not finish, unlike none at all."""
-    if not holder.keys() & ENDINGS:
+    if not holder.keys() & ENDING_FIELDS:
         account = object_in(langchain.fields_of(holder).get("response_metadata"))
-        return as_text(first_of(account, *ENDINGS)) or None
-    return as_text(first_of(holder, *ENDINGS)) or _UNFINISHED
+        return as_text(first_of(account, *ENDING_FIELDS)) or None
+    return as_text(first_of(holder, *ENDING_FIELDS)) or _UNFINISHED
