@@ -12,7 +12,7 @@ from botocore.response import StreamingBody
 from rftkit import rft_handler, untrained
 from rftkit.errors import UsageError
 from rftkit.records import Cause
-from rftkit.runtime import delivery
+from rftkit.runtime.http import delivery
 from rftkit_adapters.bedrock import wrap_client
 from tests.adapters.callers import bedrock_client, user
 from tests.adapters.rollouts import in_rollout, run

@@ -10,7 +10,7 @@ import pytest
 from rftkit import rft_handler, untrained
 from rftkit.errors import UsageError
 from rftkit.records import Cause
-from rftkit.runtime import delivery
+from rftkit.runtime.http import delivery
 from rftkit_adapters import _fields, _routes
 from rftkit_adapters.openai import wrap_client
 from tests.adapters.callers import HEADERS, KEY, user

@@ -10,7 +10,7 @@ from rftkit import lambda_handler, rft_handler
 from rftkit.dispatch.aws import connect
 from rftkit.dispatch.http import _session
 from rftkit.errors import UsageError
-from rftkit.runtime.listening import bind
+from rftkit.runtime.http.listening import bind
 from tests.dispatch.real_lambda import real_lambda
 from tests.support.dispatch import AGENTS, rigged
 from tests.support.fake_aws import LAMBDA_ARN

@@ -265,7 +265,9 @@ async def test_it_is_refused_as_a_teacher_after_a_few_tasks(
 
 
 async def test_production_needs_an_agent_of_the_users(tmp_path):
-    config = config_for(tmp_path, validation="v", agent={"target": "rftkit.tasks.agent:respond"})
+    config = config_for(
+        tmp_path, validation="v", agent={"target": "rftkit.tasks.agents.built_in:respond"}
+    )
     with pytest.raises(UsageError, match="built-in agent has no provider"):
         await evaluate(config, None, outside=outside_model("production"), backends=None)
     with pytest.raises(UsageError, match="its own address and key"):

@@ -12,7 +12,7 @@ from botocore.config import Config
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from rftkit.records import Status
-from rftkit.runtime import delivery
+from rftkit.runtime.http import delivery
 from tests.support.fake_vllm import Error, Reply, call
 from tests.support.runtime import ADD, HELLO, SCHEMA
 

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from rftkit.records import Cause
-from rftkit.runtime.rollouts import Standalone
+from rftkit.runtime.rollouts.registry import Standalone
 from rftkit.store.json_lines import rollout_line
 from tests.support.fake_vllm import Reply, call
 from tests.support.runtime import ADD, HELLO, running

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from rftkit.records import Cause
-from rftkit.runtime import delivery
+from rftkit.runtime.http import delivery
 from tests.support.fake_vllm import Error, Reply, call
 from tests.support.runtime import ADD, HELLO, until
 

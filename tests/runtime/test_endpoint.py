@@ -9,9 +9,10 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from rftkit.records import Sampling
-from rftkit.runtime import conversations, delivery, listening
-from rftkit.runtime.endpoint import Endpoint
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.http import delivery, listening
+from rftkit.runtime.model.upstream import Upstream
+from rftkit.runtime.rollouts import conversations
+from rftkit.runtime.serve.endpoint import Endpoint
 from tests.support.fake_vllm import FakeVllm, Reply, call
 from tests.support.runtime import ADD, HELLO
 

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from rftkit.records import Cause, Failure, Status
-from rftkit.runtime import LiveRollout, Standalone, rollouts
+from rftkit.runtime import LiveRollout, Standalone
+from rftkit.runtime.rollouts import registry as rollouts
 from tests.support.fake_vllm import Reply, decode
 from tests.support.runtime import HELLO, running, until
 

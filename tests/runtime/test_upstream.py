@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from rftkit.runtime.errors import UpstreamFailure
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.model.upstream import Upstream
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 CLOSE = None

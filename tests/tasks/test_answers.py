@@ -1,6 +1,6 @@
 import pytest
 
-from rftkit.tasks.answers import reward_for
+from rftkit.tasks.agents.answers import reward_for
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from rftkit.config.loading import load_config
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.comparison import evaluate
 from rftkit.store import Store
-from rftkit.tasks import TaskSettings, agent, generate_tasks, read_rows
+from rftkit.tasks import TaskSettings, generate_tasks, read_rows
+from rftkit.tasks.agents import built_in as agent
 from rftkit.training.diagnostics.preflight import check
 from rftkit.training.run import run
 from tests.support import ROOT

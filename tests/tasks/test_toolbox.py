@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from rftkit.errors import UsageError
 from rftkit.tasks import TaskSettings
-from rftkit.tasks.toolbox import Toolbox, ToolResult
+from rftkit.tasks.agents.toolbox import Toolbox, ToolResult
 from tests.support.dispatch import is_gone
 from tests.support.parcels import http_server, over_http, over_stdio  # noqa: F401
 

@@ -9,7 +9,7 @@ from rftkit import rft_handler
 from rftkit.config.loading import load_config
 from rftkit.errors import UsageError
 from rftkit.rollouts.task_loading import tasks_of
-from rftkit.tasks.replay import RECORDED, call_reward, text_reward
+from rftkit.tasks.agents.replay import RECORDED, call_reward, text_reward
 from rftkit.training.diagnostics.preflight import check
 from rftkit.training.run import run
 from tests.support.fake_llm import FakeLLM, shown_trajectories

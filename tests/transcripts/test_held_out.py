@@ -10,7 +10,7 @@ import pytest
 
 from rftkit.records import Task, Transcript
 from rftkit.tasks import TaskSet
-from rftkit.tasks.replay import RECORDED
+from rftkit.tasks.agents.replay import RECORDED
 from rftkit.transcripts.held_out import HeldOutPrompts
 
 

@@ -65,7 +65,7 @@ def serve(
     """
     from rftkit.records import Sampling
     from rftkit.runtime import Standalone
-    from rftkit.runtime.recording import Address, record
+    from rftkit.runtime.serve.recording import Address, record
 
     if not (0 <= temperature <= 2 and 0 < top_p <= 1):
         raise UsageError("--temperature must be from 0 to 2, and --top-p above 0 and at most 1.")

@@ -26,7 +26,7 @@ def ui(
     tls_key: TlsKey = None,
 ) -> None:
     """Browse runs' curves and rollouts, live or finished."""
-    from rftkit.runtime.listening import tls_context
+    from rftkit.runtime.http.listening import tls_context
     from rftkit.ui.standalone import serve_dashboard
 
     folders, tls = folders or [Path.cwd()], tls_context(tls_cert, tls_key)

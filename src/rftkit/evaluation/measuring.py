@@ -31,7 +31,7 @@ from rftkit.rollouts.services import Agent, AgentServices, start_agent, start_se
 from rftkit.runtime.options import RequestOptions
 from rftkit.sdk.payload import PRODUCTION
 from rftkit.store import Store
-from rftkit.tasks.replay import is_replay
+from rftkit.tasks.agents.replay import is_replay
 from rftkit.tasks.splits import digest_of
 
 # With all tasks running at once, a rollout's time would be mostly queueing. So a few run alone.

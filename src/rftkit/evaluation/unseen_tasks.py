@@ -10,7 +10,7 @@ from rftkit.records import Task
 from rftkit.store import Store
 from rftkit.store.database import FILE_NAME
 from rftkit.tasks import TaskSet
-from rftkit.tasks.replay import is_replay
+from rftkit.tasks.agents.replay import is_replay
 from rftkit.tasks.splits import are_varied, canonical_json
 from rftkit.transcripts.held_out import HeldOutPrompts
 from rftkit.transcripts.saved import TRAINED_FILE, load_transcripts

@@ -12,10 +12,10 @@ from rftkit.errors import RunError
 from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
 from rftkit.keys import read_key
 from rftkit.records import Sampling
-from rftkit.runtime import listening
-from rftkit.runtime.endpoint import Endpoint
-from rftkit.runtime.recording import Address
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.http import listening
+from rftkit.runtime.model.upstream import Upstream
+from rftkit.runtime.serve.endpoint import Endpoint
+from rftkit.runtime.serve.recording import Address
 
 # The run's device is not among them, since a model is often tried on another machine.
 _CARRIED_OVER = ("dtype", "threads", "memory_gb", "max_context")

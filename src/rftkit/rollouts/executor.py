@@ -24,10 +24,10 @@ from rftkit.records import (
 from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts.quarantine import Quarantine
 from rftkit.runtime import LiveRollout, Runtime
-from rftkit.runtime.outside_model import OutsideModel
+from rftkit.runtime.model.outside_model import OutsideModel
 from rftkit.sdk.payload import OWN_PROVIDER
 from rftkit.store import Store
-from rftkit.tasks.replay import is_replay
+from rftkit.tasks.agents.replay import is_replay
 
 REWARD_GRACE = 10.0
 """Seconds for which a completed rollout may still report its reward."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rftkit.dispatch import AgentSettings, Assignment, Dispatcher, create_dispatcher
 from rftkit.dispatch.outcomes import Outcome
-from rftkit.tasks.agent import replayer
-from rftkit.tasks.replay import is_replay
+from rftkit.tasks.agents.built_in import replayer
+from rftkit.tasks.agents.replay import is_replay
 
 
 class ReplayDispatcher(Dispatcher):

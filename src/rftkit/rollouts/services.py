@@ -22,7 +22,7 @@ from rftkit.runtime import Runtime
 from rftkit.runtime.options import PROMPT_FORMAT, RequestOptions
 from rftkit.store import Store
 from rftkit.tasks import BUILT_IN_AGENT
-from rftkit.tasks.replay import RECORDED
+from rftkit.tasks.agents.replay import RECORDED
 
 Agent = Callable[..., Any]
 
@@ -169,8 +169,8 @@ async def _agent_with_tools(
             "With tasks.mcp the built-in agent runs in the trainer's process, and not "
             f"{config.agent.kind.where}. Remove that from [agent], or set agent.target."
         )
-    from rftkit.tasks.agent import with_tools
-    from rftkit.tasks.toolbox import Toolbox
+    from rftkit.tasks.agents.built_in import with_tools
+    from rftkit.tasks.agents.toolbox import Toolbox
 
     toolbox = Toolbox(config.tasks, config.root, text_only=requests.prompt_format < 3)
     return with_tools(await stack.enter_async_context(toolbox))

@@ -11,22 +11,23 @@ import msgspec
 from rftkit.chat.formats import ChatFormat
 from rftkit.errors import RunError
 from rftkit.records import Cause, Failure, Json
-from rftkit.runtime import errors, tools
+from rftkit.runtime import errors
 from rftkit.runtime.apis import Api, chat
 from rftkit.runtime.apis.chat_request import ChatRequest, Effort
 from rftkit.runtime.bodies import parse_object
-from rftkit.runtime.completions import assistant_message, completion, with_asked_logprobs
-from rftkit.runtime.conversations import continue_from_turn
 from rftkit.runtime.errors import ApiError, UpstreamFailure
-from rftkit.runtime.live_rollout import Call, LiveRollout
 from rftkit.runtime.metrics import Metrics
-from rftkit.runtime.model_server import ModelServer
+from rftkit.runtime.model import tools
+from rftkit.runtime.model.completions import assistant_message, completion, with_asked_logprobs
+from rftkit.runtime.model.model_server import ModelServer
+from rftkit.runtime.model.outside_model import OutsideModel
+from rftkit.runtime.model.samples import Sample
+from rftkit.runtime.model.token_count import count_tokens
+from rftkit.runtime.model.upstream import Upstream
 from rftkit.runtime.options import RequestOptions, Warn
-from rftkit.runtime.outside_model import OutsideModel
-from rftkit.runtime.production_calls import ProductionCalls, record_calls
-from rftkit.runtime.samples import Sample
-from rftkit.runtime.token_count import count_tokens
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.rollouts.conversations import continue_from_turn
+from rftkit.runtime.rollouts.live_rollout import Call, LiveRollout
+from rftkit.runtime.rollouts.production_calls import ProductionCalls, record_calls
 from rftkit.store.rollouts import Recorder
 from rftkit.store.turns import NewTurn
 

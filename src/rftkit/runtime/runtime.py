@@ -10,23 +10,23 @@ from rftkit.chat.formats import ChatFormat
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import read_key
 from rftkit.records import Failure, Policy, Rollout, Sampling, Slot, SupervisedTurn, Transcript
-from rftkit.runtime import listening
-from rftkit.runtime.access import Access
 from rftkit.runtime.errors import UpstreamFailure
 from rftkit.runtime.gateway import Gateway
-from rftkit.runtime.live_rollout import LiveRollout
+from rftkit.runtime.http import listening
+from rftkit.runtime.http.access import Access
+from rftkit.runtime.http.routes import Routes
 from rftkit.runtime.metrics import Metrics
+from rftkit.runtime.model.outside_model import OutsideModel
+from rftkit.runtime.model.tools import ToolMode
+from rftkit.runtime.model.upstream import Upstream
 from rftkit.runtime.options import RequestOptions, Warn, warn_once
-from rftkit.runtime.outside_model import OutsideModel
-from rftkit.runtime.rollouts import ACCOUNT, Rollouts, Standalone
-from rftkit.runtime.routes import Routes
-from rftkit.runtime.tools import ToolMode
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.rollouts.live_rollout import LiveRollout
+from rftkit.runtime.rollouts.registry import ACCOUNT, Rollouts, Standalone
 from rftkit.sdk.endpoints import is_loopback_host
 from rftkit.store import Store
 
 if TYPE_CHECKING:
-    from rftkit.runtime.traces import Traces
+    from rftkit.runtime.rollouts.traces import Traces
 
 _OTLP_SETTINGS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
@@ -85,7 +85,7 @@ class Runtime:
             if self._standalone is None:
                 await self._recorder.interrupt_pending()
             if any(map(os.environ.get, _OTLP_SETTINGS)):
-                from rftkit.runtime.traces import Traces
+                from rftkit.runtime.rollouts.traces import Traces
 
                 self._traces = Traces(self._store)
                 resources.push_async_callback(self._traces.close)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rftkit.files import private_folder
 from rftkit.records import Task
-from rftkit.tasks.generate import GeneratedFiles, generate_tasks
+from rftkit.tasks.generation.generate import GeneratedFiles, generate_tasks
 from rftkit.tasks.rows import Rows
 from rftkit.tasks.settings import TaskSettings
 from rftkit.tasks.sources import read_rows

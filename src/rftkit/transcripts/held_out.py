@@ -8,6 +8,7 @@ from rftkit.chat.messages import content_text
 from rftkit.records import Task, Transcript
 from rftkit.sources.rows import is_messages
 from rftkit.tasks import TaskSet
+from rftkit.tasks.agents.replay import is_replay
 from rftkit.tasks.phrases import (
     LINE_BREAK,
     Phrases,
@@ -17,7 +18,6 @@ from rftkit.tasks.phrases import (
     on_one_line,
     pieces_of,
 )
-from rftkit.tasks.replay import is_replay
 from rftkit.tasks.splits import are_varied
 
 # A shorter prompt could be part of any sentence, so it counts only where it stands by itself.

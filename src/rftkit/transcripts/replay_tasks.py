@@ -9,7 +9,7 @@ from rftkit.chat.messages import content_text
 from rftkit.errors import UsageError
 from rftkit.records import Json, Task, Transcript
 from rftkit.tasks import TaskSet, TaskSettings, read_rows
-from rftkit.tasks.replay import RECORDED, can_check
+from rftkit.tasks.agents.replay import RECORDED, can_check
 from rftkit.tasks.settings import MAX_TRANSCRIPTS
 from rftkit.tasks.splits import digest_of, hold_out
 from rftkit.tasks.taskset import with_ids

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rftkit.errors import RftError, UsageError
 from rftkit.processes import ChildProcess
-from rftkit.runtime import listening
+from rftkit.runtime.http import listening
 from rftkit.store import Store
 from rftkit.ui.closing import GRACE_SECONDS
 

@@ -20,9 +20,9 @@ from pydantic import ValidationError, validate_call
 
 from rftkit.errors import RftError
 from rftkit.records import Json
-from rftkit.runtime.access import Access, is_local
 from rftkit.runtime.errors import ApiError
-from rftkit.runtime.listening import server_log
+from rftkit.runtime.http.access import Access, is_local
+from rftkit.runtime.http.listening import server_log
 from rftkit.store import Store
 from rftkit.ui import curves, gate, gate_tasks, groups, overview, rollout, search, validation
 from rftkit.ui.closing import OpenPages

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rftkit.errors import UsageError
 from rftkit.keys import read_key
-from rftkit.runtime.listening import url_of
+from rftkit.runtime.http.listening import url_of
 from rftkit.sdk.endpoints import is_loopback_host
 from rftkit.ui.launch import listen
 from rftkit.ui.runs import find_runs

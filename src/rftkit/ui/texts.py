@@ -2,7 +2,7 @@
 
 from rftkit.evaluation.gate.report import cell_text
 from rftkit.records import Json
-from rftkit.tasks.replay import RECORDED
+from rftkit.tasks.agents.replay import RECORDED
 
 _PREVIEW = 280
 

@@ -11,7 +11,7 @@ from rftkit.evaluation.scoring import comparing, outcomes_of, passes_of, task_me
 from rftkit.evaluation.setup import Setup
 from rftkit.evaluation.statistics import Estimate, rate_of
 from rftkit.records import Cause
-from rftkit.tasks.replay import is_replay
+from rftkit.tasks.agents.replay import is_replay
 
 _TRAINED_TASKS = 50
 _MOST_SLICES = 3

@@ -5,7 +5,7 @@ from rftkit.errors import UsageError
 from rftkit.llm import LlmSettings
 from rftkit.rollouts.outside.named import NamedModel
 from rftkit.rollouts.outside.production import Production
-from rftkit.runtime.outside_model import OutsideModel
+from rftkit.runtime.model.outside_model import OutsideModel
 from rftkit.sdk.payload import PRODUCTION
 from rftkit.tasks import BUILT_IN_AGENT
 

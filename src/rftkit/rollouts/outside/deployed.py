@@ -12,9 +12,9 @@ from rftkit.errors import RunError, UsageError
 from rftkit.keys import read_key
 from rftkit.records import Json, Sampling
 from rftkit.runtime.errors import UpstreamFailure
-from rftkit.runtime.outside_model import NotePause, OutsideModel
-from rftkit.runtime.samples import Sample
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.model.outside_model import NotePause, OutsideModel
+from rftkit.runtime.model.samples import Sample
+from rftkit.runtime.model.upstream import Upstream
 from rftkit.sdk.capture.endings import is_whole
 from rftkit.sdk.routing import route
 from rftkit.sdk.routing.replies import ServerReply, parse_reply

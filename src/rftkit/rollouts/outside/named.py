@@ -10,8 +10,8 @@ from rftkit.llm import Llm, LlmSettings
 from rftkit.records import Json
 from rftkit.rollouts.outside.litellm_changes import change_to
 from rftkit.runtime.errors import ContextOverflow, UpstreamFailure, UpstreamRejected
-from rftkit.runtime.outside_model import NotePause, OutsideModel
-from rftkit.runtime.samples import Sample
+from rftkit.runtime.model.outside_model import NotePause, OutsideModel
+from rftkit.runtime.model.samples import Sample
 from rftkit.sdk.capture.usage import usage_of
 from rftkit.sdk.outages import is_transient
 from rftkit.sdk.rate_limits import Patience

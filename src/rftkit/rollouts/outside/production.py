@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from rftkit.records import Json, Turn
 from rftkit.runtime.errors import UpstreamRejected
-from rftkit.runtime.outside_model import NotePause, OutsideModel
-from rftkit.runtime.samples import Sample
+from rftkit.runtime.model.outside_model import NotePause, OutsideModel
+from rftkit.runtime.model.samples import Sample
 from rftkit.sdk.capture import record as capture_record
 from rftkit.sdk.payload import PRODUCTION
 from rftkit.transcripts.calls import chat_calls

@@ -8,7 +8,7 @@ from statistics import fmean
 from rftkit.config.schema import Config
 from rftkit.records import SupervisedBatch, Task
 from rftkit.rollouts.services import Services
-from rftkit.runtime.outside_model import ROLLOUTS_AT_ONCE
+from rftkit.runtime.model.outside_model import ROLLOUTS_AT_ONCE
 from rftkit.store import Store
 from rftkit.training.teacher.budget import first_tasks
 from rftkit.training.warm_start.plan import FIXED_EPOCHS

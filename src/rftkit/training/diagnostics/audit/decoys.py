@@ -9,7 +9,7 @@ import string
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from rftkit.tasks.answers import count_mentions
+from rftkit.tasks.agents.answers import count_mentions
 
 _MOST_DECOYS, _MADE_UP, _TRIES = 30, 4, 40
 _TASKS_OF_A_LABEL, _TASKS_OF_A_WORD = 5, 3

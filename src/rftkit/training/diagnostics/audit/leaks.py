@@ -7,7 +7,7 @@ from statistics import fmean, median_low
 
 from rftkit.chat.messages import content_text
 from rftkit.records import Task
-from rftkit.tasks.answers import count_mentions
+from rftkit.tasks.agents.answers import count_mentions
 from rftkit.training.diagnostics.audit.policies import answer_cells
 from rftkit.training.diagnostics.audit.trials import Trial
 

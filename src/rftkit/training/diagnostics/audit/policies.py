@@ -11,8 +11,8 @@ from rftkit.chat.messages import content_text
 from rftkit.dispatch.settings import MAX_CONCURRENCY
 from rftkit.records import Json, Task, Trajectory, Turn
 from rftkit.runtime.errors import ContextOverflow
-from rftkit.runtime.outside_model import NotePause, OutsideModel
-from rftkit.runtime.samples import Sample
+from rftkit.runtime.model.outside_model import NotePause, OutsideModel
+from rftkit.runtime.model.samples import Sample
 from rftkit.training.diagnostics.audit.decoys import Column, personal_columns
 
 # An agent that asks again until it likes the reply would otherwise never end.

@@ -7,9 +7,9 @@ from pydantic import BaseModel, StringConstraints
 
 from rftkit.llm import Llm
 from rftkit.records import Json
-from rftkit.tasks.drafts import Draft
+from rftkit.tasks.generation.drafts import Draft
+from rftkit.tasks.generation.structured_output import ask
 from rftkit.tasks.settings import TaskSettings
-from rftkit.tasks.structured_output import ask
 
 _EXAMPLES_TO_AVOID = 30
 _ANGLES = (

@@ -3,7 +3,7 @@
 from rftkit.records import Json
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.errors import ContextOverflow
-from rftkit.runtime.model_server import ModelServer
+from rftkit.runtime.model.model_server import ModelServer
 
 # Anthropic's client adds /v1 itself, to a base URL that may already end in it.
 COUNT_PATHS = ("messages/count_tokens", "v1/messages/count_tokens")

@@ -7,7 +7,7 @@ import msgspec
 
 from rftkit.records import Cause, Failure, Json
 from rftkit.runtime.errors import ApiError
-from rftkit.runtime.live_rollout import LiveRollout
+from rftkit.runtime.rollouts.live_rollout import LiveRollout
 from rftkit.sdk.payload import OWN_PROVIDER
 from rftkit.sdk.rate_limits import LONGEST_WAIT
 from rftkit.store.rollouts import Recorder

@@ -7,7 +7,7 @@ import msgspec
 from rftkit.records import Json
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.errors import ApiError
-from rftkit.runtime.live_rollout import LiveRollout
+from rftkit.runtime.rollouts.live_rollout import LiveRollout
 from rftkit.store.rollouts import Recorder
 from rftkit_adapters import _chat_parts
 

@@ -9,12 +9,12 @@ from rftkit.chat.messages import parsed_arguments
 from rftkit.errors import RunError
 from rftkit.llm import Llm
 from rftkit.records import Json
-from rftkit.tasks.answers import ANSWER_FORMAT, mentions
-from rftkit.tasks.drafts import Draft
+from rftkit.tasks.agents.answers import ANSWER_FORMAT, mentions
+from rftkit.tasks.agents.toolbox import Toolbox, ToolResult
+from rftkit.tasks.generation.drafts import Draft
+from rftkit.tasks.generation.structured_output import ask
+from rftkit.tasks.generation.writer import Writer
 from rftkit.tasks.settings import TaskSettings
-from rftkit.tasks.structured_output import ask
-from rftkit.tasks.toolbox import Toolbox, ToolResult
-from rftkit.tasks.writer import Writer
 
 _LONGEST_CHAIN, _SPARE_CALLS = 3, 2
 _LONGEST_ANSWER = 100

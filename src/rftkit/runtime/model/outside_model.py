@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from rftkit.records import Json, Turn
-from rftkit.runtime.samples import Sample
+from rftkit.runtime.model.samples import Sample
 
 # A provider's rate limit is far below what a local model server takes.
 ROLLOUTS_AT_ONCE = 16

@@ -14,7 +14,6 @@ from aiohttp.typedefs import Handler
 from rftkit.errors import RunError
 from rftkit.records import Json, Policy
 from rftkit.runtime import wire_ids
-from rftkit.runtime.access import JOB_HEADER, Access, is_local
 from rftkit.runtime.apis import APIS, Api, chat, messages
 from rftkit.runtime.apis.chat_request import ChatRequest
 from rftkit.runtime.bodies import (
@@ -25,15 +24,16 @@ from rftkit.runtime.bodies import (
     parse_object,
     read_body,
 )
-from rftkit.runtime.delivery import Delivery
 from rftkit.runtime.errors import ApiError, RolloutClosed, as_api_error
 from rftkit.runtime.gateway import Gateway
-from rftkit.runtime.live_rollout import LiveRollout
+from rftkit.runtime.http.access import JOB_HEADER, Access, is_local
+from rftkit.runtime.http.delivery import Delivery
 from rftkit.runtime.metrics import CONTENT_TYPE, Metrics
-from rftkit.runtime.production_calls import ProductionCalls
-from rftkit.runtime.reports import CompleteRollout, Report, UpdateReward, parse_report
-from rftkit.runtime.rollouts import Rollouts, Standalone
-from rftkit.runtime.token_count import COUNT_PATHS
+from rftkit.runtime.model.token_count import COUNT_PATHS
+from rftkit.runtime.rollouts.live_rollout import LiveRollout
+from rftkit.runtime.rollouts.production_calls import ProductionCalls
+from rftkit.runtime.rollouts.registry import Rollouts, Standalone
+from rftkit.runtime.rollouts.reports import CompleteRollout, Report, UpdateReward, parse_report
 from rftkit.sdk import production_calls
 from rftkit.sdk.routing.route import SMALL_MODEL_PATH
 from rftkit.store import Store

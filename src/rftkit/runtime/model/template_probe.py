@@ -5,9 +5,9 @@ import logging
 
 from rftkit.chat import role_fixes
 from rftkit.records import Json
-from rftkit.runtime import tools
 from rftkit.runtime.errors import ContextOverflow, UpstreamRejected
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.model import tools
+from rftkit.runtime.model.upstream import Upstream
 
 _log = logging.getLogger(__name__)
 _PROBE_MESSAGES = [{"role": "user", "content": "Hi"}]

@@ -7,7 +7,7 @@ from rftkit.chat.messages import is_well_formed, new_call_id, unquoted
 from rftkit.records import Json
 from rftkit.runtime.apis import to_chat
 from rftkit.runtime.apis.chat_request import ChatRequest
-from rftkit.runtime.samples import Sample
+from rftkit.runtime.model.samples import Sample
 from rftkit_adapters import _chat_parts
 
 

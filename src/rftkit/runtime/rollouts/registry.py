@@ -11,9 +11,9 @@ from itertools import islice
 from rftkit.records import Policy, Rollout, Sampling, Slot, Status
 from rftkit.runtime import wire_ids
 from rftkit.runtime.errors import ApiError
-from rftkit.runtime.live_rollout import LiveRollout
-from rftkit.runtime.outside_model import OutsideModel
-from rftkit.runtime.reports import Report
+from rftkit.runtime.model.outside_model import OutsideModel
+from rftkit.runtime.rollouts.live_rollout import LiveRollout
+from rftkit.runtime.rollouts.reports import Report
 from rftkit.store.rollouts import Recorder, Saved
 
 ACCOUNT = "000000000000"

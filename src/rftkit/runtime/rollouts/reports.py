@@ -9,8 +9,8 @@ import msgspec
 
 from rftkit.records import Cause, Failure, Status
 from rftkit.runtime.bodies import convert, parse_json
-from rftkit.runtime.causes import NO_DETAILS
 from rftkit.runtime.errors import ApiError
+from rftkit.runtime.rollouts.causes import NO_DETAILS
 from rftkit.sdk.metrics import usable_metrics
 
 _MAX_ID = 256

@@ -14,20 +14,21 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rftkit.records import Sampling
-from rftkit.runtime import bodies, listening
-from rftkit.runtime.access import keys_of
+from rftkit.runtime import bodies
 from rftkit.runtime.apis import APIS, Api, messages
 from rftkit.runtime.apis.chat_request import ChatRequest
-from rftkit.runtime.completions import completion, with_asked_logprobs
-from rftkit.runtime.conversations import RecentConversations
-from rftkit.runtime.delivery import Delivery
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.gateway import NEUTRAL_SAMPLING
-from rftkit.runtime.model_server import ModelServer
+from rftkit.runtime.http import listening
+from rftkit.runtime.http.access import keys_of
+from rftkit.runtime.http.delivery import Delivery
+from rftkit.runtime.http.routes import describe_model, health, list_models, no_route
+from rftkit.runtime.model.completions import completion, with_asked_logprobs
+from rftkit.runtime.model.model_server import ModelServer
+from rftkit.runtime.model.token_count import COUNT_PATHS, count_tokens
+from rftkit.runtime.model.upstream import Upstream
 from rftkit.runtime.options import RequestOptions, warn_once
-from rftkit.runtime.routes import describe_model, health, list_models, no_route
-from rftkit.runtime.token_count import COUNT_PATHS, count_tokens
-from rftkit.runtime.upstream import Upstream
+from rftkit.runtime.rollouts.conversations import RecentConversations
 
 _NOT_SAMPLED_WITH = dict.fromkeys(
     NEUTRAL_SAMPLING,

@@ -15,11 +15,11 @@ from rftkit.sdk.context import current_rollout
 from rftkit.sdk.handler import rft_handler
 from rftkit.sdk.rollout import Rollout
 from rftkit.sources.rows import is_messages
-from rftkit.tasks.answers import reward_for
-from rftkit.tasks.replay import RECORDED, call_reward, is_for_the_judge, text_reward
+from rftkit.tasks.agents.answers import reward_for
+from rftkit.tasks.agents.replay import RECORDED, call_reward, is_for_the_judge, text_reward
 
 if TYPE_CHECKING:
-    from rftkit.tasks.toolbox import Toolbox
+    from rftkit.tasks.agents.toolbox import Toolbox
 
 MAX_TURNS = 8
 MAX_CALLS_A_TURN = 8

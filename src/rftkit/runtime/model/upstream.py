@@ -9,7 +9,7 @@ import msgspec
 from rftkit.keys import checked_key, without_key
 from rftkit.records import Json
 from rftkit.runtime.errors import ContextOverflow, UpstreamFailure, UpstreamRejected
-from rftkit.runtime.samples import Sample, parse_sample
+from rftkit.runtime.model.samples import Sample, parse_sample
 from rftkit.sdk.outages import is_transient
 
 _OVERFLOW = re.compile(r"maximum context length|maximum model length|context window", re.I)

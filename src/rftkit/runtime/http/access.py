@@ -8,7 +8,7 @@ from aiohttp import web
 
 from rftkit.runtime import wire_ids
 from rftkit.runtime.errors import ApiError
-from rftkit.runtime.reports import check_id
+from rftkit.runtime.rollouts.reports import check_id
 
 JOB_HEADER = "X-Amzn-SageMaker-Job-Arn"
 _TRAJECTORY_HEADER = "X-Amzn-SageMaker-Trajectory-Id"

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from rftkit.errors import UsageError
 from rftkit.llm import Llm
-from rftkit.tasks.answers import normalized
-from rftkit.tasks.drafts import Draft, open_draft, write, write_splits
+from rftkit.tasks.agents.answers import normalized
+from rftkit.tasks.generation.drafts import Draft, open_draft, write, write_splits
 from rftkit.tasks.settings import TaskSettings
 
 # These import openai and mcp, which is slow.
 if TYPE_CHECKING:
-    from rftkit.tasks.toolbox import Toolbox
-    from rftkit.tasks.writer import Writer
+    from rftkit.tasks.agents.toolbox import Toolbox
+    from rftkit.tasks.generation.writer import Writer
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ async def generate_tasks(
     async with AsyncExitStack() as stack:
         wanted, toolbox = Draft(description=settings.description or "", count=settings.count), None
         if settings.mcp:
-            from rftkit.tasks.toolbox import Toolbox
+            from rftkit.tasks.agents.toolbox import Toolbox
 
             toolbox = await stack.enter_async_context(Toolbox(settings, root))
             wanted.tools = list(toolbox.tools)
@@ -74,10 +74,10 @@ def _writer(settings: TaskSettings, draft: Draft, seed: int, toolbox: "Toolbox |
         )
     llm = Llm(settings, "tasks.model =")
     if toolbox:
-        from rftkit.tasks.tool_writer import ToolWriter
+        from rftkit.tasks.generation.tool_writer import ToolWriter
 
         return ToolWriter(llm, settings, draft, seed, toolbox)
-    from rftkit.tasks.writer import Writer
+    from rftkit.tasks.generation.writer import Writer
 
     return Writer(llm, settings, draft, seed)
 

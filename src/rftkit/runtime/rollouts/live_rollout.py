@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rftkit.records import Failure, Json, Policy, Rollout, Sampling, Status
-from rftkit.runtime.causes import host_knows_better, recorded_failure
 from rftkit.runtime.errors import ApiError, RolloutClosed
-from rftkit.runtime.outside_model import OutsideModel
-from rftkit.runtime.reports import CompleteRollout, Report, UpdateReward
+from rftkit.runtime.model.outside_model import OutsideModel
+from rftkit.runtime.rollouts.causes import host_knows_better, recorded_failure
+from rftkit.runtime.rollouts.reports import CompleteRollout, Report, UpdateReward
 from rftkit.store.rollouts import UNSETTLED, Recorder, Saved
 
 _REMEMBERED_CALLS = 16

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from rftkit.errors import UsageError
 from rftkit.keys import read_key
-from rftkit.runtime.rollouts import Standalone
+from rftkit.runtime.model.tools import ToolMode
+from rftkit.runtime.rollouts.registry import Standalone
 from rftkit.runtime.runtime import Runtime
-from rftkit.runtime.tools import ToolMode
 from rftkit.store import Store
 
 

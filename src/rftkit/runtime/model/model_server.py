@@ -5,15 +5,15 @@ from dataclasses import replace
 from rftkit.chat import json_schema
 from rftkit.chat.formats import FIRST_RELEASE, ChatFormat, as_text, one_call_each, unread_thinking
 from rftkit.records import Json, SupervisedTurn, Transcript
-from rftkit.runtime import tools
 from rftkit.runtime.apis import chat
 from rftkit.runtime.apis.chat_request import ChatRequest
-from rftkit.runtime.completions import assistant_message
 from rftkit.runtime.errors import ContextOverflow, UpstreamRejected
+from rftkit.runtime.model import tools
+from rftkit.runtime.model.completions import assistant_message
+from rftkit.runtime.model.samples import Sample
+from rftkit.runtime.model.template_probe import TemplateProbe
+from rftkit.runtime.model.upstream import Upstream
 from rftkit.runtime.options import RequestOptions, Warn
-from rftkit.runtime.samples import Sample
-from rftkit.runtime.template_probe import TemplateProbe
-from rftkit.runtime.upstream import Upstream
 
 _NOT_STRICT = (
     "A tool's `strict` is not enforced: the model's template has no place for tools, so the server "

@@ -1,0 +1,1 @@
+"""Gets a reply from the model server, or from a model that answers in its place."""

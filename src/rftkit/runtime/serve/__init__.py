@@ -1,0 +1,1 @@
+"""`rftkit serve`, which runs the gateway's APIs with no trainer."""

@@ -1,0 +1,1 @@
+"""The built-in agents, with their tools and their rewards."""

@@ -1,0 +1,1 @@
+"""Has a model write tasks, from a description or with an MCP server's tools."""
