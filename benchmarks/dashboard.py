@@ -31,7 +31,7 @@ from tokenizers import Tokenizer, decoders, models
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from rftkit.records import Eval, Rollout, Slot, Status, Step, Task, Turn
+from rftkit.records import Credit, Eval, Rollout, Slot, Status, Step, Task, Turn
 from rftkit.store import Store
 from rftkit.training.run import run
 from rftkit.ui.launch import listen, on_demand
@@ -89,7 +89,8 @@ async def write_run(folder, at_least):
         ids = await asyncio.gather(*(add("train", step, g, n) for g in groups for n in range(SIZE)))
         metrics = {name: chance.random() for name in METRICS}
         outcomes = dict.fromkeys(groups, "trained")
-        await store.add_step(Step(step, step, chance.random(), 1, 7680, outcomes, {}, metrics), ids)
+        record = Step(step, step, chance.random(), 1, 7680, outcomes, {}, metrics)
+        await store.add_step(record, {id_: Credit(chance.random(), chance.gauss()) for id_ in ids})
 
     with Store.open(folder) as store:
         recorder, step = store.recorder(), 0

@@ -65,7 +65,7 @@ def train(model_url, agent, row, train_seconds, table):
     started = {r.slot.group for r in rollouts}
     return SimpleNamespace(
         steps_a_minute=60 * len(summary.steps) / (seconds[-1] - seconds[0]),
-        dropped=len(started - {r.slot.group for r in rollouts if r.trained}) / len(started),
+        dropped=len(started - {r.slot.group for r in rollouts if r.consumed}) / len(started),
         rollouts=len(rollouts),
         failed=sum(r.failure is not None for r in rollouts),
         at_once=max(itertools.accumulate(change for _, change in changes)),

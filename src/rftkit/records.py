@@ -132,6 +132,13 @@ class Turn:
         return str(self.response["choices"][0]["finish_reason"])
 
 
+class Credit(NamedTuple):
+    """The reward that a step gave a rollout in the end, and its advantage or one for each turn."""
+
+    reward: float
+    advantage: float | list[float]
+
+
 @dataclass(frozen=True, slots=True)
 class Rollout:
     """One attempt at a task. `slot` is None when no trainer dispatched it.
@@ -139,7 +146,7 @@ class Rollout:
     `rewards` and `metrics` are the agent's own and `score` is a judge's. Only `status` says whether
     the rewards count: a failed rollout keeps the ones that its agent reported. `answered_by` names
     the model that stood in for the policy, if one did, and `waited` is the seconds that its rate
-    limit took.
+    limit took. A step has `consumed` every rollout that it gave a `credit`, even in a flat group.
     """
 
     id: str
@@ -148,7 +155,7 @@ class Rollout:
     status: Status
     rewards: list[float] | None
     failure: Failure | None
-    trained: bool
+    consumed: bool
     started_at: float
     ended_at: float | None
     score: float | None = None
@@ -156,6 +163,7 @@ class Rollout:
     metrics: dict[str, float] | None = None
     answered_by: str | None = None
     waited: float = 0.0
+    credit: Credit | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -260,28 +268,32 @@ GroupOutcome = Literal["trained", "flat", "failed"]
 class Group:
     """The rollouts of one task, scored.
 
-    `rewards` has the reward of each rollout that counts, by id, and `misses` are the ids that were
+    `credits` has the credit of each rollout that counts, by id, and `misses` are the ids that were
     given theirs for failing. `comparisons` is what a backend trains on, and is empty if the rewards
     are all equal. `failures` includes retried attempts. `unscored` means that the judge failed.
     """
 
     number: int
     trajectories: list[Trajectory]
-    rewards: dict[str, float] = field(default_factory=dict)
+    credits: dict[str, Credit] = field(default_factory=dict)
     misses: frozenset[str] = frozenset()
     comparisons: list[Comparison] = field(default_factory=list)
     failures: list[FailedRollout] = field(default_factory=list)
     unscored: bool = False
 
     @property
+    def rewards(self) -> dict[str, float]:
+        return {id_: credit.reward for id_, credit in self.credits.items()}
+
+    @property
     def scored(self) -> list[Trajectory]:
-        return [each for each in self.trajectories if each.rollout.id in self.rewards]
+        return [each for each in self.trajectories if each.rollout.id in self.credits]
 
     @property
     def outcome(self) -> GroupOutcome:
         if self.comparisons:
             return "trained"
-        return "flat" if len(self.rewards) > 1 else "failed"
+        return "flat" if len(self.credits) > 1 else "failed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -361,10 +373,3 @@ class Eval:
     metric_rollouts: dict[str, int] = field(default_factory=dict)
     lost: int = 0
     conditions: str = ""
-
-    @classmethod
-    def stored(cls, record: Json) -> "Eval":
-        """Store format 2 has no `lost`, but its ranking counts the rollouts that were not."""
-        ranking = record.get("ranking")
-        counted = ranking["finished"] + ranking["missed"] if ranking else record["tasks"]
-        return cls(**{"lost": max(0, record["tasks"] - int(counted)), **record})

@@ -9,7 +9,7 @@ from rftkit.store import Store
 async def shown(run_dir, rewards, validations=(), charset="utf-8", columns=80):
     with Store.open(run_dir) as store:
         for number, reward in enumerate(rewards, 1):
-            await store.add_step(Step(number, number, reward, 1.0, 1, {number: "trained"}), [])
+            await store.add_step(Step(number, number, reward, 1.0, 1, {number: "trained"}), {})
         for number, reward in validations:
             await store.add_eval(Eval(number, number, reward, 0.5, 10))
     runner = CliRunner(charset=charset, env={"COLUMNS": str(columns)})

@@ -81,9 +81,3 @@ async def test_a_validation_that_lost_many_tasks_is_not_best_and_stops_no_run(tm
 def test_tasks_that_every_validation_loses_rule_out_none():
     evals = [Eval(n, n, reward, reward, 10, lost=5) for n, reward in enumerate([0.2, 0.8, 0.4])]
     assert best_of(evals).step == 1
-
-
-def test_what_an_older_store_lost_is_worked_out_from_its_ranking():
-    record = {"step": 1, "policy_step": 1, "reward_mean": 1, "pass_at_1": 1, "tasks": 10}
-    ranking = {"finished": 1, "missed": 0, "earned": 1, "floor": 0}
-    assert Eval.stored({**record, "ranking": ranking}).lost == 9

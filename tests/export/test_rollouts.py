@@ -10,7 +10,7 @@ import pytest
 from rftkit.cli.export import export
 from rftkit.errors import UsageError
 from rftkit.export import parquet
-from rftkit.records import Step, Task
+from rftkit.records import Credit, Step, Task
 from rftkit.store import Store
 from tests.support.fake_vllm import Error
 from tests.support.runtime import running
@@ -31,7 +31,7 @@ async def run(tmp_path):
         await h.chat(lives[2])
         for live, rewards in zip(lives, ([0.25, 0.5], [1.0], [0.0]), strict=False):
             await h.runtime.settle(live, rewards)
-        await h.store.add_step(Step(4, 4, 1.0, 1.0, 7, {}), [lives[0].id])
+        await h.store.add_step(Step(4, 4, 1.0, 1.0, 7, {}), {lives[0].id: Credit(1.0, 0.0)})
         yield h
 
 

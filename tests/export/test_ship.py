@@ -90,7 +90,7 @@ def test_a_merged_model_can_be_halved(run_dir, tmp_path):
 
 async def test_steps_are_counted_as_training_prints_them(run_dir, tmp_path):
     with Store.open(run_dir) as store:
-        await store.add_step(Step(4, 3, 0.0, 1.0, 0, {3: "flat"}), [])
+        await store.add_step(Step(4, 3, 0.0, 1.0, 0, {3: "flat"}), {})
         with (
             checkpoint_snapshot(run_dir, "4") as flat,
             checkpoint_snapshot(run_dir, "latest") as latest,

@@ -38,7 +38,7 @@ def rollouts(draw, causes):
         status=Status.FAILED if cause else Status.REWARD_RECEIVED,
         rewards=draw(st.lists(numbers, min_size=size, max_size=size)),
         failure=cause and Failure(cause, "It failed."),
-        trained=False,
+        consumed=False,
         started_at=0,
         ended_at=1,
         score=draw(st.floats(0, 1)),

@@ -95,7 +95,7 @@ async def test_a_late_attempt_is_refused_and_counted_and_its_retry_stands(tmp_pa
     assert summary.steps[0].metrics["late_calls"] >= 2
     assert "late calls refused" in summary.history()[0]
     (late,) = (t for t in trajectories(tmp_path) if t.rollout.failure)
-    assert (late.rollout.rewards, late.rollout.trained, len(late.turns)) == (None, False, 1)
+    assert (late.rollout.rewards, late.rollout.consumed, len(late.turns)) == (None, False, 1)
     assert len({t.rollout.id for t in trajectories(tmp_path)}) == 3
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from rftkit.errors import RunError, UsageError
-from rftkit.records import Eval, Rollout, Slot, Status, Step, Task
+from rftkit.records import Credit, Eval, Rollout, Slot, Status, Step, Task
 from rftkit.store import Store
 
 
@@ -31,7 +31,7 @@ async def test_records_read_back_as_written_after_reopening(store):
     await store.add_tasks([task])
     await store.add_tasks([task])
     await asyncio.gather(add(store.recorder(), "a"), add(store.recorder(), "b"))
-    await store.add_step(step, iter(["a"]))
+    await store.add_step(step, {"a": Credit(0.5, [1.0, 0.0])})
     await store.add_eval(Eval(0, 0, 0.1, 0.1, 10))
     await store.add_eval(Eval(0, 0, None, None, 10))
     await store.add_score("b", 0.0, {})
@@ -41,9 +41,9 @@ async def test_records_read_back_as_written_after_reopening(store):
         assert again.task(task.id) == task
         assert again.steps() == [step]
         assert again.evals() == [Eval(0, 0, None, None, 10)]
-        assert [(r.trained, r.score, r.score_details) for r in again.rollouts()] == [
-            (True, None, None),
-            (False, 0.0, {}),
+        assert [(r.consumed, r.credit, r.score, r.score_details) for r in again.rollouts()] == [
+            (True, Credit(0.5, [1.0, 0.0]), None, None),
+            (False, None, 0.0, {}),
         ]
 
 
@@ -77,7 +77,11 @@ async def test_a_reader_follows_a_live_run_and_cannot_write(store):
 
 async def test_a_bad_write_is_undone_whole_and_spares_its_neighbours(store):
     step = Step(1, 1, None, 0.0, 0, {})
-    writes = [store.set_run(a=1), store.add_step(step, [object()]), store.set_run(b=2)]
+    writes = [
+        store.set_run(a=1),
+        store.add_step(step, {object(): Credit(0, 0)}),
+        store.set_run(b=2),
+    ]
     results = await asyncio.gather(*writes, return_exceptions=True)
     assert [result is None for result in results] == [True, False, True]
     assert (store.run(), store.steps()) == ({"a": 1, "b": 2}, [])
@@ -102,7 +106,7 @@ def test_a_second_writer_is_refused(store):
 def test_a_newer_format_is_refused(store, opening):
     store.close()
     with closing(sqlite3.connect(store.run_dir / "store.db")) as db:
-        db.execute("PRAGMA user_version = 4")
+        db.execute("PRAGMA user_version = 5")
     with pytest.raises(UsageError, match="newer rftkit"):
         opening(store.run_dir)
 

@@ -159,7 +159,7 @@ async def test_the_worlds_failure_is_retried_and_never_scored(
 
     assert (step.reward_mean, step.failures, step.misses) == (1, {cause: 1}, {})
     assert step.environment_failures == ({} if cause == "skipped" else {cause: 1})
-    assert [t.rollout.trained for t in trajectories(tmp_path)].count(True) == 4
+    assert [t.rollout.consumed for t in trajectories(tmp_path)].count(True) == 4
     assert "max_tokens" not in warnings_of(step)[0] and "Mend the agent" not in warnings_of(step)[0]
 
 
@@ -398,8 +398,8 @@ async def test_a_tiny_model_learns_to_stop_failing_amid_outages(tmp_path, failin
     summary = await run(config, tmp_path / "run", in_this_process(config, tmp_path / "run"), agent)
 
     rollouts = [each.rollout for each in trajectories(tmp_path)]
-    assert all(each.trained == (outcomes[each.id] != "outage") for each in rollouts)
-    assert 0.2 < fmean(not each.trained for each in rollouts) < 0.3
+    assert all(each.consumed == (outcomes[each.id] != "outage") for each in rollouts)
+    assert 0.2 < fmean(not each.consumed for each in rollouts) < 0.3
     for step in summary.steps:
         found = [outcomes[each.id] for each in rollouts if each.slot.step == step.step]
         assert step.reward_mean == pytest.approx(fmean(o for o in found if o != "outage"))

@@ -146,11 +146,11 @@ def survive(trainer, victims, staleness, seed):
     steps = recorded(trainer.folder).steps
     rollouts = {t.rollout.id: t.rollout for t in trajectories(trainer.folder)}
     for name, reward in trainer.acknowledged().items():
-        assert (rollouts[name].rewards, rollouts[name].trained) == ([reward], True)
+        assert (rollouts[name].rewards, rollouts[name].consumed) == ([reward], True)
     step_of = {group: step.step for step in steps for group in step.groups}
     assert sorted(g for step in steps for g in step.groups) == list(range(tasks * EPOCHS))
     assert [step.policy_step for step in steps] == list(range(1, len(steps) + 1))
-    trained = [rollout for rollout in rollouts.values() if rollout.trained]
+    trained = [rollout for rollout in rollouts.values() if rollout.consumed]
     per_epoch = Counter((r.slot.group // tasks, r.slot.task_id) for r in trained)
     assert list(per_epoch.values()) == [GROUP_SIZE] * tasks * EPOCHS
     assert all(0 <= step_of[r.slot.group] - 1 - r.policy_step <= staleness for r in trained)

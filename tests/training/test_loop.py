@@ -69,7 +69,7 @@ async def test_a_connection_error_is_retried_or_left_out(tmp_path, backend, retr
     assert rewards_of(backend.batches[0]) == [rewards]
     assert summary.steps[0].failures == {"environment_error": 1}
     assert f"the database is away ({__file__}, line " in warnings_of(summary.steps[0])[0]
-    consumed = [t.rollout.rewards[0] for t in trajectories(tmp_path) if t.rollout.trained]
+    consumed = [t.rollout.rewards[0] for t in trajectories(tmp_path) if t.rollout.consumed]
     assert sorted(consumed) == rewards
 
 
@@ -127,7 +127,7 @@ async def test_flat_groups_are_explained_and_count_no_update(tmp_path, backend):
     assert "Never solved: 2 of 3" in warning
     assert (summary.steps[0].policy_step, backend.batches) == (0, [])
     assert "Nothing was learned" in str(summary)
-    assert all(trajectory.rollout.trained for trajectory in trajectories(tmp_path))
+    assert all(trajectory.rollout.consumed for trajectory in trajectories(tmp_path))
 
 
 async def test_running_out_of_tokens_is_a_miss(tmp_path, backend, vllm):
@@ -199,5 +199,5 @@ async def test_validation_runs_before_during_and_after_and_is_never_trained_on(
     assert summary.evals[0].failures == {Cause.ENVIRONMENT_ERROR.value: 3}
     assert backend.kept[-1] == {2, 3}
     for trajectory in trajectories(tmp_path, split="validation"):
-        assert not trajectory.rollout.trained
+        assert not trajectory.rollout.consumed
         assert trajectory.turns[0].request["temperature"] == 0

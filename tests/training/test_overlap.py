@@ -41,7 +41,7 @@ async def test_every_task_is_trained_once_and_within_the_staleness(
     assert min(lags(backend)) == 0
     assert min(staleness, 1) <= max(lags(backend)) <= staleness
     for trajectory in trajectories(tmp_path):
-        assert trajectory.rollout.trained
+        assert trajectory.rollout.consumed
         assert {turn.policy_step for turn in trajectory.turns} == {trajectory.rollout.policy_step}
 
 

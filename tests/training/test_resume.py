@@ -72,7 +72,7 @@ async def test_a_run_stopped_while_collecting_reuses_finished_rollouts(go, tmp_p
 
     await go(epochs=1, max_staleness=staleness)
     assert sorted(go.backend.weights) == PROMPTS
-    assert finished() == [t.rollout.id for t in trajectories(tmp_path) if t.rollout.trained]
+    assert finished() == [t.rollout.id for t in trajectories(tmp_path) if t.rollout.consumed]
     assert len(finished()) == 12
 
 

@@ -203,7 +203,7 @@ def test_a_live_run_behind_a_token_updates_until_the_dashboard_stops(page, tmp_p
                 page.get_by_label("Token").fill(token)
                 page.keyboard.press("Enter")
                 expect(page.locator("main")).to_contain_text(result)
-            finish(store.add_step(Step(1, 1, 0.5, 1, 10, {1: "trained"}), []))
+            finish(store.add_step(Step(1, 1, 0.5, 1, 10, {1: "trained"}), {}))
             refresh(page)
             expect(page.locator("tbody")).to_contain_text("Step 1")
         expect(page.get_by_text("disconnected")).to_be_visible()

@@ -109,7 +109,7 @@ async def test_odd_runs_and_values_spoil_nothing_else(tmp_path):
     with Store.open(tmp_path / "odd") as store:
         await store.set_run(status="collecting")
         await store.add_tasks([Task("t", {"prompt": "half \ud83d", "big": 2**80})])
-        await store.add_step(Step(1, 1, None, 1, 0, {}, metrics={"loss": float("nan")}), [])
+        await store.add_step(Step(1, 1, None, 1, 0, {}, metrics={"loss": float("nan")}), {})
         for id_, slot in (("open", Slot("t", "train", 2, 0, 0)), ("served", None)):
             rollout = Rollout(id_, slot, 0, Status.PENDING, None, None, False, 0, None)
             await store.recorder().add_rollout(rollout, None)

@@ -48,7 +48,7 @@ class Written:
     def steps(self, numbers, **metrics):
         async def add_all():
             steps = (Step(n, n, 0.5, 1, 10, {}, metrics=metrics) for n in numbers)
-            await asyncio.gather(*(self.store.add_step(step, []) for step in steps))
+            await asyncio.gather(*(self.store.add_step(step, {}) for step in steps))
 
         finish(add_all())
 

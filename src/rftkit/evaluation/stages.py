@@ -8,8 +8,8 @@ from typing import Literal
 
 from rftkit.evaluation.scoring import Outcome, Place, floor_of, outcomes_of, task_means
 from rftkit.evaluation.statistics import TAIL, Estimate, mean_of, rate_of
+from rftkit.migration import recorded_rules
 from rftkit.records import Eval
-from rftkit.rewards.rules import RewardRules
 from rftkit.store import Store
 from rftkit.store.run_status import best_of
 
@@ -185,7 +185,7 @@ def _validated(store: Store, stage: Stage, after: Eval, before: Eval) -> StageGa
     if (win_rate := after.metrics.get("win_rate")) is not None:
         # The judge has compared each validation with the first, and with no other.
         return None if before.step else by_wins(stage, [win_rate] * (after.tasks - after.lost))
-    rules, queries = RewardRules.recorded(after.rules), store.queries()
+    rules, queries = recorded_rules(after.rules), store.queries()
     sides = []
     for evaluation in (after, before):
         attempts = queries.counted("validation", evaluation.step)

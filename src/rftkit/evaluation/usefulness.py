@@ -3,7 +3,8 @@
 import math
 from statistics import fmean
 
-from rftkit.records import Eval, Json, Step
+from rftkit.records import Eval, Step
+from rftkit.store.run_record import RunRecord
 
 _WINDOW = 3
 _STANDARD_ERRORS = 2.5
@@ -11,7 +12,9 @@ _STANDARD_ERRORS = 2.5
 _LEAST_FALL, _SURE_FALL = 0.15, 0.5
 
 
-def why_useless(policy_step: int, record: Json, steps: list[Step], evals: list[Eval]) -> str | None:
+def why_useless(
+    policy_step: int, record: RunRecord, steps: list[Step], evals: list[Eval]
+) -> str | None:
     """Ends the sentence "It has no model worth exporting, as", or is None if it has one."""
     go_on = "Run `rftkit train` again to go on"
     has_warm_start = bool(record["config"].get("warm_start"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from rftkit.records import Blame, Cause, FailedRollout, Failure, Json, Task, Trajectory
+from rftkit.records import Blame, Cause, FailedRollout, Failure, Task, Trajectory
 from rftkit.sdk.outages import reads_as_outage
 from rftkit.sdk.payload import OWN_PROVIDER
 
@@ -20,7 +20,7 @@ Returns = list[float]
 
 
 _OUT_OF_ROOM = (Cause.OUT_OF_TOKENS, Cause.CONTEXT_OVERFLOW)
-_OF_THE_ENVIRONMENT = (
+OF_THE_ENVIRONMENT = (
     *(Cause.ENVIRONMENT_ERROR, Cause.DISPATCH_ERROR, Cause.WORKER_DIED, Cause.UPSTREAM_ERROR),
     *(Cause.TIMEOUT, Cause.CANCELLED, Cause.INTERRUPTED),
 )
@@ -37,14 +37,6 @@ class RewardRules:
     error_reward: float | None = None
     judge_weight: float | None = None
     on_error: Literal["miss", "retry"] = "miss"
-
-    @staticmethod
-    def recorded(record: Json) -> "RewardRules":
-        """The rules in a stored record. One that has no `on_error` was written by 0.1.0."""
-        if "on_error" in record:
-            return RewardRules(**record)
-        penalised = record.get("error_reward") is not None
-        return _FirstRelease(**record, on_error="miss" if penalised else "retry")
 
     def failure(self, trajectory: Trajectory) -> Failure | None:
         """Why this rollout has no reward of its own, whatever its agent said."""
@@ -125,9 +117,9 @@ class RewardRules:
         return list(accumulate(reversed(rewards)))[::-1]
 
     def _is_environments(self, failure: Failure) -> bool:
-        # A run that 0.1.0 began holds outages under `agent_error`, and may be resumed.
+        # A stored rollout may be older than the cause `environment_error`.
         unclassified = failure.cause is Cause.AGENT_ERROR and reads_as_outage(failure.error)
-        return unclassified or failure.cause in _OF_THE_ENVIRONMENT
+        return unclassified or failure.cause in OF_THE_ENVIRONMENT
 
     def _missed(self, trajectory: Trajectory, earned: list[Returns]) -> Returns | None:
         return [self.miss_reward(rivals) for rivals in self._rivals(trajectory, earned)]
@@ -137,27 +129,3 @@ class RewardRules:
         # Turn by turn, because the lowest total could be the best return of a later turn.
         turns = [turn if self.per_turn else 0 for turn in range(len(trajectory.turns))]
         return [[each[turn] for each in earned if turn < len(each)] for turn in turns]
-
-
-@dataclass(frozen=True, slots=True)
-class _FirstRelease(RewardRules):
-    """The rules of 0.1.0, by which the dashboard shows the steps that it trained.
-
-    An exception got exactly `error_reward`, and running out of room got the group's lowest.
-    """
-
-    def earned(self, trajectory: Trajectory) -> Returns | None:
-        failure = self.failure(trajectory)
-        if failure and failure.cause is Cause.AGENT_ERROR and self.counts(trajectory):
-            return [self.error_reward or 0.0] * len(trajectory.turns)
-        return RewardRules.earned(self, trajectory)
-
-    def miss_reward(self, earned: Iterable[float]) -> float:
-        return min([0.0, *earned])
-
-    def _is_environments(self, failure: Failure) -> bool:
-        return failure.cause in _OF_THE_ENVIRONMENT
-
-    def _missed(self, trajectory: Trajectory, earned: list[Returns]) -> Returns | None:
-        lowest = [min(rivals, default=0.0) for rivals in self._rivals(trajectory, earned)]
-        return lowest if earned else None

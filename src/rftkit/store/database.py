@@ -12,7 +12,7 @@ from rftkit.errors import RunError, UsageError
 T = TypeVar("T")
 
 FILE_NAME = "store.db"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _APPLICATION_ID = int.from_bytes(b"rftk", "big")
 
 _SCHEMA = f"""
@@ -36,7 +36,8 @@ CREATE TABLE rollouts (
     receipts TEXT NOT NULL DEFAULT '{{}}',
     metrics TEXT,
     answered_by TEXT,
-    waited REAL
+    waited REAL,
+    final_reward REAL, advantage TEXT
 );
 CREATE INDEX rollouts_by_step ON rollouts (step);
 CREATE INDEX rollouts_by_group ON rollouts ("group");
@@ -60,6 +61,8 @@ _UPGRADES = {
     1: "ALTER TABLE rollouts ADD COLUMN metrics TEXT;",
     2: "ALTER TABLE rollouts ADD COLUMN answered_by TEXT; "
     "ALTER TABLE rollouts ADD COLUMN waited REAL;",
+    3: "ALTER TABLE rollouts ADD COLUMN final_reward REAL; "
+    "ALTER TABLE rollouts ADD COLUMN advantage TEXT;",
 }
 
 

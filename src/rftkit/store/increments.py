@@ -14,6 +14,7 @@ import msgspec
 from rftkit.errors import UsageError
 from rftkit.records import Eval
 from rftkit.store.database import FORMAT_VERSION, connect_to_write
+from rftkit.store.stored_records import eval_from
 
 _TABLES = ("run", "tasks", "steps", "evals", "rollouts", "turns")
 
@@ -63,9 +64,7 @@ def write_increment(store: Path, target: Path, before: Copied, previous: str) ->
         (steps,) = db.execute("SELECT count(*) FROM store.steps").fetchone()
         records = db.execute("SELECT record FROM store.evals ORDER BY step").fetchall()
         db.execute("COMMIT")
-    return Increment(
-        now, not previous, steps, [Eval.stored(json.loads(each)) for (each,) in records]
-    )
+    return Increment(now, not previous, steps, [eval_from(each) for (each,) in records])
 
 
 def copied_from(store: Path) -> Copied:

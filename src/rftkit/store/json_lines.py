@@ -79,7 +79,7 @@ def _place(rollout: Rollout) -> Json:
         "step": slot and slot.step,
         "group": slot and slot.group,
         "status": rollout.status.value,
-        "trained": rollout.trained,
+        "trained": rollout.consumed,
     }
 
 

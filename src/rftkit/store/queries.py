@@ -106,6 +106,11 @@ class Queries:
         query = "SELECT DISTINCT \"group\" FROM rollouts WHERE step = ? AND split = 'train'"
         return sorted(group for (group,) in self._reader.rows(query, step))
 
+    def groups_without_credit(self) -> set[int]:
+        """Those that a step consumed before store format 4."""
+        query = 'SELECT DISTINCT "group" FROM rollouts WHERE trained AND advantage IS NULL'
+        return {group for (group,) in self._reader.rows(query)}
+
     def task_ids(self, *splits: Split) -> list[str]:
         """Those of the tasks that have a rollout in any of these splits."""
         query = (

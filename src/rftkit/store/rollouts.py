@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rftkit.records import Cause, Failure, Json, Rollout, Slot, Status, Trajectory, Turn
+from rftkit.records import Cause, Credit, Failure, Json, Rollout, Slot, Status, Trajectory, Turn
 from rftkit.store.database import Reader
 from rftkit.store.turns import Base, DeltaBases, NewTurn, StoredConversation, compress, encode
 from rftkit.store.writer import Writer
@@ -26,8 +26,8 @@ INTERRUPTED = Failure(
 
 def rollout_from(row: tuple[Any, ...]) -> Rollout:
     """Build the record from a whole row, which in older formats lacks the last columns."""
-    policy_step, status, rewards, cause, error, trained, started, ended, score, details = row[7:17]
-    metrics, answered_by, waited = (*row[19:], None, None, None)[:3]
+    policy_step, status, rewards, cause, error, consumed, started, ended, score, details = row[7:17]
+    metrics, answered_by, waited, final_reward, advantage = (*row[19:], *[None] * 5)[:5]
     return Rollout(
         id=row[1],
         slot=None if row[2] is None else Slot(*row[2:7]),
@@ -35,7 +35,7 @@ def rollout_from(row: tuple[Any, ...]) -> Rollout:
         status=Status(status),
         rewards=rewards and json.loads(rewards),
         failure=cause and Failure(Cause(cause), error),
-        trained=bool(trained),
+        consumed=bool(consumed),
         started_at=started,
         ended_at=ended,
         score=score,
@@ -43,6 +43,7 @@ def rollout_from(row: tuple[Any, ...]) -> Rollout:
         metrics=metrics and json.loads(metrics),
         answered_by=answered_by,
         waited=waited or 0.0,
+        credit=advantage and Credit(final_reward, json.loads(advantage)),
     )
 
 

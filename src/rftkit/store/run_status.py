@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Sequence
 
-from rftkit.records import Eval, Json, Step
+from rftkit.records import Eval, Step
 from rftkit.store.ownership import has_writer
+from rftkit.store.run_record import RunRecord
 from rftkit.store.store import Store
 
 ENDED = ("completed", "failed", "stopped", "killed")
 _MOST_LOST = 0.1
 
 
-def run_status(store: Store) -> tuple[str, Json]:
+def run_status(store: Store) -> tuple[str, RunRecord]:
     """The run's status, which is `killed` if its process vanished, and the rest of its record."""
     # Asked before and after, because a run may begin or end while its record is being read.
     was_live = has_writer(store.run_dir)
@@ -21,11 +22,11 @@ def run_status(store: Store) -> tuple[str, Json]:
     return status, record
 
 
-def last_active(store: Store, record: Json) -> float:
+def last_active(store: Store, record: RunRecord) -> float:
     """When the run's latest process ended. If it was killed, its last sign of life."""
     if ended := record.get("ended_at"):
-        return float(ended)
-    return max(float(record.get("active_at", 0)), store.queries().last_rollout_time())
+        return ended
+    return max(record.get("active_at", 0), store.queries().last_rollout_time())
 
 
 def best_of(evals: list[Eval], earliest: bool = False) -> Eval | None:

@@ -4,23 +4,22 @@ import asyncio
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import NoReturn
-
-import msgspec
+from typing import NoReturn, Unpack, cast
 
 from rftkit.errors import UsageError
 from rftkit.files import private_folder
-from rftkit.records import Alarm, Eval, Json, Rollout, Split, Step, Task, Trajectory
+from rftkit.records import Credit, Eval, Json, Rollout, Split, Step, Task, Trajectory
 from rftkit.store.database import FILE_NAME, Reader, connect_to_write, damage_of
-from rftkit.store.old_alarms import alarm_of
 from rftkit.store.ownership import sole_writer
 from rftkit.store.privacy import protect
 from rftkit.store.queries import Queries
 from rftkit.store.rollouts import Recorder, rollout_from
+from rftkit.store.run_record import RunRecord
+from rftkit.store.stored_records import eval_from, step_from
 from rftkit.store.turns import read_turns
 from rftkit.store.writer import Writer
 
@@ -94,7 +93,7 @@ class Store:
         """The means to filter and search rollouts, for the dashboard."""
         return Queries(self._reader)
 
-    async def set_run(self, **fields: object) -> None:
+    async def set_run(self, **fields: Unpack[RunRecord]) -> None:
         """Merge JSON values into the run's record."""
         rows = [(key, json.dumps(value)) for key, value in fields.items()]
         await self._write(("REPLACE INTO run VALUES (?, ?)", rows))
@@ -103,11 +102,12 @@ class Store:
         rows = [(task.id, json.dumps(task.row)) for task in tasks]
         await self._write(("INSERT OR IGNORE INTO tasks VALUES (?, ?)", rows))
 
-    async def add_step(self, step: Step, trained: Iterable[str]) -> None:
-        """Record a step together with the rollouts that it consumed."""
+    async def add_step(self, step: Step, credits: Mapping[str, Credit]) -> None:
+        """Record a step together with what it gave each rollout that it consumed, by id."""
+        rows = [(each.reward, json.dumps(each.advantage), id_) for id_, each in credits.items()]
         await self._write(
             ("REPLACE INTO steps VALUES (?, ?)", [(step.step, json.dumps(asdict(step)))]),
-            ("UPDATE rollouts SET trained = 1 WHERE id = ?", [(id_,) for id_ in trained]),
+            ("UPDATE rollouts SET trained = 1, final_reward = ?, advantage = ? WHERE id = ?", rows),
         )
 
     async def add_eval(self, evaluation: Eval) -> None:
@@ -120,15 +120,15 @@ class Store:
         row = (score, json.dumps(details), rollout_id)
         await self._write(("UPDATE rollouts SET score = ?, score_details = ? WHERE id = ?", [row]))
 
-    def run(self) -> Json:
+    def run(self) -> RunRecord:
         rows = self._reader.rows("SELECT key, value FROM run ORDER BY key")
-        return {key: json.loads(value) for key, value in rows}
+        return cast(RunRecord, {key: json.loads(value) for key, value in rows})
 
     def steps(self) -> list[Step]:
-        return list(map(_step_from, self._records("steps")))
+        return list(map(step_from, self._records("steps")))
 
     def evals(self) -> list[Eval]:
-        return list(map(Eval.stored, self._records("evals")))
+        return list(map(eval_from, self._records("evals")))
 
     def task(self, task_id: str) -> Task:
         """Raises `KeyError` for a task that was never added."""
@@ -159,9 +159,9 @@ class Store:
         """A rollout with the turns that its agent received."""
         return Trajectory(self.rollout(rollout_id), read_turns(self._reader, rollout_id))
 
-    def _records(self, table: str) -> list[Json]:
+    def _records(self, table: str) -> list[str]:
         rows = self._reader.rows(f"SELECT record FROM {table} ORDER BY step")
-        return [_parsed(record) for (record,) in rows]
+        return [record for (record,) in rows]
 
     async def _write(self, *statements: _Statement) -> None:
         def write(db: sqlite3.Connection) -> None:
@@ -174,22 +174,6 @@ class Store:
         if self._writer is None:
             raise RuntimeError("This store was opened for reading. Use Store.open to write.")
         return self._writer
-
-
-def _parsed(text: str) -> Json:
-    """msgspec is quicker, but refuses a loss of NaN and half of a surrogate pair."""
-    try:
-        record: Json = msgspec.json.decode(text)
-    except msgspec.DecodeError:
-        record = json.loads(text)
-    return record
-
-
-def _step_from(record: Json) -> Step:
-    warnings, alarms = record.pop("warnings", []), record.pop("alarms", None)
-    record["groups"] = {int(group): how for group, how in record["groups"].items()}
-    alarms = list(map(alarm_of, warnings)) if alarms is None else [Alarm(**a) for a in alarms]
-    return Step(**record, alarms=alarms)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from rftkit.records import Comparison, FailedRollout, Group, Trajectory, Turn
+from rftkit.records import Comparison, Credit, FailedRollout, Group, Trajectory, Turn
 from rftkit.rollouts import agent_metrics
 from rftkit.rollouts.agent_metrics import Means
 from rftkit.rollouts.failures import Counts, count_failures
@@ -39,17 +39,21 @@ class Batch:
         return [each for group in self.groups for each in group.failures]
 
     @property
-    def rewards(self) -> dict[str, float]:
-        return {id_: reward for group in self.groups for id_, reward in group.rewards.items()}
+    def credits(self) -> dict[str, Credit]:
+        return {id_: credit for group in self.groups for id_, credit in group.credits.items()}
+
+    @property
+    def rewards(self) -> list[float]:
+        return [credit.reward for credit in self.credits.values()]
 
     @property
     def reward_mean(self) -> float | None:
-        return fmean(rewards.values()) if (rewards := self.rewards) else None
+        return fmean(self.rewards) if self.rewards else None
 
     @property
     def has_earned(self) -> bool:
         """Whether any rollout has a reward of its own, and not just that of a miss."""
-        return any(len(group.rewards) > len(group.misses) for group in self.groups)
+        return any(len(group.credits) > len(group.misses) for group in self.groups)
 
     def failure_counts(self) -> Counts:
         unscored = sum(len(group.trajectories) for group in self.groups if group.unscored)

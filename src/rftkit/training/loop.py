@@ -200,7 +200,7 @@ class Loop:
         return await self._steering.update(groups, lessons, evidence, self._steps, later_steps)
 
     async def _record(self, step: Step, batch: Batch, later_steps: int) -> None:
-        await self._store.add_step(step, batch.rewards)
+        await self._store.add_step(step, batch.credits)
         self._steps.append(step)
         self._groups_done += len(batch.groups)
         self._metrics.add(step)

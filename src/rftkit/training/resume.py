@@ -67,7 +67,7 @@ def run_prompts(store: Store, config: Config) -> tuple[int, RequestOptions]:
     """The version of the prompts that the run began with, and its options. 0.1.0 recorded none."""
     record, tables = store.run(), config.model_dump(mode="json")
     has_begun = "identity" in record and _has_results(store, config.rules)
-    version = int(record.get("prompt_format", 1)) if has_begun else PROMPT_FORMAT
+    version = record.get("prompt_format", 1) if has_begun else PROMPT_FORMAT
     return version, request_options(tables, version, store if has_begun else None)
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from rftkit.config.schema import Config
 from rftkit.records import Trajectory
-from rftkit.rewards.groups import FIRST_ROUND, first_rewards, score_group
+from rftkit.rewards.groups import FIRST_ROUND, in_first_round, score_group
 from rftkit.rewards.success import reaches, threshold_for
 from rftkit.training.batch import Batch
 
@@ -41,5 +41,10 @@ class Rounds:
 
     def reward_mean(self, batch: Batch) -> float | None:
         """That of the first round. Later ones run only on hard tasks, and would bias it."""
-        rewards = first_rewards(batch.groups, self.sizes[0])
+        rewards = [
+            group.credits[each.rollout.id].reward
+            for group in batch.groups
+            for each in group.scored
+            if in_first_round(each, self.sizes[0])
+        ]
         return fmean(rewards) if rewards else None

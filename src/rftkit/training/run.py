@@ -15,6 +15,7 @@ from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import without_url_secrets
+from rftkit.migration import migrate
 from rftkit.rollouts.agent_identity import agent_identity
 from rftkit.rollouts.agent_outputs import written_in_a_rollout
 from rftkit.rollouts.backend_setup import (
@@ -23,7 +24,6 @@ from rftkit.rollouts.backend_setup import (
     require_supervised,
     sampling_warnings,
 )
-from rftkit.rollouts.reuse import discard_misses
 from rftkit.rollouts.services import Agent, start_services
 from rftkit.rollouts.task_loading import tasks_of
 from rftkit.store import Store
@@ -83,8 +83,7 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
             *steering_notices(config, backend.capabilities),
         ):
             progress.warn(warning)
-        if "identity" in (record := store.run()) and "prompt_format" not in record:
-            await discard_misses(store)  # 0.1.0 would have retried some, and misnamed others
+        await migrate(store)
         backend = IdempotentBackend(backend, store, rewind(store, config, tasks), progress)
         warm_start = await WarmStart.due(config, tasks, store, progress)
         _announce(config, tasks, store, backend, progress)
@@ -169,9 +168,16 @@ async def _status_kept(store: Store) -> AsyncIterator[None]:
     paused = record.get("paused_seconds", 0)
     if record.get("started_at") or record.get("ended_at"):
         paused += max(0, time.time() - max(started, last_active(store, record)))
-    times = {"started_at": started, "ended_at": None, "paused_seconds": paused}
     async with _failure_kept(store):
-        await set_status(store, "starting", error=None, stop_reason=None, **times)
+        await set_status(
+            store,
+            "starting",
+            error=None,
+            stop_reason=None,
+            started_at=started,
+            ended_at=None,
+            paused_seconds=paused,
+        )
         yield
     await set_status(store, "completed", ended_at=time.time())
 

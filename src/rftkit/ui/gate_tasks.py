@@ -58,7 +58,7 @@ class _Gate(Run):
         super().__init__(run.name, store)
         self.config, self.report = run.config, report
         recorded = self.record.get("rules")
-        self.rules = comparing(RewardRules.recorded(recorded) if recorded else run.rules)
+        self.rules = comparing(RewardRules(**recorded) if recorded else run.rules)
         self.tasks = {each.number: _Task(each.number, each) for each in report.tasks}
         for each in sorted(self.queries.counted(), key=_place):
             number = _place(each)[0]

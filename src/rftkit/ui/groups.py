@@ -3,9 +3,9 @@
 from math import isclose
 from statistics import fmean, pstdev
 
-from rftkit.records import Group, Json, Step
-from rftkit.rewards.advantages import advantages
-from rftkit.rewards.groups import FIRST_ROUND, first_rewards, score_group
+from rftkit.migration import credits_of
+from rftkit.records import Credit, Json, Step
+from rftkit.rewards.groups import FIRST_ROUND, in_first_round
 from rftkit.rollouts.failures import count_failures
 from rftkit.ui.alarms import alarms, unfinished_step
 from rftkit.ui.conversation import card, conversation
@@ -44,11 +44,12 @@ def step_page(run: Run, step: Count, page: Count = 0) -> Json:
 
 def _rewards(run: Run, step: Step) -> Json | None:
     """What a step's reward is the mean of: all its rollouts, or each group's first round."""
-    groups = []
+    every, first = [], 0
     for number in step.groups:
-        trained = [t for t in run.queries.counted("train", group=number) if t.rollout.trained]
-        groups.append(score_group(number, trained, run.rules_of(step)))
-    every = [reward for group in groups for reward in group.rewards.values()]
+        attempts = run.queries.counted("train", group=number)
+        credits = credits_of(step, attempts)
+        every += [credit.reward for credit in credits.values()]
+        first += sum(each.rollout.id in credits and in_first_round(each) for each in attempts)
     if not every or step.reward_mean is None:
         return None
     # A step does not record whether its groups were adaptive, and a resumed run may change that.
@@ -57,7 +58,7 @@ def _rewards(run: Run, step: Step) -> Json | None:
         "count": len(every),
         "mean": fmean(every),
         "first_round": None if is_of_all else FIRST_ROUND,
-        "counted": len(every) if is_of_all else len(first_rewards(groups, FIRST_ROUND)),
+        "counted": len(every) if is_of_all else first,
     }
 
 
@@ -81,12 +82,11 @@ def _group(run: Run, number: int, step: Step | None) -> Json:
         raise NotFound(f"{run.name} has no group {number}.")
     trajectories = [run.queries.outline(rollout) for rollout in rollouts]
     rules = run.rules_of(step)
-    # The others were retried, or were stale after a restart.
-    trained = [each for each in trajectories if each.rollout.trained]
-    credit = _credit(score_group(number, trained, rules), rules.per_turn)
-    cards = [card(run, each, rules) | credit.get(each.rollout.id, {}) for each in trajectories]
+    # Those that have none were retried, or were stale after a restart.
+    credits = credits_of(step, trajectories) if step else {}
+    cards = [card(run, each, rules) | _shown(credits.get(each.rollout.id)) for each in trajectories]
     cards.sort(key=lambda each: ("reward" not in each, -each.get("reward", 0)))
-    rewards = [each["reward"] for each in credit.values()]
+    rewards = [credit.reward for credit in credits.values()]
     return {
         "number": number,
         "step": step.step if step else slot.step,
@@ -109,15 +109,8 @@ def _teachers(run: Run, number: int, step: Step) -> Json | None:
     return {"id": attempts[-1].rollout.id, "passed": run.passed(attempts[-1])}
 
 
-def _credit(group: Group, per_turn: bool) -> dict[str, Json]:
-    """By rollout id: its reward, and its advantage or one for each turn."""
-    by_turn: dict[int, float] = {}
-    for members in group.comparisons:
-        for member, value in zip(members, advantages([m.reward for m in members]), strict=True):
-            by_turn |= dict.fromkeys(map(id, member.turns), value)
-    credit = {}
-    for trajectory in group.scored:
-        id_, each = trajectory.rollout.id, [by_turn.get(id(turn), 0.0) for turn in trajectory.turns]
-        advantage = {"advantages": each} if per_turn else {"advantage": each[0]}
-        credit[id_] = {"reward": group.rewards[id_], **advantage}
-    return credit
+def _shown(credit: Credit | None) -> Json:
+    if credit is None:
+        return {}
+    name = "advantages" if isinstance(credit.advantage, list) else "advantage"
+    return {"reward": credit.reward, name: credit.advantage}

@@ -13,6 +13,7 @@ from rftkit.config.schema import DEFAULT_STEPS
 from rftkit.errors import UsageError
 from rftkit.evaluation.checkpoint_snapshot import policy_step_at
 from rftkit.evaluation.gate.saved import report_files
+from rftkit.migration import configured_rules, recorded_rules
 from rftkit.records import (
     Blame,
     Cause,
@@ -95,7 +96,7 @@ class Run:
         self.status, self.record = run_status(store)
         self.live, self.starting = self.status not in ENDED, self.status in _BEFORE_ROLLOUTS
         self.abandoned = self.starting or not self.live
-        self.config: Json = self.record.get("config", {})
+        self.config = self.record.get("config", {})
         self._rows: dict[str, Json] = {}
 
     @cached_property
@@ -109,13 +110,11 @@ class Run:
     @cached_property
     def rules(self) -> RewardRules:
         """The reward rules of the config that the run last started with."""
-        agent = self.config.get("agent", {})
-        later = {"on_error": agent["on_error"]} if "on_error" in agent else {}
-        return RewardRules.recorded(self._first_rules | later)
+        return configured_rules(self.config)
 
     def rules_of(self, record: Step | Eval | None) -> RewardRules:
-        """The rules that a step or validation went by. In 0.1.0 a validation recorded none."""
-        return RewardRules.recorded(record.rules or self._first_rules) if record else self.rules
+        """The rules that a step or validation went by."""
+        return recorded_rules(record.rules, self.config) if record else self.rules
 
     def validation_rules(self, step: int) -> RewardRules:
         return self.rules_of(self._evals.get(step))
@@ -127,15 +126,6 @@ class Run:
     @cached_property
     def _evals(self) -> dict[int, Eval]:
         return {each.step: each for each in self.evals}
-
-    @property
-    def _first_rules(self) -> Json:
-        """The config's rules, as far as 0.1.0 had them."""
-        return {
-            "per_turn": self.config.get("train", {}).get("advantage") == "per_turn",
-            "error_reward": self.config.get("agent", {}).get("error_reward"),
-            "judge_weight": (self.config.get("judge") or {}).get("weight"),
-        }
 
     @cached_property
     def last_step(self) -> int:
@@ -165,8 +155,7 @@ class Run:
     def threshold(self) -> float | None:
         """What the run recorded as a success, or else what its config says."""
         given = self.config.get("eval", {}).get("success_threshold")
-        threshold: float | None = self.record.get("success_threshold", threshold_for(given, ()))
-        return threshold
+        return self.record.get("success_threshold", threshold_for(given, ()))
 
     @cached_property
     def best_policy_step(self) -> int | None:
@@ -243,7 +232,7 @@ class Run:
         """Whether a rollout has all that it will get: its turns, its reward and its score."""
         judged = self.rules.judge_weight is not None and rollout.slot is not None
         rewarded = rollout.status is Status.REWARD_RECEIVED and not judged
-        return bool(rewarded or rollout.failure or rollout.trained)
+        return bool(rewarded or rollout.failure or rollout.consumed)
 
     def passed(self, trajectory: Trajectory) -> bool | None:
         """Whether a teacher's rollout is good enough to be imitated. None if it has no reward."""

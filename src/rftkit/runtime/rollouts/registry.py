@@ -134,7 +134,7 @@ def _pending(rollout_id: str, slot: Slot | None, policy_step: int) -> Rollout:
         status=Status.PENDING,
         rewards=None,
         failure=None,
-        trained=False,
+        consumed=False,
         started_at=time.time(),
         ended_at=None,
     )

@@ -58,7 +58,7 @@ def _flat_groups(health: Health) -> Iterator[Alarm]:
             f"Never solved: {stuck} of {len(flat)} tasks. Give partial credit, "
             "add easier tasks, or raise train.group_size."
         )
-        doubt = doubt_about_success(config.eval.success_threshold, batch.rewards.values())
+        doubt = doubt_about_success(config.eval.success_threshold, batch.rewards)
         if doubt:
             parts.append(doubt)
         if stuck == len(batch.groups) and not config.warm_start:
@@ -219,7 +219,7 @@ def _entropy_collapse(health: Health) -> Iterator[Alarm]:
     first = [step.metrics["entropy"] for step in health.earlier if "entropy" in step.metrics][:3]
     if entropy is None or not first or entropy >= _ENTROPY_LEFT * max(first):
         return
-    rewards = health.batch.rewards.values()
+    rewards = health.batch.rewards
     threshold = health.threshold
     may_be_solved = threshold is None or fmean(reaches(each, threshold) for each in rewards) >= 0.5
     means = [step.reward_mean for step in health.earlier if step.reward_mean is not None]

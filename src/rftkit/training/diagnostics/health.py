@@ -77,7 +77,7 @@ class Health:
     def rewards_seen(self) -> list[float]:
         """This step's rewards and the earlier steps' means, which show the rewards' scale."""
         means = [step.reward_mean for step in self.earlier if step.reward_mean is not None]
-        return [*self.batch.rewards.values(), *means]
+        return [*self.batch.rewards, *means]
 
     @cached_property
     def threshold(self) -> float | None:

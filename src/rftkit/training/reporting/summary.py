@@ -13,6 +13,7 @@ from rftkit.rollouts.describe import (
     validation_line,
 )
 from rftkit.store import Store
+from rftkit.store.run_record import RunRecord
 from rftkit.store.run_status import best_of, run_status
 from rftkit.training.reporting.repeats import unrepeated
 
@@ -26,7 +27,7 @@ class Summary:
     steps: list[Step]
     evals: list[Eval]
     adapter: Path | None
-    record: Json
+    record: RunRecord
     stages: list[StageGain]
 
     @classmethod

@@ -14,7 +14,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rftkit.concurrency import all_of
 from rftkit.config.schema import Config
@@ -23,6 +23,7 @@ from rftkit.records import Eval, Json, Step
 from rftkit.rollouts.agent_metrics import PREFIX
 from rftkit.runtime.wire_ids import scrub
 from rftkit.store import Store
+from rftkit.store.run_record import RunRecord
 
 RETRY_SECONDS = 30.0
 # How long the end of a run waits for the trackers, by how it ended.
@@ -103,7 +104,7 @@ class _Sender:
     ) -> None:
         self._kind, self._config, self._points = kind, config, points
         self._store, self._warn = store, warn
-        self._state: Json = store.run().get(kind, {"id": None, "sent": 0})
+        self._state = cast(Json, store.run().get(kind, {"id": None, "sent": 0}))
         self._sent_before = self._state["sent"]
         self._status: str | None = None
         self._closing, self.wake = asyncio.Event(), asyncio.Event()
@@ -153,7 +154,7 @@ class _Sender:
     async def _remember(self, **changes: object) -> None:
         self._state |= changes
         with suppress(RunError):  # A full disk is for the loop to report.
-            await self._store.set_run(**{self._kind: self._state})
+            await self._store.set_run(**cast(RunRecord, {self._kind: self._state}))
 
 
 @asynccontextmanager

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from rftkit.store.old_alarms import alarm_of
+from rftkit.store.stored_records import alarm_of, eval_from
 
 
 @pytest.mark.parametrize(
@@ -16,3 +18,9 @@ from rftkit.store.old_alarms import alarm_of
 def test_a_sentence_gets_its_code_and_keeps_its_words(warning, code, count):
     alarm = alarm_of(warning)
     assert (alarm.code, alarm.count, str(alarm)) == (code, count, warning)
+
+
+def test_what_an_older_validation_lost_is_worked_out_from_its_ranking():
+    record = {"step": 1, "policy_step": 1, "reward_mean": 1, "pass_at_1": 1, "tasks": 10}
+    ranking = {"finished": 1, "missed": 0, "earned": 1, "floor": 0}
+    assert eval_from(json.dumps({**record, "ranking": ranking})).lost == 9
