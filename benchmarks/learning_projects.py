@@ -1,14 +1,17 @@
 """The agents that learning.py trains, each with its tasks and its scripted teacher."""
 
 import atexit
-import socket
 import subprocess
 import sys
-import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+
+from tests.support.hosts import teaching  # noqa: E402
+
 EXAMPLES = HERE.parent / "examples"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,18 +43,10 @@ def project(name, target, tasks, max_tokens, environment, short_start=0):
 
 
 def serve(script, *arguments):
-    """Starts a teacher, whose last argument is its port, and returns its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, script, *arguments, str(port)]
-    teacher = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    atexit.register(teacher.terminate)
-    while teacher.poll() is None:
-        with socket.socket() as link:
-            if not link.connect_ex(("127.0.0.1", port)):
-                return f"http://127.0.0.1:{port}/v1"
-        time.sleep(0.1)
-    sys.exit(f"{script} did not start.")
+    """Starts a teacher that runs until this program ends, and returns its URL."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(teaching(script, *arguments))
 
 
 def game(folder, name, *arguments, short_start=0):

@@ -6,8 +6,10 @@ with HOSTS["agentcore"]("agent.py:handler", folder) as table:
 
 import os
 import secrets
+import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -43,6 +45,27 @@ def listening(*command, cwd=None, env=None):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def teaching(script, *arguments):
+    """Run an example's teacher, whose last argument is its port, and give its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    command = [sys.executable, script, *arguments, str(address[1])]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as teacher:
+        try:
+            while not _accepts(address):
+                assert teacher.poll() is None, f"{script} ended before it listened"
+                time.sleep(0.1)
+            yield "http://{}:{}/v1".format(*address)
+        finally:
+            teacher.terminate()
+
+
+def _accepts(address):
+    with socket.socket() as link:
+        return not link.connect_ex(address)
 
 
 def worker(target, root, *options, python=sys.executable, env=None):

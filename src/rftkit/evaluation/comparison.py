@@ -1,5 +1,6 @@
 """`rftkit eval`: the base model beside a run's stages, and beside an outside model."""
 
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -99,20 +100,20 @@ async def _stages(
     model, run_dir = setup.model, setup.run_dir
     if model is None or run_dir is None:
         return []
-    before, staged = "the base model", []
     warm = warm_started(model.steps)
-    if warm and warm.policy_step == model.policy_step:
-        stage = Stage(stages.WARM_START, before, warm.step)
-        return [(stage, await measurer.checkpoint("tuned", model))]
-    if warm:
-        with checkpoint_snapshot(run_dir, str(warm.step), setup.scratch) as first:
-            stage = Stage(stages.WARM_START, before, warm.step)
-            staged.append((stage, await measurer.checkpoint("warm-started", first)))
-        before = "the warm start"
+    is_warm = warm and warm.policy_step == model.policy_step
     with Store.read(run_dir) as store:
-        validated = {each.policy_step for each in stages.grpo_validations(store.evals())}
-    stage = Stage(stages.GRPO, before, model.step, len(validated) if made_choices else 1)
-    return [*staged, (stage, await measurer.checkpoint("tuned", model))]
+        evals = store.evals()
+    *earlier, last = stages.in_order(
+        evals, warm.step if warm else None, None if is_warm else model.step
+    )
+    staged = []
+    for stage in earlier:
+        with checkpoint_snapshot(run_dir, str(stage.step), setup.scratch) as first:
+            staged.append((stage, await measurer.checkpoint("warm-started", first)))
+    if not made_choices:
+        last = replace(last, candidates=1)
+    return [*staged, (last, await measurer.checkpoint("tuned", model))]
 
 
 class _Scorer:

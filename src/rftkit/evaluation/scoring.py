@@ -37,6 +37,15 @@ def comparing(rules: RewardRules) -> RewardRules:
     return _ComparingRules(**asdict(rules))
 
 
+def samples_of(attempts: Iterable[Trajectory], rules: RewardRules) -> Samples:
+    """The latest attempt that counts at each place of one validation."""
+    return {
+        (slot.group, slot.index): each
+        for each in attempts
+        if (slot := each.rollout.slot) and rules.counts(each)
+    }
+
+
 class Outcome(NamedTuple):
     """One rollout's reward, and whether that counts as a success, if that is known."""
 

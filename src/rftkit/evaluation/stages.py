@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import Literal
 
-from rftkit.evaluation.scoring import Outcome, Place, floor_of, outcomes_of, task_means
+from rftkit.evaluation.scoring import Outcome, Place, floor_of, outcomes_of, samples_of, task_means
 from rftkit.evaluation.statistics import TAIL, Estimate, mean_of, rate_of
 from rftkit.migration import recorded_rules
 from rftkit.records import Eval
@@ -142,26 +142,33 @@ def grpo_validations(evals: list[Eval]) -> list[Eval]:
     return [each for each in evals if each.policy_step > before]
 
 
+def in_order(
+    evals: list[Eval], warm_step: int | None, grpo_step: int | None, start: str = "the base model"
+) -> list[Stage]:
+    """The stages that ended at these steps, each beside the one before it."""
+    stages = []
+    if warm_step is not None:
+        stages.append(Stage(WARM_START, start, warm_step))
+    if grpo_step is not None:
+        candidates = len({each.policy_step for each in grpo_validations(evals)})
+        stages.append(Stage(GRPO, "the warm start" if stages else start, grpo_step, candidates))
+    return stages
+
+
 def stage_gains(store: Store, policy_step: int | None = None) -> list[StageGain]:
     """From a run's validations, for the stages that led to these weights, or to GRPO's best."""
     evals = store.evals()
     if not evals or evals[0].step:
         return []
+    reached = [each for each in evals if policy_step is None or each.policy_step <= policy_step]
+    warm_step = next((each.step for each in reached if each.warm_started), None)
+    tuned = best_of([e for e in grpo_validations(evals) if policy_step in (None, e.policy_step)])
     began_from_adapter = store.run().get("identity", {}).get("train.init_adapter")
-    before, before_name = (
-        evals[0],
-        "the starting adapter" if began_from_adapter else "the base model",
-    )
-    gains = []
-    warm = next((each for each in evals if each.warm_started), None)
-    if warm and (policy_step is None or policy_step >= warm.policy_step):
-        gains.append(_validated(store, Stage(WARM_START, before_name, warm.step), warm, before))
-        before, before_name = warm, "the warm start"
-    later = grpo_validations(evals)
-    if tuned := best_of([each for each in later if policy_step in (None, each.policy_step)]):
-        candidates = len({each.policy_step for each in later})
-        stage = Stage(GRPO, before_name, tuned.step, candidates)
-        gains.append(_validated(store, stage, tuned, before))
+    start = "the starting adapter" if began_from_adapter else "the base model"
+    by_step, before, gains = {each.step: each for each in evals}, evals[0], []
+    for stage in in_order(evals, warm_step, tuned.step if tuned else None, start):
+        gains.append(_validated(store, stage, by_step[stage.step], before))
+        before = by_step[stage.step]
     return [gain for gain in gains if gain]
 
 
@@ -186,16 +193,7 @@ def _validated(store: Store, stage: Stage, after: Eval, before: Eval) -> StageGa
         # The judge has compared each validation with the first, and with no other.
         return None if before.step else by_wins(stage, [win_rate] * (after.tasks - after.lost))
     rules, queries = recorded_rules(after.rules), store.queries()
-    sides = []
-    for evaluation in (after, before):
-        attempts = queries.counted("validation", evaluation.step)
-        sides.append(
-            {
-                (slot.group, slot.index): each
-                for each in attempts
-                if (slot := each.rollout.slot) and rules.counts(each)
-            }
-        )
+    sides = [samples_of(queries.counted("validation", e.step), rules) for e in (after, before)]
     floor = floor_of([each for side in sides for each in side.values()], rules)
     ours, theirs = (outcomes_of(side, floor, rules, threshold=None) for side in sides)
     return by_rewards(stage, ours, theirs)

@@ -1,6 +1,6 @@
 """Measures a policy on the held-out tasks, through the same agent that trains it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import count, filterfalse
 from math import fsum
@@ -18,6 +18,7 @@ from rftkit.evaluation.scoring import (
     needs_judge,
     outcomes_of,
     passes_of,
+    samples_of,
 )
 from rftkit.records import Eval, FailedRollout, Json, Policy, Slot, Task, Trajectory
 from rftkit.rewards.judge.judge import Judge, Preference
@@ -70,9 +71,9 @@ class Validator:
                 reward = metrics["win_rate"] = fmean(won.values())
         else:
             # The base model's rewards count towards the floor, so that steps can be compared.
-            floor = floor_of([*samples.values(), *self._finished(0).values()], rules)
-            await self.count_successes_again()
-            if outcomes := outcomes_of(samples, floor, rules, self._threshold()):
+            floor = floor_of([*samples.values(), *self._counted(0).values()], rules)
+            threshold = await self.count_successes_again()
+            if outcomes := outcomes_of(samples, floor, rules, threshold):
                 reward = fmean(each.reward for each in outcomes.values())
                 success = _success(outcomes)
             ranking = self._ranking(samples)
@@ -100,7 +101,7 @@ class Validator:
             for index in range(self.config.eval.samples)
         )
         failures = [failure for slot in slots for failure in slot.failures]
-        return self._counted(slot.trajectory for slot in slots), failures
+        return samples_of((slot.trajectory for slot in slots), self.config.rules), failures
 
     def _positions(self) -> list[int]:
         """Each task keeps the place that it first had, even once a replay has lost others."""
@@ -122,28 +123,26 @@ class Validator:
             return
         for each in self.store.evals():
             if "win_rate" not in each.metrics:
-                ranking = self._ranking(self._finished(each.step))
+                ranking = self._ranking(self._counted(each.step))
                 await self.store.add_eval(replace(each, ranking=ranking))
         await self.store.set_run(ranked_by=rules)
 
-    async def count_successes_again(self) -> None:
-        """Brings earlier validations in line, once the user or the rewards change what succeeds."""
-        threshold = self._threshold()
-        if self.store.run().get("success_threshold", USUAL_TOP) == threshold:
-            return
-        for each in self.store.evals():
-            if "win_rate" not in each.metrics:
-                outcomes = outcomes_of(self._finished(each.step), 0, self.config.rules, threshold)
-                await self.store.add_eval(replace(each, pass_at_1=_success(outcomes)))
-        await self.store.set_run(success_threshold=threshold)
+    async def count_successes_again(self) -> float | None:
+        """Brings earlier validations in line with what succeeds now, and returns that reward."""
+        threshold = threshold_for(self.config.eval.success_threshold, self.rewards_seen())
+        if self.store.run().get("success_threshold", USUAL_TOP) != threshold:
+            for each in self.store.evals():
+                if "win_rate" not in each.metrics:
+                    samples = self._counted(each.step)
+                    outcomes = outcomes_of(samples, 0, self.config.rules, threshold)
+                    await self.store.add_eval(replace(each, pass_at_1=_success(outcomes)))
+            await self.store.set_run(success_threshold=threshold)
+        return threshold
 
     def rewards_seen(self) -> list[float]:
         """Those of all the run's validations, which show the rewards' scale."""
         rollouts = self.store.rollouts(split="validation")
         return [sum(each.rewards) for each in rollouts if each.rewards and not each.failure]
-
-    def _threshold(self) -> float | None:
-        return threshold_for(self.config.eval.success_threshold, self.rewards_seen())
 
     def _ranking(self, samples: Samples) -> dict[str, float]:
         rules = self.config.rules
@@ -155,14 +154,11 @@ class Validator:
 
     def _finished(self, step: int) -> Samples:
         rollouts = self.store.rollouts(split="validation", step=step)
-        return self._counted(self.store.trajectory(rollout.id) for rollout in rollouts)
+        return samples_of((self.store.trajectory(each.id) for each in rollouts), self.config.rules)
 
-    def _counted(self, trajectories: Iterable[Trajectory]) -> Samples:
-        return {
-            (slot.group, slot.index): trajectory
-            for trajectory in trajectories
-            if (slot := trajectory.rollout.slot) and self.executor.rules.counts(trajectory)
-        }
+    def _counted(self, step: int) -> Samples:
+        """As `_finished` but without reading any turn, which is enough to work out rewards."""
+        return samples_of(self.store.queries().counted("validation", step), self.config.rules)
 
 
 def _success(outcomes: dict[Place, Outcome]) -> float | None:

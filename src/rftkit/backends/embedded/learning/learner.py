@@ -77,15 +77,16 @@ class Learner:
     def update(self, batch: Batch, size: UpdateSize) -> dict[str, float]:
         """Train on the whole batch, and save the result as the next policy step."""
         if size.target is None:
-            trainee = _Trainee(self, batch, "adam")
-            trainee.take_gradient()
-            trainee.step(size.learning_rate)
-            found = {"movement": trainee.measure(_MEASURED_SHARE)}
+            self.take_gradient(batch)
+            metrics = batch.first_metrics()
+            metrics["gradient_norm"] = self.optimize("adam", size.learning_rate, "train")
+            metrics["movement"] = self.measure(batch, _MEASURED_SHARE)
         else:
-            trainee = _Trainee(self, batch, "muon")
-            found = sized_update(trainee, size)._asdict()
+            trainee = _Trainee(self, batch)
+            sized = sized_update(trainee, size)
+            metrics = trainee.metrics | sized._asdict()
         self._publish()
-        return trainee.metrics | found
+        return metrics
 
     def go_back(self, step: int) -> None:
         """Save an earlier step's weights and optimiser as the next policy step."""
@@ -209,10 +210,10 @@ class Learner:
 
 
 class _Trainee:
-    """The learner during one update. `metrics` are those of its first pass."""
+    """The learner during one update that sizes itself. `metrics` are those of its first pass."""
 
-    def __init__(self, learner: Learner, batch: Batch, rule: Rule) -> None:
-        self._learner, self._batch, self._rule = learner, batch, rule
+    def __init__(self, learner: Learner, batch: Batch) -> None:
+        self._learner, self._batch = learner, batch
         self._start = learner.weights_now()
         self.metrics: dict[str, float] = {}
 
@@ -222,11 +223,11 @@ class _Trainee:
         return self._batch.moved()
 
     def step(self, learning_rate: float) -> None:
-        norm = self._learner.optimize(self._rule, learning_rate, "train")
+        norm = self._learner.optimize("muon", learning_rate, "train")
         self.metrics.setdefault("gradient_norm", norm)
 
-    def measure(self, share: float = 1) -> float:
-        return self._learner.measure(self._batch, share)
+    def measure(self) -> float:
+        return self._learner.measure(self._batch, share=1)
 
     def shrink(self, share: float) -> None:
         self._learner.shrink(self._start, share)
