@@ -31,7 +31,7 @@ from tokenizers import Tokenizer, decoders, models
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from rftkit.records import Credit, Eval, Rollout, Slot, Status, Step, Task, Turn
+from rftkit.records import Credit, Eval, RolloutRecord, Slot, Status, Step, Task, Turn
 from rftkit.store import Store
 from rftkit.training.run import run
 from rftkit.ui.launch import listen, on_demand
@@ -77,7 +77,9 @@ async def write_run(folder, at_least):
     async def add(split, step, group, index):
         slot = Slot(str(group % TASKS), split, step, group, index)
         id_ = f"{chance.getrandbits(64):016x}"
-        rollout = Rollout(id_, slot, step, Status.REWARD_RECEIVED, [chance.random()], None, 0, 0, 1)
+        rollout = RolloutRecord(
+            id_, slot, step, Status.REWARD_RECEIVED, [chance.random()], None, 0, 0, 1
+        )
         recorder.add_rollout(replace(rollout, status=Status.PENDING), bytes(32))
         for number, turn in enumerate(turns[group % TASKS], 1):
             await recorder.add_turn(id_, number, turn, bytes(16))

@@ -20,10 +20,10 @@ import gpu_models
 
 from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.backends.embedded import driver as embedded
-from rftkit.backends.embedded.learning.batch import Batch
+from rftkit.backends.embedded.learning.batch import TokenBatch
 from rftkit.backends.embedded.learning.tree_backprop import _Tree
 from rftkit.backends.embedded.model.devices import find_device
-from rftkit.records import Member, Rollout, Status, Turn
+from rftkit.records import Member, RolloutRecord, Status, Turn
 from rftkit.store import Store
 
 RESULT_TOKENS, REPLY_TOKENS, ROLLOUTS = 303, 100, 4
@@ -34,7 +34,9 @@ SETTINGS = BackendSettings(device="cpu")
 async def recorded(store, name, turns, **request):
     rng, recorder, messages, prompt = random.Random(name), store.recorder(), [], []
     name += "".join(request)
-    await recorder.add_rollout(Rollout(name, None, 0, Status.READY, None, None, False, 0, 0), None)
+    await recorder.add_rollout(
+        RolloutRecord(name, None, 0, Status.READY, None, None, False, 0, 0), None
+    )
     for number in range(1, turns + 1):
         result, reply = (
             rng.choices(range(4, 2048), k=n) for n in (RESULT_TOKENS, REPLY_TOKENS - 1)
@@ -78,7 +80,7 @@ async def memory(store, turns):
     by_turn = [[Member([each.turns[n]], each.reward) for each in group] for n in range(turns)]
 
     def in_the_learner(groups):
-        batch = Batch(
+        batch = TokenBatch(
             pickle.loads(pickle.dumps(groups)),
             None,
             SimpleNamespace(matcher=lambda request, prompt: None),

@@ -27,16 +27,18 @@ _ERRORS = {
 _CLIENT_FAULT, _SERVER_FAULT = ("ValidationException", 400), ("InternalServerException", 500)
 _STRING_HEADER = 7
 
-Reply = tuple[AWSResponse, Json]
+AwsReply = tuple[AWSResponse, Json]
 """What botocore's `_make_request` returns: the HTTP reply, and what it parsed to."""
 
 
-def json_reply(operation: Any, body: Json, headers: Json | None = None, status: int = 200) -> Reply:
+def json_reply(
+    operation: Any, body: Json, headers: Json | None = None, status: int = 200
+) -> AwsReply:
     headers = {"content-type": "application/json", **(headers or {})}
     return _parsed(operation, status, headers, json.dumps(body).encode())
 
 
-def stream_reply(operation: Any, events: Iterable[tuple[str, Json]]) -> Reply:
+def stream_reply(operation: Any, events: Iterable[tuple[str, Json]]) -> AwsReply:
     headers = {
         "content-type": "application/vnd.amazon.eventstream",
         "x-amzn-bedrock-content-type": "application/json",
@@ -44,7 +46,7 @@ def stream_reply(operation: Any, events: Iterable[tuple[str, Json]]) -> Reply:
     return _parsed(operation, 200, headers, b"".join(_frame(*event) for event in events))
 
 
-def error_reply(operation: Any, failure: CallFailed) -> Reply:
+def error_reply(operation: Any, failure: CallFailed) -> AwsReply:
     other = _CLIENT_FAULT if failure.status < 500 else _SERVER_FAULT
     code, status = _ERRORS.get(failure.status, other)
     message = failure.message
@@ -55,7 +57,7 @@ def error_reply(operation: Any, failure: CallFailed) -> Reply:
     return http, parsed | {"message": message}
 
 
-def _parsed(operation: Any, status: int, headers: Json, body: bytes) -> Reply:
+def _parsed(operation: Any, status: int, headers: Json, body: bytes) -> AwsReply:
     headers = {**headers, "content-length": str(len(body)), "x-amzn-requestid": str(uuid.uuid4())}
     raw = urllib3.HTTPResponse(io.BytesIO(body), status=status, preload_content=False)
     http = AWSResponse(None, status, headers, raw)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 
-from rftkit_adapters._request_reader import Json, Reader, Refusal
+from rftkit_adapters._request_reader import Json, Refusal, RequestReader
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
@@ -12,14 +12,14 @@ def drop_none(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def parts_of(holder: Reader, name: str) -> list[Reader]:
+def parts_of(holder: RequestReader, name: str) -> list[RequestReader]:
     """The parts of some content, which may be given as one string."""
     if isinstance(holder.unread.get(name), str):
-        return [Reader({"text": holder.take(name)})]
+        return [RequestReader({"text": holder.take(name)})]
     return holder.children(name)
 
 
-def part_text(part: Reader, kinds: Collection[str], because: str) -> str:
+def part_text(part: RequestReader, kinds: Collection[str], because: str) -> str:
     """Raises `Refusal` if the part is not of one of these `kinds`."""
     kind = part.take("type", str) or "text"
     if kind not in kinds:
@@ -56,7 +56,7 @@ def tool(name: str, description: str | None, parameters: Json | None, strict: bo
     return {"type": "function", "function": function}
 
 
-def read_tool(given: Reader, schema_field: str, **notes: object) -> Json:
+def read_tool(given: RequestReader, schema_field: str, **notes: object) -> Json:
     """Chat has no field for the `notes`, so they are added to the description."""
     name = given.take("name", str, required=True)
     lines = [given.take("description", str)]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rftkit_adapters._messages_request import EVERY_TOOL, OWN_TOOLS, TEXT_ONLY
-from rftkit_adapters._request_reader import Json, Reader, Refusal
+from rftkit_adapters._request_reader import Json, Refusal, RequestReader
 
 NO_GUARDRAILS = (
     "only Bedrock can run a guardrail. Leave it out while `rftkit.current_rollout()` is set."
@@ -40,7 +40,7 @@ _SETTINGS = {
 
 def to_messages(body: Json) -> Json:
     """The body of a Messages request. Raises `Refusal` for what the policy cannot be given."""
-    request = Reader(body)
+    request = RequestReader(body)
     request.take("additionalModelResponseFieldPaths")  # `reply` applies them.
     own = _model_fields(request.take("additionalModelRequestFields", dict) or {})
     settings, tools = request.child("inferenceConfig"), request.child("toolConfig")
@@ -99,7 +99,7 @@ def events(whole: Json) -> Iterator[tuple[str, Json]]:
 
 def _model_fields(given: Json) -> Json:
     """`additionalModelRequestFields`, with other models' names for things made Anthropic's."""
-    own = Reader(given, "additionalModelRequestFields")
+    own = RequestReader(given, "additionalModelRequestFields")
     own.take("inferenceConfig")  # Nova's place for `topK`, which the run owns.
     merged = {
         name: value
@@ -113,12 +113,12 @@ def _model_fields(given: Json) -> Json:
     return own.unread | merged | ({"reasoning_effort": config} if config else {})
 
 
-def _blocks(holder: Reader, name: str) -> list[Json]:
+def _blocks(holder: RequestReader, name: str) -> list[Json]:
     """Anthropic's blocks. A cache point gives none, and one that is refused is left unread."""
     return [block for each in holder.children(name) if (block := _block(each))]
 
 
-def _block(block: Reader) -> Json | None:
+def _block(block: RequestReader) -> Json | None:
     if "toolUse" in block.unread:
         use = block.child("toolUse")
         if use.take("type") == "server_tool_use":
@@ -140,7 +140,7 @@ def _block(block: Reader) -> Json | None:
     return None if text is None else {"type": "text", "text": text}
 
 
-def _text(block: Reader) -> Any:
+def _text(block: RequestReader) -> Any:
     if "json" in block.unread:
         return json.dumps(block.take("json"), ensure_ascii=False)
     if "guardContent" in block.unread:  # It marks what a guardrail would look at.
@@ -151,7 +151,7 @@ def _text(block: Reader) -> Any:
     return block.take("text")
 
 
-def _tools(config: Reader) -> Iterator[Json]:
+def _tools(config: RequestReader) -> Iterator[Json]:
     for tool in config.children("tools"):
         if "toolSpec" in tool.unread:
             spec = tool.child("toolSpec")
@@ -159,7 +159,7 @@ def _tools(config: Reader) -> Iterator[Json]:
             yield {**fields, "input_schema": spec.child("inputSchema").take("json")}
 
 
-def _tool_choice(choice: Reader, own: Json) -> Json:
+def _tool_choice(choice: RequestReader, own: Json) -> Json:
     """Anthropic's own `tool_choice` is how a Converse call turns parallel calls off."""
     kind = next(iter(choice.unread), None)
     if kind is None:
@@ -168,7 +168,7 @@ def _tool_choice(choice: Reader, own: Json) -> Json:
     return own | ({"type": kind, "name": name} if name else {"type": kind})
 
 
-def _output(config: Reader) -> Json:
+def _output(config: RequestReader) -> Json:
     fields = {"effort": effort} if (effort := config.take("effort")) else {}
     wanted = config.child("textFormat").child("structure").child("jsonSchema")
     if text := wanted.take("schema", str):

@@ -56,7 +56,7 @@ def parse_body(body: bytes | str) -> Json:
 
 
 @dataclass(frozen=True)
-class Call:
+class MessagesCall:
     """A Messages request on its way to the policy. With `counts`, it only asks for a token count.
 
     The adapter makes up to `max_retries` more attempts. `retry` is how many its client has made.

@@ -8,7 +8,7 @@ import json
 import re
 
 from rftkit_adapters import _chat_parts, _fields
-from rftkit_adapters._request_reader import Json, Reader, Refusal
+from rftkit_adapters._request_reader import Json, Refusal, RequestReader
 
 TEXT_ONLY = "only text, thinking, tool calls and their results can be trained on"
 OWN_TOOLS = "a tool must be a plain function, which the agent runs."
@@ -37,7 +37,7 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*|\nx-anthropic-
 
 def to_chat(body: object) -> Json:
     """The body of a chat request. Raises `Refusal` for what one cannot express."""
-    request = Reader(body)
+    request = RequestReader(body)
     _refuse_server_state(request)
     chat = translated(request)
     for message in chat["messages"]:
@@ -48,7 +48,7 @@ def to_chat(body: object) -> Json:
     return _fields.flattened(_fields.request_fields(request.rest(_REFUSED, _HARMLESS))) | chat
 
 
-def translated(request: Reader) -> Json:
+def translated(request: RequestReader) -> Json:
     """The fields that chat spells in another way. A call's arguments are left as an object."""
     system = _BILLING_HEADER.sub("", _text(request, "system"))
     turns = [chat for message in request.children("messages") for chat in _messages(message)]
@@ -63,7 +63,7 @@ def translated(request: Reader) -> Json:
     return _chat_parts.drop_none(messages=messages, **fields)
 
 
-def _refuse_server_state(request: Reader) -> None:
+def _refuse_server_state(request: RequestReader) -> None:
     if request.child("thread").take("type") not in (None, "create"):
         raise Refusal("thread", _WHOLE_HISTORY)
     if request.child("resumption").take("token"):
@@ -74,7 +74,7 @@ def _refuse_server_state(request: Reader) -> None:
             raise Refusal(edit.path, _OWN_TRIMMING)
 
 
-def _messages(message: Reader) -> list[Json]:
+def _messages(message: RequestReader) -> list[Json]:
     """One message as chat's, in which each tool result is a message of its own."""
     role = message.choose("role", "user", "assistant", "system")
     if message.unread.get("clear_at") == "never":
@@ -100,15 +100,15 @@ def _messages(message: Reader) -> list[Json]:
     return [*results, {"role": role, "content": "\n".join(texts)}]
 
 
-def _text(holder: Reader, name: str) -> str:
+def _text(holder: RequestReader, name: str) -> str:
     return "\n".join(map(_block_text, _chat_parts.parts_of(holder, name)))
 
 
-def _block_text(block: Reader) -> str:
+def _block_text(block: RequestReader) -> str:
     return _chat_parts.part_text(block, ["text"], TEXT_ONLY)
 
 
-def _tool_result(result: Reader) -> Json:
+def _tool_result(result: RequestReader) -> Json:
     """Chat has no flag for a tool that failed, so the text must say so."""
     if (status := result.take("status", str)) == "running":
         raise Refusal(result.path_of("status"), "send a result once its tool has finished.")
@@ -118,7 +118,7 @@ def _tool_result(result: Reader) -> Json:
     return _chat_parts.tool_result(result.take("tool_use_id", str, required=True), text)
 
 
-def _tools(request: Reader) -> Json:
+def _tools(request: RequestReader) -> Json:
     tools = [_tool(tool) for tool in request.children("tools")]
     choice, fields = request.child("tool_choice"), Json()
     if choice.unread:
@@ -132,7 +132,7 @@ def _tools(request: Reader) -> Json:
     return {"tools": tools, **fields}
 
 
-def _tool(tool: Reader) -> Json:
+def _tool(tool: RequestReader) -> Json:
     if (kind := tool.take("type")) not in (None, "custom"):
         raise Refusal(tool.path, f"`{kind}` is defined only at Anthropic, and {OWN_TOOLS}")
     if tool.unread.get("allowed_callers") == ["direct"]:
@@ -140,7 +140,7 @@ def _tool(tool: Reader) -> Json:
     return _chat_parts.read_tool(tool, "input_schema", Examples=tool.take("input_examples", list))
 
 
-def _output(request: Reader) -> Json:
+def _output(request: RequestReader) -> Json:
     config, fields = request.child("output_config"), Json()
     if effort := config.take("effort", str):
         # Not `reasoning_effort`, which would also switch thinking on.

@@ -25,7 +25,7 @@ class Refusal(Exception):
         self.field = field
 
 
-class Reader:
+class RequestReader:
     """A JSON object at `path` in a request. It remembers which of its fields were not read."""
 
     def __init__(self, value: object, path: str = "") -> None:
@@ -33,7 +33,7 @@ class Reader:
             raise Refusal(path or "body", "it must be an object.", "not valid")
         self.path = path
         self.unread: Json = {name: each for name, each in value.items() if each is not None}
-        self._inner: list[Reader] = []
+        self._inner: list[RequestReader] = []
 
     def path_of(self, name: str) -> str:
         return f"{self.path}.{name}".lstrip(".")
@@ -52,14 +52,14 @@ class Reader:
             raise Refusal(self.path_of(name), f"it must be {' or '.join(values)}.", "not valid")
         return str(value)
 
-    def child(self, name: str) -> "Reader":
+    def child(self, name: str) -> "RequestReader":
         """The object in a field, which is empty if the field is absent."""
-        self._inner.append(inner := Reader(self.take(name, dict) or {}, self.path_of(name)))
+        self._inner.append(inner := RequestReader(self.take(name, dict) or {}, self.path_of(name)))
         return inner
 
-    def children(self, name: str) -> list["Reader"]:
+    def children(self, name: str) -> list["RequestReader"]:
         items = enumerate(self.take(name, list) or ())
-        readers = [Reader(item, f"{self.path_of(name)}[{index}]") for index, item in items]
+        readers = [RequestReader(item, f"{self.path_of(name)}[{index}]") for index, item in items]
         self._inner += readers
         return readers
 
@@ -77,7 +77,7 @@ class Reader:
                     rest[re.sub(r"\[\d+]", "", reader.path_of(name))] = value
         return rest
 
-    def _everywhere(self) -> Iterator["Reader"]:
+    def _everywhere(self) -> Iterator["RequestReader"]:
         yield self
         for inner in self._inner:
             yield from inner._everywhere()

@@ -5,7 +5,7 @@ logprobs for tool calls only in chat.
 """
 
 from rftkit_adapters import _chat_parts
-from rftkit_adapters._request_reader import Json, Reader, Refusal
+from rftkit_adapters._request_reader import Json, Refusal, RequestReader
 
 TEXT_PARTS = ("text", "refusal", "input_text", "output_text", "reasoning_text", "summary_text")
 
@@ -20,13 +20,13 @@ def to_chat(body: Json) -> Json | None:
     """
     if body.get("store") is not False or any(map(body.get, _PROVIDERS_STATE)):
         return None
-    chat = translated(Reader(body))
+    chat = translated(RequestReader(body))
     choice = chat.get("tool_choice")
     is_restricted = isinstance(choice, dict) and "allowed_tools" in choice
     return chat if chat["messages"] and not is_restricted else None
 
 
-def translated(request: Reader) -> Json:
+def translated(request: RequestReader) -> Json:
     instructions = request.take("instructions", str)
     messages = [{"role": "system", "content": instructions}] if instructions else []
     if isinstance(request.unread.get("input"), str):
@@ -45,7 +45,7 @@ def translated(request: Reader) -> Json:
     )
 
 
-def _message(item: Reader) -> Json:
+def _message(item: RequestReader) -> Json:
     kind = item.take("type") or "message"
     if kind == "message":
         role = item.choose("role", "system", "developer", "user", "assistant")
@@ -62,7 +62,7 @@ def _message(item: Reader) -> Json:
     return _chat_parts.assistant("", [call])
 
 
-def _text(item: Reader, name: str) -> str:
+def _text(item: RequestReader, name: str) -> str:
     because = "only text can be trained on"
     parts = _chat_parts.parts_of(item, name)
     return "\n".join(_chat_parts.part_text(part, TEXT_PARTS, because) for part in parts)
@@ -80,7 +80,7 @@ def _append(messages: list[Json], message: Json) -> None:
         last.setdefault("tool_calls", []).extend(message["tool_calls"])
 
 
-def _tool(tool: Reader) -> Json:
+def _tool(tool: RequestReader) -> Json:
     if tool.take("type") not in (None, "function"):
         raise Refusal(tool.path, "only the provider can run this tool.")
     if tool.unread.get("name") == "":
@@ -88,7 +88,7 @@ def _tool(tool: Reader) -> Json:
     return _chat_parts.read_tool(tool, "parameters", Returns=tool.take("output_schema", dict))
 
 
-def _tool_choice(request: Reader) -> object:
+def _tool_choice(request: RequestReader) -> object:
     if not isinstance(request.unread.get("tool_choice"), dict):
         return request.take("tool_choice")
     choice = request.child("tool_choice")
@@ -101,11 +101,11 @@ def _tool_choice(request: Reader) -> object:
     return {"type": "allowed_tools", "allowed_tools": allowed}
 
 
-def _named(tool: Reader) -> Json:
+def _named(tool: RequestReader) -> Json:
     return _chat_parts.function_choice(tool.take("name", str, required=True))
 
 
-def _response_format(wanted: Reader) -> Json | None:
+def _response_format(wanted: RequestReader) -> Json | None:
     kind = wanted.choose("type", "text", "json_object", "json_schema") if wanted.unread else "text"
     if kind != "json_schema":
         return {"type": kind} if kind == "json_object" else None

@@ -208,7 +208,7 @@ async def _answer_async(request: Any) -> Any:
 
 
 @contextmanager
-def _call_for(request: Any) -> Iterator[_messages_call.Call]:
+def _call_for(request: Any) -> Iterator[_messages_call.MessagesCall]:
     """The call that `request` stands for. If nothing answers it, this raises what httpx would."""
     rollout, served = _policy.required_rollout(), _SERVED.search(request.url.path)
     with _messages_call.refusals(rollout):
@@ -222,7 +222,7 @@ def _call_for(request: Any) -> Iterator[_messages_call.Call]:
     timeout = request.extensions.get("timeout", {}).get("read")
     retry = request.headers.get("x-stainless-retry-count")
     try:
-        yield _messages_call.Call(rollout, body, bool(served[1]), timeout, retry=retry)
+        yield _messages_call.MessagesCall(rollout, body, bool(served[1]), timeout, retry=retry)
     except openai.APIConnectionError as error:
         timed_out = isinstance(error, openai.APITimeoutError)
         kind = _http.ReadTimeout if timed_out else _http.ConnectError

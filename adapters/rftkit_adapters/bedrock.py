@@ -88,7 +88,7 @@ class _Routed:
     def _make_request(self: Any, operation: Any, request: Json, context: Json) -> Any:
         send = functools.partial(super()._make_request, operation, request, context)  # type: ignore[misc]
 
-        def as_usual() -> _aws_replies.Reply:
+        def as_usual() -> _aws_replies.AwsReply:
             http, parsed = send()
             if (sending := _sending.current()) and http.status_code == 200:
                 _note(sending, operation.name, request, http, parsed)
@@ -148,8 +148,8 @@ def _unpacked(events: list[Json]) -> Iterator[Json]:
 
 
 def _routed(
-    operation: Any, request: Json, as_usual: Callable[[], _aws_replies.Reply]
-) -> _aws_replies.Reply:
+    operation: Any, request: Json, as_usual: Callable[[], _aws_replies.AwsReply]
+) -> _aws_replies.AwsReply:
     started = time.monotonic()
 
     def chat_request() -> Json | None:
@@ -159,13 +159,13 @@ def _routed(
         messages = _messages_body(operation.name, _body(request))
         return _messages_request.to_chat(messages) | {"model": _model_id(request)}
 
-    def answer(completion: Json) -> _aws_replies.Reply:
+    def answer(completion: Json) -> _aws_replies.AwsReply:
         return _reply(operation, _body(request), _messages_reply.to_message(completion), started)
 
     return _routing.call(chat_request, answer, as_usual)
 
 
-def _answer(rollout: Rollout, operation: Any, request: Json, config: Any) -> _aws_replies.Reply:
+def _answer(rollout: Rollout, operation: Any, request: Json, config: Any) -> _aws_replies.AwsReply:
     started, streams = time.monotonic(), operation.has_event_stream_output
     with _messages_call.refusals(rollout):
         body = _body(request)
@@ -173,13 +173,15 @@ def _answer(rollout: Rollout, operation: Any, request: Json, config: Any) -> _aw
     messages |= {"model": _model_id(request), "stream": streams or None}
     attempts = config.retries.get("total_max_attempts") or _ATTEMPTS[config.retries["mode"]]
     counts = operation.name == "CountTokens"
-    reply = _messages_call.Call(rollout, messages, counts, config.read_timeout, attempts - 1).send()
+    reply = _messages_call.MessagesCall(
+        rollout, messages, counts, config.read_timeout, attempts - 1
+    ).send()
     if counts:
         return _aws_replies.json_reply(operation, {"inputTokens": reply["input_tokens"]})
     return _reply(operation, body, reply, started)
 
 
-def _reply(operation: Any, body: Json, message: Json, started: float) -> _aws_replies.Reply:
+def _reply(operation: Any, body: Json, message: Json, started: float) -> _aws_replies.AwsReply:
     milliseconds = round(1000 * (time.monotonic() - started))
     if operation.name in _INVOKE:
         return _invoke_reply(operation, message, milliseconds)
@@ -216,7 +218,7 @@ def _messages_body(operation: str, body: Json) -> Json:
     return body
 
 
-def _invoke_reply(operation: Any, message: Json, milliseconds: int) -> _aws_replies.Reply:
+def _invoke_reply(operation: Any, message: Json, milliseconds: int) -> _aws_replies.AwsReply:
     read, written = message["usage"]["input_tokens"], message["usage"]["output_tokens"]
     if operation.has_event_stream_output:
         metrics = {"inputTokenCount": read, "outputTokenCount": written}

@@ -140,7 +140,7 @@ class Credit(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Rollout:
+class RolloutRecord:
     """One attempt at a task. `slot` is None when no trainer dispatched it.
 
     `rewards` and `metrics` are the agent's own and `score` is a judge's. Only `status` says whether
@@ -170,7 +170,7 @@ class Rollout:
 class Trajectory:
     """A finished rollout with the turns that its agent received."""
 
-    rollout: Rollout
+    rollout: RolloutRecord
     turns: list[Turn]
 
     @property

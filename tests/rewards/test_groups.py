@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from rftkit.evaluation.scoring import Outcome, floor_of, needs_judge, outcomes_of
-from rftkit.records import Blame, Cause, Failure, Rollout, Status, Trajectory, Turn
+from rftkit.records import Blame, Cause, Failure, RolloutRecord, Status, Trajectory, Turn
 from rftkit.rewards.advantages import advantages
 from rftkit.rewards.groups import score_group
 from rftkit.rewards.rules import RewardRules
@@ -17,7 +17,7 @@ _ids = map(str, itertools.count())
 def rollout(*rewards, turns=1, cause=None, error="It failed.", score=None):
     status = Status.FAILED if cause else Status.REWARD_RECEIVED
     failure = cause and Failure(cause, error)
-    record = Rollout(next(_ids), None, 0, status, list(rewards), failure, False, 0, 1, score)
+    record = RolloutRecord(next(_ids), None, 0, status, list(rewards), failure, False, 0, 1, score)
     return Trajectory(record, [Turn({}, {}, [], [n], [], 0, 0, 0) for n in range(turns)])
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rftkit.evaluation.scoring import floor_of, outcomes_of
-from rftkit.records import Blame, Cause, Failure, Rollout, Status, Trajectory, Turn
+from rftkit.records import Blame, Cause, Failure, RolloutRecord, Status, Trajectory, Turn
 from rftkit.rewards.groups import score_group
 from rftkit.rewards.rules import RewardRules
 
@@ -31,7 +31,7 @@ def rollouts(draw, causes):
     """A failed one may hold rewards and a score too, which must count for nothing."""
     turns, cause = draw(st.integers(1, 4)), draw(st.sampled_from(causes))
     size = draw(st.sampled_from([1, turns]))
-    rollout = Rollout(
+    rollout = RolloutRecord(
         id=str(draw(st.uuids())),
         slot=None,
         policy_step=0,

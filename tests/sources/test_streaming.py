@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rftkit import console
 from rftkit.errors import UsageError
-from rftkit.sources import Report, Source, json_files, text
+from rftkit.sources import Source, SourceReport, json_files, text
 from rftkit.sources.json_files import read_json
 
 ROWS = [{"prompt": f"Café \U0001f600 {n}", "n": -1.5e-7 * n, "ok": [True, None]} for n in range(60)]
@@ -28,7 +28,7 @@ LAYOUTS = {
 
 
 def read(path):
-    report = Report(str(path))
+    report = SourceReport(str(path))
     return list(Source(str(path), "transcript").rows(report)), report.warnings()
 
 
@@ -55,7 +55,7 @@ def test_rows_and_places_do_not_depend_on_the_pieces(layout, tmp_path, request):
 )
 def test_nor_does_what_is_said_of_a_broken_document(parts, size):
     def outcome(pieces):
-        report = Report("t")
+        report = SourceReport("t")
         try:
             return list(read_json(iter(pieces), report)), report.warnings()
         except UsageError as error:
@@ -105,7 +105,7 @@ def test_memory_does_not_grow_with_the_file(layout, pack, tmp_path, monkeypatch)
     path.write_bytes(pack(LAYOUTS[layout]([{"prompt": "x" * 10_000}] * 2000).encode()))
     tracemalloc.start()
     try:
-        count = sum(1 for _ in Source(str(path), "transcript").rows(Report(str(path))))
+        count = sum(1 for _ in Source(str(path), "transcript").rows(SourceReport(str(path))))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -123,7 +123,7 @@ def test_the_first_row_comes_before_the_file_has_ended(tmp_path):
             file.write('"late"' if has_first.wait(30) else '"too late"')
 
     threading.Thread(target=write).start()
-    rows = iter(Source(str(pipe), "transcript").rows(Report(str(pipe))))
+    rows = iter(Source(str(pipe), "transcript").rows(SourceReport(str(pipe))))
     next(rows)
     has_first.set()
     assert list(rows)[-1] == (200_001, "late")

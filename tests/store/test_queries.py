@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rftkit.records import Cause, Failure, Rollout, Slot, Status
+from rftkit.records import Cause, Failure, RolloutRecord, Slot, Status
 from rftkit.store import Store
 from rftkit.store.queries import Filter
 
@@ -24,7 +24,7 @@ async def queries(tmp_path):
         recorder = store.recorder()
         for n, (id_, ending) in enumerate(ENDINGS.items()):
             slot = Slot(f"task {n % 2}", "train" if n else "validation", n // 2, n, 0)
-            rollout = Rollout(id_, slot, 0, Status.REWARD_RECEIVED, None, None, False, 0, 1)
+            rollout = RolloutRecord(id_, slot, 0, Status.REWARD_RECEIVED, None, None, False, 0, 1)
             await recorder.add_rollout(rollout, None)
             await recorder.update_rollout(replace(rollout, **ending), {}, [])
         await store.add_score("judged", 0.25, {})

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from rftkit.errors import RunError, UsageError
-from rftkit.records import Credit, Eval, Rollout, Slot, Status, Step, Task
+from rftkit.records import Credit, Eval, RolloutRecord, Slot, Status, Step, Task
 from rftkit.store import Store
 
 
@@ -19,7 +19,7 @@ def store(tmp_path):
 
 
 def add(recorder, rollout_id, slot=None):
-    rollout = Rollout(rollout_id, slot, 0, Status.PENDING, None, None, False, 1.0, None)
+    rollout = RolloutRecord(rollout_id, slot, 0, Status.PENDING, None, None, False, 1.0, None)
     return recorder.add_rollout(rollout, None)
 
 

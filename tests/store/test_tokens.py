@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rftkit.records import Rollout, Status, Turn
+from rftkit.records import RolloutRecord, Status, Turn
 from rftkit.store import Store
 from rftkit.store.tokens import TokenIds
 
@@ -29,7 +29,7 @@ def test_it_reads_as_the_list_that_it_was_made_from(length):
 async def test_ten_times_the_turns_take_about_ten_times_the_bytes(tmp_path):
     async def size(store, count):
         rng, name, recorder = random.Random(0), str(count), store.recorder()
-        rollout = Rollout(name, None, 0, Status.PENDING, None, None, False, 0, None)
+        rollout = RolloutRecord(name, None, 0, Status.PENDING, None, None, False, 0, None)
         await recorder.add_rollout(rollout, None)
         messages, prompt, written = [], [], []
         for number in range(1, count + 1):

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from rftkit.errors import RunError
-from rftkit.records import Rollout, Status, Turn
+from rftkit.records import RolloutRecord, Status, Turn
 from rftkit.store import Store, turns
 
 
@@ -42,7 +42,7 @@ def with_sub_agents(seed, count):
 
 async def begin(store, rollout_id="r"):
     recorder = store.recorder()
-    rollout = Rollout(rollout_id, None, 0, Status.PENDING, None, None, False, 1.0, None)
+    rollout = RolloutRecord(rollout_id, None, 0, Status.PENDING, None, None, False, 1.0, None)
     await recorder.add_rollout(rollout, None)
     return recorder
 

@@ -7,7 +7,17 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from rftkit import rft_handler
-from rftkit.records import Blame, Cause, FailedRollout, Rollout, Slot, Status, Step, Task, Turn
+from rftkit.records import (
+    Blame,
+    Cause,
+    FailedRollout,
+    RolloutRecord,
+    Slot,
+    Status,
+    Step,
+    Task,
+    Turn,
+)
 from rftkit.rollouts.failures import failure_alarms
 from rftkit.store import Store
 from rftkit.ui import search
@@ -160,14 +170,16 @@ def test_search_finds_words_and_not_the_names_of_fields(scripted, monkeypatch, q
 async def test_search_finds_a_long_id_by_the_part_of_it_that_pages_show(tmp_path):
     id_ = "0a1b2c3d-0000-4000-8000-000000000000"
     with Store.open(tmp_path) as store:
-        rollout = Rollout(id_, None, 0, Status.PENDING, None, None, False, 0, None)
+        rollout = RolloutRecord(id_, None, 0, Status.PENDING, None, None, False, 0, None)
         await store.recorder().add_rollout(rollout, None)
         found = [search.search_page(Run("run", store), q)["rollouts"] for q in (id_[:8], id_[:4])]
     assert [[each["id"] for each in rollouts] for rollouts in found] == [[id_], []]
 
 
 async def test_search_marks_the_match_after_a_letter_that_grows_in_lower_case(tmp_path):
-    rollout = Rollout("r", Slot("t", "train", 1, 0, 0), 0, Status.PENDING, None, None, False, 0, 0)
+    rollout = RolloutRecord(
+        "r", Slot("t", "train", 1, 0, 0), 0, Status.PENDING, None, None, False, 0, 0
+    )
     with Store.open(tmp_path) as store:
         await store.add_tasks([Task("t", {"prompt": "İzmir İçin No Route found"})])
         await store.recorder().add_rollout(rollout, None)

@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 import psutil
 import pytest
 
-from rftkit.records import Rollout, Slot, Status, Step, Task
+from rftkit.records import RolloutRecord, Slot, Status, Step, Task
 from rftkit.store import Store
 from rftkit.ui.launch import listen, on_demand
 from rftkit.ui.server import Dashboard
@@ -111,7 +111,7 @@ async def test_odd_runs_and_values_spoil_nothing_else(tmp_path):
         await store.add_tasks([Task("t", {"prompt": "half \ud83d", "big": 2**80})])
         await store.add_step(Step(1, 1, None, 1, 0, {}, metrics={"loss": float("nan")}), {})
         for id_, slot in (("open", Slot("t", "train", 2, 0, 0)), ("served", None)):
-            rollout = Rollout(id_, slot, 0, Status.PENDING, None, None, False, 0, None)
+            rollout = RolloutRecord(id_, slot, 0, Status.PENDING, None, None, False, 0, None)
             await store.recorder().add_rollout(rollout, None)
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken" / "store.db").write_text("not a database" * 100)

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from statistics import fmean
 
-from rftkit.records import Eval, Rollout, Slot, Status, Step, Task, Turn
+from rftkit.records import Eval, RolloutRecord, Slot, Status, Step, Task, Turn
 from rftkit.store import Store
 from tests.ui.support import finish
 
@@ -74,7 +74,9 @@ class Written:
         recorder, id_ = self.store.recorder(), f"id-{next(self._numbers):05}"
         task = Task(f"{split}-{group}", {"prompt": f"Question {group}"})
         slot = Slot(task.id, split, step, group, 0)
-        rollout = Rollout(id_, slot, step, Status.PENDING, None, None, False, time.time(), None)
+        rollout = RolloutRecord(
+            id_, slot, step, Status.PENDING, None, None, False, time.time(), None
+        )
         await asyncio.gather(recorder.add_rollout(rollout, None), self.store.add_tasks([task]))
         request = {"messages": [{"role": "user", "content": task.row["prompt"]}]}
         reply = {"role": "assistant", "content": f"Worth {reward}."}

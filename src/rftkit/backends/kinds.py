@@ -23,7 +23,7 @@ _ART_ON_GPUS = Capabilities(
 
 
 @dataclass(frozen=True)
-class Kind:
+class BackendKind:
     """One value of `backend.kind`: where its code is, what it needs and what it can do."""
 
     module: str
@@ -43,7 +43,7 @@ class Kind:
 
 
 KINDS = {
-    "embedded": Kind(
+    "embedded": BackendKind(
         "rftkit.backends.embedded.driver",
         "pip install 'rftkit[train]'",
         _LEARNER_KEYS,
@@ -52,7 +52,7 @@ KINDS = {
         needs_closing=False,  # it holds nothing but checkpoints, which are either whole or absent
         environment=TUNING,
     ),
-    "vllm": Kind(
+    "vllm": BackendKind(
         "rftkit.backends.vllm",
         "pip install 'rftkit[train]'",
         _LEARNER_KEYS | {"url", "command", "server_run_dir", "timeout"},
@@ -60,21 +60,21 @@ KINDS = {
         checkpoints="embedded",
         environment=TUNING,
     ),
-    "art-local": Kind(
+    "art-local": BackendKind(
         "rftkit.backends.art.local",
         f"pip install 'rftkit[art-local]' {_CUDA_TORCH}",
         _GPU_KEYS | {"load_in_4bit"},
         _ART_ON_GPUS,
         checkpoints="art-local",
     ),
-    "art-megatron": Kind(
+    "art-megatron": BackendKind(
         "rftkit.backends.art.megatron",
         f"pip install 'rftkit[art-megatron]' {_CUDA_TORCH}",
         _GPU_KEYS | {"topology", "cluster"},
         _ART_ON_GPUS,
         checkpoints="art-megatron",
     ),
-    "art-serverless": Kind(
+    "art-serverless": BackendKind(
         "rftkit.backends.art.serverless",
         "pip install 'rftkit[art-serverless]'",
         {"url", "timeout"},
@@ -84,7 +84,7 @@ KINDS = {
         # ART's progress bar would be drawn across ours.
         environment={**_QUIET, "TQDM_DISABLE": "1"},
     ),
-    "tinker": Kind(
+    "tinker": BackendKind(
         "rftkit.backends.tinker",
         "pip install 'rftkit[tinker]'",
         {"url", "timeout"},

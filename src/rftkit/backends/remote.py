@@ -14,7 +14,7 @@ from rftkit.store.ownership import Ownership
 FILE_NAME = "backend.json"
 
 
-class Job(BaseModel):
+class RemoteJob(BaseModel):
     """An update that may have reached the service. It has no `id` until the service answers."""
 
     after_step: int
@@ -24,7 +24,7 @@ class Job(BaseModel):
 
 class _State(BaseModel):
     name: str
-    job: Job | None = None
+    job: RemoteJob | None = None
     throwaway: bool = False
 
 

@@ -17,7 +17,7 @@ from rftkit.chat.messages import tool_call
 from rftkit.records import Json
 
 
-class Reply(NamedTuple):
+class ParsedReply(NamedTuple):
     content: str | None
     reasoning: str | None
     calls: list[Json]
@@ -33,7 +33,7 @@ class _Piece(NamedTuple):
 
 def parse_reply(
     family: Family, thinking: Thinking | None, text: str, tools: list[Json] | None
-) -> Reply:
+) -> ParsedReply:
     """With no `tools`, nothing is a call. A malformed call stays in the content, as text."""
     regions = dict(family.channels)
     if thinking:
@@ -54,7 +54,7 @@ def parse_reply(
         content, calls = hermes.parse_tool_calls(answer)
     if content != text:
         content = (content or "").strip() or (None if calls else "")
-    return Reply(content, _joined(pieces["reasoning"]) or None, calls)
+    return ParsedReply(content, _joined(pieces["reasoning"]) or None, calls)
 
 
 def _pieces(text: str, regions: dict[str, Region]) -> dict[str, list[_Piece]]:

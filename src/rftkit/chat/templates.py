@@ -24,7 +24,7 @@ from rftkit.chat.formats import (
     Tools,
 )
 from rftkit.chat.messages import parsed_arguments
-from rftkit.chat.parsing import Reply, parse_reply
+from rftkit.chat.parsing import ParsedReply, parse_reply
 from rftkit.errors import UsageError
 from rftkit.records import Json
 
@@ -131,7 +131,7 @@ class ChatTemplate:
         shown = [token for token in tokens if token not in self._hidden_tokens]
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
-    def parse(self, prompt: Sequence[int], text: str, tools: Tools) -> Reply:
+    def parse(self, prompt: Sequence[int], text: str, tools: Tools) -> ParsedReply:
         """The parts of the reply to a prompt. With no `tools`, nothing in it is a call."""
         thinking = self.format.thinking
         if thinking and self.thought_after(prompt) == "begun":

@@ -65,12 +65,12 @@ def serve(
     """
     from rftkit.records import Sampling
     from rftkit.runtime import Standalone
-    from rftkit.runtime.serve.recording import Address, record
+    from rftkit.runtime.serve.recording import ServerAddress, record
 
     if not (0 <= temperature <= 2 and 0 < top_p <= 1):
         raise UsageError("--temperature must be from 0 to 2, and --top-p above 0 and at most 1.")
     sampling = Sampling(temperature, top_p, max_tokens)
-    address = Address(host, port, public_url, tls_cert, tls_key)
+    address = ServerAddress(host, port, public_url, tls_cert, tls_key)
     if upstream is None:
         from rftkit.evaluation.checkpoint_snapshot import checkpoint_snapshot
         from rftkit.export.serving import serve_trained

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from rftkit.dispatch.assignment import Assignment
 from rftkit.dispatch.base import Dispatcher
-from rftkit.dispatch.host.agent import Agent, Call
+from rftkit.dispatch.host.agent import Agent, Execution
 from rftkit.dispatch.host.loading import Handler, LoadError, load_handler, require_decorated
 from rftkit.dispatch.host.threads import in_thread
 from rftkit.dispatch.outcomes import Outcome, outcome_of_reply
@@ -92,7 +92,7 @@ class InProcessDispatcher(Dispatcher):
         cleanup.push(stop_if_abandoned)
         return outcome_of_reply(await reply)
 
-    def _warn_if_stuck(self, call: Call, rollout_id: str) -> None:
+    def _warn_if_stuck(self, call: Execution, rollout_id: str) -> None:
         if not call.running or self._warned:
             return
         self._warned = True

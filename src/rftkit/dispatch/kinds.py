@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 
 @dataclass(frozen=True)
-class Kind:
+class DispatcherKind:
     """One dispatcher's entry. Its module is imported only if a config selects it."""
 
     where: str  # completes the sentence "the agent runs ..."
@@ -34,40 +34,40 @@ _POOL_KEYS = ("processes", "rollouts_per_process", "restart_after", "start_timeo
 
 # The first is the default. If a config selects several, the last of them wins.
 KINDS = {
-    "in-process": Kind(
+    "in-process": DispatcherKind(
         "in the trainer's process", "in_process:InProcessDispatcher", keys=("start_timeout",)
     ),
-    "processes": Kind(
+    "processes": DispatcherKind(
         "in local processes",
         "local:LocalDispatcher",
         keys=("python", *_POOL_KEYS),
         selected_by_keys=("python", "processes"),
     ),
-    "ray": Kind(
+    "ray": DispatcherKind(
         "on Ray",
         "ray_cluster:RayDispatcher",
         keys=("ray_address", "ray_runtime_env", *_POOL_KEYS),
         selected_by_keys=("ray_address",),
         extra="ray",
     ),
-    "http": Kind(
+    "http": DispatcherKind(
         "behind a URL", "http:HttpDispatcher", keys=("contract",), selected_by_target=is_web_address
     ),
-    "agentcore": Kind(
+    "agentcore": DispatcherKind(
         "on AgentCore",
         "agentcore:AgentCoreDispatcher",
         keys=("contract", "qualifier", "sessions_per_second"),
         selected_by_target=_is_arn("bedrock-agentcore", r"runtime/[\w-]+"),
         extra="aws",
     ),
-    "lambda": Kind(
+    "lambda": DispatcherKind(
         "on Lambda",
         "aws_lambda:LambdaDispatcher",
         keys=("qualifier",),
         selected_by_target=_is_arn("lambda", r"function:[\w.-]+(:[\w$.-]+)?"),
         extra="aws",
     ),
-    "command": Kind(
+    "command": DispatcherKind(
         "as a command",
         "command:CommandDispatcher",
         keys=("env", "columns"),

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from rftkit.dispatch import host
-from rftkit.dispatch.host.results import Reply
+from rftkit.dispatch.host.results import HandlerResult
 from rftkit.dispatch.host.threads import in_thread
 from rftkit.dispatch.outcomes import DispatchFailed
 from rftkit.dispatch.pool import PoolDispatcher
@@ -80,7 +80,7 @@ class LocalProcess:
         self._channel, self._far_end = socket.socketpair()
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None
-        self._replies: dict[str, asyncio.Future[Reply | None]] = {}
+        self._replies: dict[str, asyncio.Future[HandlerResult | None]] = {}
         self._endings: dict[str, asyncio.Event] = {}
         self.alive = True
 
@@ -106,7 +106,7 @@ class LocalProcess:
             raise UsageError(problem)
         self._listener = asyncio.create_task(self._listen(reader))
 
-    async def call(self, key: str, payload: Json) -> Reply:
+    async def call(self, key: str, payload: Json) -> HandlerResult:
         if self.alive:
             self._send(f"{key} {json.dumps(payload)}")
             self._endings[key] = asyncio.Event()
@@ -155,7 +155,7 @@ class LocalProcess:
             async for line in reader:
                 key, _, text = line.decode().rstrip().partition(" ")
                 if text:
-                    self._deliver(key, Reply.decode(text))
+                    self._deliver(key, HandlerResult.decode(text))
                 else:
                     self._endings.pop(key).set()
         self.alive = False
@@ -164,7 +164,7 @@ class LocalProcess:
         while self._endings:
             self._endings.popitem()[1].set()
 
-    def _deliver(self, key: str, reply: Reply | None) -> None:
+    def _deliver(self, key: str, reply: HandlerResult | None) -> None:
         if not (future := self._replies.pop(key)).done():
             future.set_result(reply)
 

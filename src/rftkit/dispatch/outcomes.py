@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rftkit.dispatch.assignment import Assignment
-from rftkit.dispatch.host.results import Reply
+from rftkit.dispatch.host.results import HandlerResult
 from rftkit.records import Cause, Failure
 from rftkit.sdk.lifecycle import SHARED_AGENT_ADVICE
 from rftkit.sdk.metrics import metrics_of
@@ -50,8 +50,8 @@ class DispatchFailed(Exception):
         self.failure = Failure(cause, error)
 
 
-def outcome_of_reply(reply: Reply) -> Outcome:
-    """Reads the `Reply` of a `host.agent.Agent`."""
+def outcome_of_reply(reply: HandlerResult) -> Outcome:
+    """Reads the `HandlerResult` of a `host.agent.Agent`."""
     if reply.error is not None:
         return Failure(Cause.ENVIRONMENT_ERROR if reply.outage else Cause.AGENT_ERROR, reply.error)
     outcome = outcome_of(reply.result)

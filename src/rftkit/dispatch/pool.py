@@ -9,7 +9,7 @@ from typing import Protocol
 
 from rftkit.dispatch.assignment import Assignment
 from rftkit.dispatch.base import Dispatcher
-from rftkit.dispatch.host.results import Reply
+from rftkit.dispatch.host.results import HandlerResult
 from rftkit.dispatch.in_process import import_timed_out
 from rftkit.dispatch.outcomes import DispatchFailed, Outcome, outcome_of_reply
 from rftkit.dispatch.settings import AgentSettings
@@ -28,7 +28,7 @@ class Process(Protocol):
     async def start(self) -> None:
         """Launch it and load the agent, or raise `UsageError`."""
 
-    async def call(self, key: str, payload: Json) -> Reply:
+    async def call(self, key: str, payload: Json) -> HandlerResult:
         """Raises `DispatchFailed` if the process dies first."""
 
     async def stop(self, key: str) -> None:

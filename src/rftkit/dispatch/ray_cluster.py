@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from rftkit.dispatch.host.actor import Actor
-from rftkit.dispatch.host.results import Reply
+from rftkit.dispatch.host.results import HandlerResult
 from rftkit.dispatch.host.threads import in_thread
 from rftkit.dispatch.outcomes import DispatchFailed
 from rftkit.dispatch.pool import PoolDispatcher
@@ -96,9 +96,9 @@ class RayProcess:
         if problem:
             raise UsageError(problem)
 
-    async def call(self, key: str, payload: Json) -> Reply:
+    async def call(self, key: str, payload: Json) -> HandlerResult:
         try:
-            return Reply.decode(await self._actor.call.remote(key, payload))
+            return HandlerResult.decode(await self._actor.call.remote(key, payload))
         except RayError as error:
             self.alive = False
             message = f"The agent's process on Ray died: {_last_line(error)}"

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from rftkit.dispatch.kinds import KINDS, Kind, is_web_address
+from rftkit.dispatch.kinds import KINDS, DispatcherKind, is_web_address
 
 MAX_CONCURRENCY = 10_000
 MAX_PROCESSES = 1_024
@@ -53,7 +53,7 @@ class AgentSettings(BaseModel):
         return min(self.timeout, self.first_call_timeout) / 2
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> DispatcherKind:
         """The kind of dispatcher that these settings select."""
         for kind in reversed(KINDS.values()):
             by_key = any(getattr(self, key) for key in kind.selected_by_keys)

@@ -19,12 +19,12 @@ from rftkit.errors import RunError
 from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
 from rftkit.evaluation.scoring import Place, Samples, comparing
 from rftkit.evaluation.validation import conditions_of
-from rftkit.records import FailedRollout, Policy, Rollout, Slot, Split, Task, Trajectory
+from rftkit.records import FailedRollout, Policy, RolloutRecord, Slot, Split, Task, Trajectory
 from rftkit.rollouts.agent_identity import is_remote
 from rftkit.rollouts.executor import Filled
 from rftkit.rollouts.failures import explained, failure_alarms
 from rftkit.rollouts.outside import OutsideModel, require_deployed_agent
-from rftkit.rollouts.outside.cascade import Cascade, met_a_server_fault
+from rftkit.rollouts.outside.cascade import CascadeModel, met_a_server_fault
 from rftkit.rollouts.outside.deployed import Deployed
 from rftkit.rollouts.reuse import reusable_among
 from rftkit.rollouts.services import Agent, AgentServices, start_agent, start_services
@@ -114,20 +114,20 @@ class Measurer:
         confidence: float | None,
     ) -> Measured:
         """The checkpoint, or its `deployed` copy. With a `confidence`, production is behind it."""
-        cascade = None if confidence is None else Cascade(confidence, deployed)
+        cascade = None if confidence is None else CascadeModel(confidence, deployed)
         if deployed:
             return await self.deployed(name, deployed, cascade)
         return await self.checkpoint(name, model, cascade)
 
     async def deployed(
-        self, name: str, deployed: Deployed, cascade: Cascade | None = None
+        self, name: str, deployed: Deployed, cascade: CascadeModel | None = None
     ) -> Measured:
         sampling = None if cascade else asdict(self.config.eval_sampling)
         model = self._outside(name, cascade or deployed)
         return await self._measure(replace(model, source=deployed.url, key=[model.key, sampling]))
 
     async def checkpoint(
-        self, name: str, model: CheckpointSnapshot, cascade: Cascade | None = None
+        self, name: str, model: CheckpointSnapshot, cascade: CascadeModel | None = None
     ) -> Measured:
         config = _with_train(
             self._agents_config,
@@ -205,7 +205,9 @@ class Measurer:
                         store, store.rollouts(split="validation", step=each.step)
                     )
 
-    def _of_our_tasks(self, store: Store, rollouts: Iterable[Rollout]) -> Iterable[Trajectory]:
+    def _of_our_tasks(
+        self, store: Store, rollouts: Iterable[RolloutRecord]
+    ) -> Iterable[Trajectory]:
         wanted = {task.id for task in self.tasks}
         ours = (each for each in rollouts if each.slot and each.slot.task_id in wanted)
         return (store.trajectory(each.id) for each in ours)
@@ -307,7 +309,7 @@ def may_not_have_answered(trajectories: Collection[Trajectory]) -> bool:
     return is_unrecorded and len(rewards) == 1 and max(rewards) <= 0
 
 
-def _ran_alone(rollouts: list[Rollout]) -> set[str]:
+def _ran_alone(rollouts: list[RolloutRecord]) -> set[str]:
     """The ids of those that overlapped no other, less the first, which pays for warming up."""
     spans = sorted(
         (each.started_at, each.ended_at or each.started_at, each.id) for each in rollouts

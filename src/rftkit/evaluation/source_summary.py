@@ -27,7 +27,7 @@ _ALIGNED = ["{:<{}}"] * 2 + ["{:>{}}"] * 5 + ["{:<{}}"]
 
 
 @dataclass(slots=True)
-class Group:
+class TranscriptGroup:
     """`system_prompt` is the start of its first transcript's. `replies` are those that are learned.
 
     Tokens are counted only where the source gives them.
@@ -76,7 +76,7 @@ class SourceSummary:
     ) -> None:
         self._findings = Findings()
         self._faults = Faults()
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, TranscriptGroup] = {}
         self._counts = FeedbackCounts()
         self._canary = CanaryCounts(prices)
         found = read_source(source, warn, Path(), self._faults, self._findings, (), reward_from)
@@ -121,16 +121,16 @@ class SourceSummary:
             self._canary.add(found)
         return found
 
-    def _group_for(self, transcript: Transcript) -> Group:
+    def _group_for(self, transcript: Transcript) -> TranscriptGroup:
         name = group_of(transcript)
         if name not in self._groups and len(self._groups) >= _MOST_GROUPS:
-            return self._groups.setdefault(_OTHERS, Group(_OTHERS, "any", "(any)"))
+            return self._groups.setdefault(_OTHERS, TranscriptGroup(_OTHERS, "any", "(any)"))
         if name not in self._groups:
             prompt = system_prompt_of(transcript)[:_PROMPT_KEPT]
-            self._groups[name] = Group(name, transcript.model, prompt)
+            self._groups[name] = TranscriptGroup(name, transcript.model, prompt)
         return self._groups[name]
 
-    def _largest_first(self) -> list[Group]:
+    def _largest_first(self) -> list[TranscriptGroup]:
         return sorted(self._groups.values(), key=lambda group: -group.transcripts)
 
     def _table(self) -> str:

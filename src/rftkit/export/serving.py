@@ -15,7 +15,7 @@ from rftkit.records import Sampling
 from rftkit.runtime.http import listening
 from rftkit.runtime.model.upstream import Upstream
 from rftkit.runtime.serve.endpoint import Endpoint
-from rftkit.runtime.serve.recording import Address
+from rftkit.runtime.serve.recording import ServerAddress
 
 # The run's device is not among them, since a model is often tried on another machine.
 _CARRIED_OVER = ("dtype", "threads", "memory_gb", "max_context")
@@ -26,7 +26,7 @@ async def serve_trained(
     name: str,
     device: str | None,
     defaults: Sampling,
-    address: Address,
+    address: ServerAddress,
     say: Callable[[str], None],
     stop: asyncio.Event,
 ) -> None:

@@ -26,8 +26,8 @@ from rftkit.runtime.model.token_count import count_tokens
 from rftkit.runtime.model.upstream import Upstream
 from rftkit.runtime.options import RequestOptions, Warn
 from rftkit.runtime.rollouts.conversations import continue_from_turn
-from rftkit.runtime.rollouts.live_rollout import Call, LiveRollout
-from rftkit.runtime.rollouts.production_calls import ProductionCalls, record_calls
+from rftkit.runtime.rollouts.live_rollout import GatewayCall, LiveRollout
+from rftkit.runtime.rollouts.production_calls import ProductionReport, record_calls
 from rftkit.store.rollouts import Recorder
 from rftkit.store.turns import NewTurn
 
@@ -137,7 +137,7 @@ class Gateway:
         live.last_call_failure = _out_of_tokens(turn) if sample.finish_reason == "length" else None
         self._metrics.count_turn(sample.prompt_tokens, len(turn.token_ids), turn.ended_at - started)
 
-    async def record_production_calls(self, live: LiveRollout, said: ProductionCalls) -> None:
+    async def record_production_calls(self, live: LiveRollout, said: ProductionReport) -> None:
         if problem := await record_calls(live, said, self._recorder):
             self._warn(f"The calls of a `production` rollout were not recorded, as {problem}.")
 
@@ -170,7 +170,7 @@ class Gateway:
             raise
 
     async def _sample_unless_abandoned(
-        self, live: LiveRollout, call: Call, request: ChatRequest
+        self, live: LiveRollout, call: GatewayCall, request: ChatRequest
     ) -> tuple[Sample, Json]:
         try:
             async with asyncio.timeout(None) as call.interrupt:
@@ -186,7 +186,7 @@ class Gateway:
         return sampled
 
     async def _sample(
-        self, live: LiveRollout, call: Call, request: ChatRequest
+        self, live: LiveRollout, call: GatewayCall, request: ChatRequest
     ) -> tuple[Sample, Json]:
         if live.outside:
             return await _sample_outside(live.outside, live, request)
@@ -238,7 +238,9 @@ async def _sample_outside(
     return sample, assistant_message(sample, parse_calls=False)
 
 
-def _turn(live: LiveRollout, call: Call, sample: Sample, message: Json, started: float) -> NewTurn:
+def _turn(
+    live: LiveRollout, call: GatewayCall, sample: Sample, message: Json, started: float
+) -> NewTurn:
     return NewTurn(
         request=sample.request,
         response=completion(live.response_id(call.number), sample, message, started),

@@ -5,7 +5,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from rftkit.records import Rollout
+from rftkit.records import RolloutRecord
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -33,7 +33,7 @@ class Metrics:
         self._sampled_tokens.inc(sampled_tokens)
         self._turn_seconds.observe(seconds)
 
-    def count_rollout(self, rollout: Rollout) -> None:
+    def count_rollout(self, rollout: RolloutRecord) -> None:
         cause = rollout.failure.cause.value if rollout.failure else ""
         self._rollouts.labels(rollout.status.value, cause).inc()
 

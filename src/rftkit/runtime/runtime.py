@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, get_args
 from rftkit.chat.formats import ChatFormat
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import read_key
-from rftkit.records import Failure, Policy, Rollout, Sampling, Slot, SupervisedTurn, Transcript
+from rftkit.records import (
+    Failure,
+    Policy,
+    RolloutRecord,
+    Sampling,
+    Slot,
+    SupervisedTurn,
+    Transcript,
+)
 from rftkit.runtime.errors import UpstreamFailure
 from rftkit.runtime.gateway import Gateway
 from rftkit.runtime.http import listening
@@ -133,21 +141,21 @@ class Runtime:
         rewards: list[float] | None = None,
         failure: Failure | None = None,
         metrics: dict[str, float] | None = None,
-    ) -> Rollout:
+    ) -> RolloutRecord:
         """End a rollout with the trainer's outcome, which stands unless the agent has closed it.
 
         With neither rewards nor a failure it stays ready, unscored. Whoever gave a reward, a
         rollout whose last call the model server could not answer ends as failed.
         """
 
-        async def settle() -> Rollout:
+        async def settle() -> RolloutRecord:
             rollout = await live.settle(rewards, failure, metrics)
             self._rollouts.end(live)
             return rollout
 
         return await asyncio.shield(settle())
 
-    def _ended(self, rollout: Rollout) -> None:
+    def _ended(self, rollout: RolloutRecord) -> None:
         self._metrics.count_rollout(rollout)
         if self._traces:
             self._traces.add(rollout)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from rftkit.sdk import context, results
 from rftkit.sdk.capture import exits
 from rftkit.sdk.capture.record import Capture
-from rftkit.sdk.capture.writer import Writer, current_writer, guard_exits
+from rftkit.sdk.capture.writer import CaptureWriter, current_writer, guard_exits
 from rftkit.sdk.handler_call import HandlerCall
 from rftkit.sdk.routing import starting
 from rftkit.sdk.routing.route import route_in_environment
@@ -48,7 +48,7 @@ def deployed_call(payload: object, host_context: object) -> HandlerCall | None:
     return _DeployedCall(inside, writer, host_context)
 
 
-def _is_drawn(writer: Writer) -> bool:
+def _is_drawn(writer: CaptureWriter) -> bool:
     if not (text := os.environ.get("RFT_CAPTURE_RATE")):
         return True
     try:
@@ -62,7 +62,7 @@ def _is_drawn(writer: Writer) -> bool:
 
 class _DeployedCall(HandlerCall):
     def __init__(
-        self, data: context.ContextData, writer: Writer | None, host_context: object
+        self, data: context.ContextData, writer: CaptureWriter | None, host_context: object
     ) -> None:
         super().__init__(context.RolloutContext(data, context.is_untrained(), None))
         self._writer = writer

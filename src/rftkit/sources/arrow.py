@@ -10,7 +10,7 @@ from typing import IO, Any
 from urllib.parse import parse_qsl
 
 from rftkit.errors import UsageError
-from rftkit.sources.report import Report
+from rftkit.sources.report import SourceReport
 from rftkit.sources.rows import Parsed
 
 HUB = "hf://"
@@ -19,7 +19,7 @@ _BATCH_ROWS = 256
 _BUFFER_BYTES = 2**20
 
 
-def read_parquet(file: IO[bytes], report: Report) -> Parsed:
+def read_parquet(file: IO[bytes], report: SourceReport) -> Parsed:
     import pyarrow
     import pyarrow.parquet
 
@@ -30,7 +30,7 @@ def read_parquet(file: IO[bytes], report: Report) -> Parsed:
         raise UsageError(f"{report.name} is not a readable Parquet file: {error}") from None
 
 
-def read_dataset(source: str, split: str, report: Report) -> Parsed:
+def read_dataset(source: str, split: str, report: SourceReport) -> Parsed:
     """Read `hf://owner/name?config=...&split=...&revision=...`."""
     name, _, query = source.removeprefix(HUB).removeprefix("datasets/").partition("?")
     options = dict(parse_qsl(query, keep_blank_values=True))
@@ -58,7 +58,7 @@ def read_dataset(source: str, split: str, report: Report) -> Parsed:
     return _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), report)
 
 
-def _rows(batches: Iterable[Any], report: Report) -> Parsed:
+def _rows(batches: Iterable[Any], report: SourceReport) -> Parsed:
     report.unit = "row"
     number = 0
     for batch in batches:
@@ -113,7 +113,7 @@ class _Shape:
         return cell
 
 
-def _json_value(value: Any, number: int, report: Report) -> Any:
+def _json_value(value: Any, number: int, report: SourceReport) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):

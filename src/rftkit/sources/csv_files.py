@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 
-from rftkit.sources.report import Report
+from rftkit.sources.report import SourceReport
 from rftkit.sources.rows import MAX_ROW_BYTES, Parsed
 from rftkit.sources.tables import Header, Record, find_header, table_rows
 
@@ -13,7 +13,7 @@ _ONE_COLUMN = "\x1f"
 _SAMPLE_LINES, _SNIFFED_CHARACTERS = 1500, 8192
 
 
-def read_csv(text: str, report: Report, prompt_column: str) -> Parsed:
+def read_csv(text: str, report: SourceReport, prompt_column: str) -> Parsed:
     # Rows have their own limit. The module's would make a large cell look like a stray quote.
     csv.field_size_limit(2**31 - 1)
     lines, delimiters = [line + "\n" for line in text.split("\n")], ",;\t|"
@@ -21,7 +21,9 @@ def read_csv(text: str, report: Report, prompt_column: str) -> Parsed:
         lines[0], delimiters = "\n", hint[1]
     headers = {}
     for delimiter in delimiters + _ONE_COLUMN:
-        header = find_header(_records(lines[:_SAMPLE_LINES], delimiter, Report("")), prompt_column)
+        header = find_header(
+            _records(lines[:_SAMPLE_LINES], delimiter, SourceReport("")), prompt_column
+        )
         if header and (len(header.cells) > 1 or delimiter == _ONE_COLUMN):
             headers[delimiter] = header
     if not headers:
@@ -46,7 +48,7 @@ def _choose_delimiter(headers: dict[str, Header], lines: list[str]) -> str:
 
 
 def _records(
-    lines: list[str], delimiter: str, report: Report, header: Header | None = None
+    lines: list[str], delimiter: str, report: SourceReport, header: Header | None = None
 ) -> Iterator[Record]:
     """Parse the lines, from the header on if it is known.
 

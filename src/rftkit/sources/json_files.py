@@ -9,7 +9,7 @@ from typing import Any
 from rftkit.records import Json
 from rftkit.sources.files import check_size
 from rftkit.sources.json_parsing import Cursor, Parser, TooLarge, invalid, skip_gap
-from rftkit.sources.report import Report
+from rftkit.sources.report import SourceReport
 from rftkit.sources.rows import MAX_ROW_BYTES, Parsed, is_messages
 
 _CONTENT_LINE = re.compile(r"^(?![ \t\ufeff]*(?://|#|$)).+", re.MULTILINE)
@@ -18,7 +18,7 @@ _WRAPPERS = {"data", "examples", "items", "records", "rows", "tasks", "train", "
 _SAVE_ROWS = "Save one object a row; in pandas, to_json(path, orient='records', lines=True)."
 
 
-def read_json(pieces: Iterator[str], report: Report) -> Parsed:
+def read_json(pieces: Iterator[str], report: SourceReport) -> Parsed:
     """The rows of a text that arrives in pieces. Little more than one row is held at a time."""
     head, is_whole = _head(pieces)
     read = _read_lines if _is_json_lines(head, is_whole) else _read_document
@@ -115,7 +115,7 @@ def _placed(cursor: Cursor) -> tuple[int, Any]:
     return line, cursor.value()
 
 
-def _items(cursor: Cursor, report: Report) -> Parsed:
+def _items(cursor: Cursor, report: SourceReport) -> Parsed:
     """Those of the array that has just been opened."""
     line = cursor.line
     while not cursor.take("]"):
@@ -136,7 +136,7 @@ def _read_first_object(cursor: Cursor, parser: Parser) -> Parsed:
         yield from _rows_of_first(value, line, cursor, parser.report)
 
 
-def _rows_of_first(value: Json, line: int, cursor: Cursor, report: Report) -> Parsed:
+def _rows_of_first(value: Json, line: int, cursor: Cursor, report: SourceReport) -> Parsed:
     """If nothing follows the first object, it may be a wrapper around the rows."""
     return [(line, value)] if cursor.next_character() else _unwrapped(value, line, report)
 
@@ -175,12 +175,12 @@ def _keys(cursor: Cursor) -> Iterator[str]:
         yield key
 
 
-def _several_lists(keys: list[str], line: int, report: Report) -> Exception:
+def _several_lists(keys: list[str], line: int, report: SourceReport) -> Exception:
     named = " and ".join(map(repr, keys))
     return report.error_on_line(line, f"{named} each hold rows. Give each its own file.")
 
 
-def _unwrapped(document: Json, line: int, report: Report) -> Parsed:
+def _unwrapped(document: Json, line: int, report: SourceReport) -> Parsed:
     """The rows of a file that holds one object: the list inside it, or else the object itself."""
     cells = list(document.values())
     lists = [

@@ -9,7 +9,7 @@ from typing import Any
 
 from rftkit.records import Json
 from rftkit.sources.files import check_size
-from rftkit.sources.report import Report
+from rftkit.sources.report import SourceReport
 from rftkit.sources.rows import MAX_DEPTH
 
 # What may lie between two rows: white space, commas and comments. Joining files with `cat` also
@@ -22,7 +22,7 @@ _MARGIN = 16
 class Parser:
     """The standard parser, watching for values that it would otherwise change in silence."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: SourceReport) -> None:
         self.report = report
         self.line = 1
         self.repeated: str | None = None

@@ -16,7 +16,7 @@ from rftkit.sources.arrow import HUB, read_dataset, read_parquet
 from rftkit.sources.csv_files import read_csv
 from rftkit.sources.files import Files, Kind, check_size, seekable
 from rftkit.sources.json_files import read_json
-from rftkit.sources.report import Report
+from rftkit.sources.report import SourceReport
 from rftkit.sources.rows import Parsed
 from rftkit.sources.text import decode_table, decode_text, utf8_pieces, without_fence
 from rftkit.store import Store
@@ -41,7 +41,7 @@ class Source:
     """A file, a folder or a run under `root`, an `s3://` object or prefix, or an `hf://` dataset.
 
     Nothing is listed, fetched or decoded before it is asked for. Each row comes after its place in
-    its file. The file's `Report` has its name and the unit of places, and collects the warnings.
+    its file. The file's report has its name and the unit of places, and collects the warnings.
     """
 
     def __init__(self, address: str, kind: Kind, root: Path = Path()) -> None:
@@ -54,7 +54,7 @@ class Source:
         """Its files, in the order of their names. A run or a dataset counts as one."""
         return self.files.under(self.address, is_wanted)
 
-    def rows(self, report: Report) -> Parsed:
+    def rows(self, report: SourceReport) -> Parsed:
         """The values in the one of its `names` that `report` is about, however large that is."""
         try:
             yield from self._counted(self._streamed(report))
@@ -65,7 +65,11 @@ class Source:
             ) from None
 
     def table(
-        self, report: Report, key_column: str, encoding: str | None = None, split: str = "train"
+        self,
+        report: SourceReport,
+        key_column: str,
+        encoding: str | None = None,
+        split: str = "train",
     ) -> Parsed:
         """The values in a source that is one file, which may also be CSV or a workbook.
 
@@ -84,7 +88,7 @@ class Source:
             self._tally.add()
             yield row
 
-    def _streamed(self, report: Report) -> Parsed:
+    def _streamed(self, report: SourceReport) -> Parsed:
         name = report.name
         if name.startswith(HUB):
             yield from read_dataset(name, "train", report)
@@ -101,7 +105,7 @@ class Source:
                     yield from read_json(without_fence(utf8_pieces(stream, name)), report)
 
     def _any_format(
-        self, file: IO[bytes], report: Report, key_column: str, encoding: str | None
+        self, file: IO[bytes], report: SourceReport, key_column: str, encoding: str | None
     ) -> Parsed:
         name = self.address
         start = file.read(_START_BYTES)
@@ -125,7 +129,7 @@ class Source:
         return read_csv("".join(without_fence([text])), report, key_column)
 
 
-def _read_workbook(data: bytes, report: Report, key_column: str) -> Parsed:
+def _read_workbook(data: bytes, report: SourceReport, key_column: str) -> Parsed:
     from rftkit.sources.workbooks import read_workbook
 
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:

@@ -6,7 +6,7 @@ from rftkit.errors import UsageError
 _MAX_SKIPS_LISTED = 20
 
 
-class Report:
+class SourceReport:
     """The warnings about one source, kept short however large the source is.
 
     A place is the number of a line or a row, as `unit` says. `notices` are about the whole file,

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rftkit.errors import UsageError
-from rftkit.sources.report import Report
+from rftkit.sources.report import SourceReport
 from rftkit.sources.rows import USUAL_PROMPT_NAMES, Parsed
 
 Record = tuple[int, list[str]]
@@ -56,7 +56,7 @@ def find_header(records: Iterable[Record], prompt_column: str) -> Header | None:
     return Header(certainty, *sample[index], sample[:index])
 
 
-def table_rows(header: Header, records: Iterable[Record], report: Report) -> Parsed:
+def table_rows(header: Header, records: Iterable[Record], report: SourceReport) -> Parsed:
     """A row for each record below the header, which is the first of `records`."""
     _check_header(header, report)
     names = _column_names(header, report)
@@ -81,7 +81,7 @@ def table_rows(header: Header, records: Iterable[Record], report: Report) -> Par
             yield line, {name: cell for _, (name, cell) in pairs if name} | unnamed
 
 
-def _check_header(header: Header, report: Report) -> None:
+def _check_header(header: Header, report: SourceReport) -> None:
     if header.certainty < 2 and any(map(_looks_like_data, header.cells)):
         raise report.error(
             header.line,
@@ -102,7 +102,7 @@ def _check_header(header: Header, report: Report) -> None:
         report.note(header.line, "this is taken as the header, and the text above it is ignored.")
 
 
-def _column_names(header: Header, report: Report) -> list[str]:
+def _column_names(header: Header, report: SourceReport) -> list[str]:
     names = [cell.strip() for cell in header.cells]
     names = [name[1:-1] if name[:1] == name[-1:] == '"' else name for name in names]
     while names and not names[-1]:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import python_calamine as calamine
 
 from rftkit.errors import UsageError
-from rftkit.sources.report import Report
+from rftkit.sources.report import SourceReport
 from rftkit.sources.rows import Parsed
 from rftkit.sources.tables import Record, find_header, table_rows
 
 MAX_CELLS = 20_000_000
 
 
-def read_workbook(data: bytes, report: Report, prompt_column: str) -> Parsed:
+def read_workbook(data: bytes, report: SourceReport, prompt_column: str) -> Parsed:
     """Read the visible sheet with the likeliest header, and the first such sheet in a tie."""
     report.unit = "row"
     try:
@@ -38,7 +38,7 @@ def read_workbook(data: bytes, report: Report, prompt_column: str) -> Parsed:
     return table_rows(header, (r for r in _records(sheet, report) if r[0] >= header.line), report)
 
 
-def _records(sheet: calamine.CalamineSheet, report: Report) -> Iterator[Record]:
+def _records(sheet: calamine.CalamineSheet, report: SourceReport) -> Iterator[Record]:
     last_row, last_column = sheet.end or (0, 0)
     if (last_row + 1) * (last_column + 1) > MAX_CELLS:
         problem = f"the sheet {sheet.name!r} spans more than {MAX_CELLS:,} cells. Trim it."

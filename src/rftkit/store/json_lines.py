@@ -6,7 +6,7 @@ from functools import partial
 
 import msgspec
 
-from rftkit.records import Json, Rollout, Status, Trajectory
+from rftkit.records import Json, RolloutRecord, Status, Trajectory
 from rftkit.store.store import Store
 from rftkit.store.turns import encode
 
@@ -62,7 +62,7 @@ def transition_lines(store: Store) -> Iterator[bytes]:
             )
 
 
-def _turn_rewards(rollout: Rollout, turns: int) -> list[float] | None:
+def _turn_rewards(rollout: RolloutRecord, turns: int) -> list[float] | None:
     """Rewards that add up to the rollout's. A failure is not a zero, so it has none."""
     if rollout.status is not Status.REWARD_RECEIVED or not rollout.rewards:
         return None
@@ -71,7 +71,7 @@ def _turn_rewards(rollout: Rollout, turns: int) -> list[float] | None:
     return [0.0] * (turns - 1) + [sum(rollout.rewards)]
 
 
-def _place(rollout: Rollout) -> Json:
+def _place(rollout: RolloutRecord) -> Json:
     slot = rollout.slot
     return {
         "task_id": slot and slot.task_id,
@@ -83,7 +83,7 @@ def _place(rollout: Rollout) -> Json:
     }
 
 
-def _task_row(store: Store, rollout: Rollout) -> Json | None:
+def _task_row(store: Store, rollout: RolloutRecord) -> Json | None:
     try:
         return store.task(rollout.slot.task_id).row if rollout.slot else None
     except KeyError:

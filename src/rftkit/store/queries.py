@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from rftkit.records import Rollout, Split, Trajectory, Turn
+from rftkit.records import RolloutRecord, Split, Trajectory, Turn
 from rftkit.store.database import Reader
 from rftkit.store.rollouts import INTERRUPTED, IS_OPEN, rollout_from
 from rftkit.store.turns import read_turns, turn_texts
@@ -158,12 +158,12 @@ class Queries:
         query = f"SELECT id FROM rollouts WHERE {where} ORDER BY {_ORDERS[order]} LIMIT ? OFFSET ?"
         return [id_ for (id_,) in self._reader.rows(query, *values, limit, offset)]
 
-    def rollouts(self, ids: Sequence[str]) -> list[Rollout]:
+    def rollouts(self, ids: Sequence[str]) -> list[RolloutRecord]:
         query = "SELECT * FROM rollouts WHERE id IN (SELECT value FROM json_each(?))"
         found = {row[1]: row for row in self._reader.rows(query, json.dumps(ids))}
         return [rollout_from(found[id_]) for id_ in ids if id_ in found]
 
-    def outline(self, rollout: Rollout) -> Trajectory:
+    def outline(self, rollout: RolloutRecord) -> Trajectory:
         """A trajectory without its prompts' token ids, which take most of the time to read."""
         return Trajectory(rollout, read_turns(self._reader, rollout.id, with_prompts=False))
 

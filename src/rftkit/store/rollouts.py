@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rftkit.records import Cause, Credit, Failure, Json, Rollout, Slot, Status, Trajectory, Turn
+from rftkit.records import (
+    Cause,
+    Credit,
+    Failure,
+    Json,
+    RolloutRecord,
+    Slot,
+    Status,
+    Trajectory,
+    Turn,
+)
 from rftkit.store.database import Reader
 from rftkit.store.turns import Base, DeltaBases, NewTurn, StoredConversation, compress, encode
 from rftkit.store.writer import Writer
@@ -24,11 +34,11 @@ INTERRUPTED = Failure(
 )
 
 
-def rollout_from(row: tuple[Any, ...]) -> Rollout:
+def rollout_from(row: tuple[Any, ...]) -> RolloutRecord:
     """Build the record from a whole row, which in older formats lacks the last columns."""
     policy_step, status, rewards, cause, error, consumed, started, ended, score, details = row[7:17]
     metrics, answered_by, waited, final_reward, advantage = (*row[19:], *[None] * 5)[:5]
-    return Rollout(
+    return RolloutRecord(
         id=row[1],
         slot=None if row[2] is None else Slot(*row[2:7]),
         policy_step=policy_step,
@@ -50,7 +60,7 @@ def rollout_from(row: tuple[Any, ...]) -> Rollout:
 class Saved(NamedTuple):
     """What the runtime needs to answer for a rollout that is no longer in its memory."""
 
-    rollout: Rollout
+    rollout: RolloutRecord
     secret_digest: bytes | None
     receipts: Json
 
@@ -63,7 +73,9 @@ class Recorder:
         self._reader = reader
         self._bases = DeltaBases(reader)
 
-    def add_rollout(self, rollout: Rollout, secret_digest: bytes | None) -> "asyncio.Future[int]":
+    def add_rollout(
+        self, rollout: RolloutRecord, secret_digest: bytes | None
+    ) -> "asyncio.Future[int]":
         """Add the rollout unless it is there. The result counts the attempts at its slot."""
         slot = rollout.slot
         place = (slot.split, slot.step, slot.group, slot.index) if slot else (None,) * 4
@@ -85,7 +97,7 @@ class Recorder:
         return self._writer.submit(write)
 
     def update_rollout(
-        self, rollout: Rollout, receipts: Json, unreceived: Iterable[int]
+        self, rollout: RolloutRecord, receipts: Json, unreceived: Iterable[int]
     ) -> "asyncio.Future[None]":
         """Record how a rollout stopped sampling, and which of its turns came too late."""
         failure, numbers = rollout.failure, list(unreceived)

@@ -12,7 +12,7 @@ from typing import NoReturn, Unpack, cast
 
 from rftkit.errors import UsageError
 from rftkit.files import private_folder
-from rftkit.records import Credit, Eval, Json, Rollout, Split, Step, Task, Trajectory
+from rftkit.records import Credit, Eval, Json, RolloutRecord, Split, Step, Task, Trajectory
 from rftkit.store.database import FILE_NAME, Reader, connect_to_write, damage_of
 from rftkit.store.ownership import sole_writer
 from rftkit.store.privacy import protect
@@ -136,7 +136,7 @@ class Store:
             return Task(task_id, json.loads(row))
         raise KeyError(task_id)
 
-    def rollout(self, rollout_id: str) -> Rollout:
+    def rollout(self, rollout_id: str) -> RolloutRecord:
         """Raises `KeyError` for an unknown id."""
         for row in self._reader.rows("SELECT * FROM rollouts WHERE id = ?", rollout_id):
             return rollout_from(row)
@@ -144,7 +144,7 @@ class Store:
 
     def rollouts(
         self, *, split: Split | None = None, step: int | None = None, group: int | None = None
-    ) -> Iterator[Rollout]:
+    ) -> Iterator[RolloutRecord]:
         """The rollouts that match, oldest first, read a page at a time."""
         filters = {"split": split, "step": step, "group": group}
         wanted = {column: value for column, value in filters.items() if value is not None}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.sources import Parsed, Report
+from rftkit.sources import Parsed, SourceReport
 from rftkit.sources.rows import USUAL_PROMPT_NAMES, is_messages, within_limits
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(u?u?id|idx|index|key|#))$|[a-z]I[Dd]$")
@@ -27,7 +27,7 @@ class Rows:
     problems: list[str]
 
 
-def usable_rows(parsed: Parsed, report: Report, prompt_column: str | None) -> Rows:
+def usable_rows(parsed: Parsed, report: SourceReport, prompt_column: str | None) -> Rows:
     """Keep the rows that can be tasks, and report each of the others."""
     places, rows = [], []
     for place, value in parsed:
@@ -61,7 +61,7 @@ def usable_rows(parsed: Parsed, report: Report, prompt_column: str | None) -> Ro
     return Rows(kept, column, source, kept_places, report.warnings(), report.problems)
 
 
-def _first_column(rows: list[Json], place: int, report: Report) -> str:
+def _first_column(rows: list[Json], place: int, report: SourceReport) -> str:
     """Name the column that stands in for a missing `prompt`. If it holds ids, that is a problem."""
     first, *others = rows[0]
     likelier = [name for usual in USUAL_PROMPT_NAMES for name in others if name.lower() == usual]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rftkit.errors import UsageError
-from rftkit.sources import Report, Source
+from rftkit.sources import Source, SourceReport
 from rftkit.tasks.rows import Rows, usable_rows
 
 
@@ -20,7 +20,7 @@ def read_rows(
     A bad row is skipped with a warning. A source with no usable row is a `UsageError`.
     `split` is the one to read from a dataset whose address names none.
     """
-    report = Report(str(source))
+    report = SourceReport(str(source))
     parsed = Source(str(source), "task", root).table(
         report, prompt_column or "prompt", encoding, split
     )

@@ -7,7 +7,7 @@ from rftkit.errors import UsageError
 from rftkit.sdk.capture.feedback import save_feedback
 from rftkit.sdk.capture.storage import is_id
 from rftkit.sdk.results import as_number
-from rftkit.sources import Report, Source
+from rftkit.sources import Source, SourceReport
 from rftkit.sources.tables import UnclearHeader
 from rftkit.transcripts.captured import CapturedCalls
 
@@ -18,7 +18,7 @@ _WORDS = {"true": 1.0, "false": 0.0}
 
 def add_feedback(captured: CapturedCalls, table: str, warn: Callable[[str], None]) -> list[str]:
     """Store each row's reward, an id's last one if it has several. Returns the ids."""
-    report = Report(table)
+    report = SourceReport(table)
     try:
         rows = {id_: (name, reward) for id_, name, reward in _rows(table, report, captured)}
     except UnclearHeader:
@@ -46,7 +46,9 @@ def without_call(captured: CapturedCalls, ids: list[str]) -> list[str]:
     return [id_ for id_, is_there in zip(ids, are_there, strict=True) if not is_there]
 
 
-def _rows(table: str, report: Report, captured: CapturedCalls) -> Iterator[tuple[str, str, float]]:
+def _rows(
+    table: str, report: SourceReport, captured: CapturedCalls
+) -> Iterator[tuple[str, str, float]]:
     """The id of each usable row, the file that its reward goes to, and that reward."""
     for place, value in Source(table, "feedback").table(report, "id"):
         row = {k.strip().lower(): v for k, v in value.items()} if isinstance(value, dict) else {}

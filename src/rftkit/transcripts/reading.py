@@ -9,7 +9,7 @@ from typing import Any
 from rftkit.console import Tally
 from rftkit.errors import UsageError
 from rftkit.records import Json, Transcript
-from rftkit.sources import Parsed, Report, Source
+from rftkit.sources import Parsed, Source, SourceReport
 from rftkit.transcripts.conversations import from_conversation
 from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.formats import reward_in
@@ -35,7 +35,7 @@ _MISSHAPEN = (LookupError, TypeError, AttributeError, RecursionError, StopIterat
 _MOST_NAMED = 8
 
 
-class Reader:
+class TranscriptReader:
     """Reads a source's files. Logged calls are held back until `traces` is asked, after the last.
 
     What is not read is counted in `findings`, and replies that are not learned in `faults`.
@@ -52,14 +52,14 @@ class Reader:
         self._spool.close()
 
     def file(self, name: str, warn: Callable[[str], None]) -> Iterator[Transcript]:
-        report = Report(name)
+        report = SourceReport(name)
         try:
             yield from self.rows(self._source.rows(report), report)
         finally:
             for warning in report.warnings():
                 warn(warning)
 
-    def rows(self, rows: Parsed, report: Report) -> Iterator[Transcript]:
+    def rows(self, rows: Parsed, report: SourceReport) -> Iterator[Transcript]:
         with _spooling():
             for number, row in rows:
                 yield from self._row(row, report.name, f"{report.name}, {report.unit} {number}")
@@ -122,17 +122,17 @@ class Reader:
                 transcript, unread = from_conversation(row, self._faults)
                 self._findings.not_read(unread)
                 return [transcript]
-            case items.Rollout(row):
+            case items.ExportedRollout(row):
                 return self._rollout(row)
-            case items.Call():
+            case items.LoggedCall():
                 self._call(item, file, place)
-            case items.Score():
+            case items.LoggedScore():
                 self._score(item)
             case items.Alias():
                 self._spool.add_alias(item)
             case items.Half():
                 self._spool.add_half(item, place)
-            case items.Failure(trace):
+            case items.FailedTrace(trace):
                 self._spool.spoil(trace, "the agent's run ended in an error")
             case items.Tools(None, tools):
                 self._given_tools += tools
@@ -150,7 +150,7 @@ class Reader:
             self._findings.passed["rollouts that failed or have no reply to learn"] += 1
         return found
 
-    def _call(self, call: items.Call, file: str, place: str) -> None:
+    def _call(self, call: items.LoggedCall, file: str, place: str) -> None:
         call = replace(
             call, request=self._body(call.request, file), response=self._body(call.response, file)
         )
@@ -161,7 +161,7 @@ class Reader:
             raise
         self._spool.add_call(call, exchange, reward_in(call.reward), place)
 
-    def _score(self, score: items.Score) -> None:
+    def _score(self, score: items.LoggedScore) -> None:
         value = number_in(score.value)
         if value is None:
             self._findings.not_read([f"{score.name} (a score that is no number)"])
@@ -175,7 +175,9 @@ class Reader:
             return body
         folder, slash, _ = file.rpartition("/")
         try:
-            values = [row for _, row in self._source.rows(Report(f"{folder}{slash}{body.path}"))]
+            values = [
+                row for _, row in self._source.rows(SourceReport(f"{folder}{slash}{body.path}"))
+            ]
         except UsageError:
             raise ValueError(
                 "its body is in a file of its own, which cannot be read from the folder `data` "

@@ -12,7 +12,7 @@ from rftkit.transcripts.captured import CapturedCall, Skips, is_captured, read_l
 from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.forms.bedrock import is_body_file
 from rftkit.transcripts.groups import group_of
-from rftkit.transcripts.reading import Reader
+from rftkit.transcripts.reading import TranscriptReader
 from rftkit.transcripts.replies import Faults, describe_faults
 
 CAPTURED = "Captured calls"
@@ -59,7 +59,7 @@ def read_source(
     """
     opened = Source(source, "transcript", root)
     first, for_files, for_calls = tee(opened.names(lambda n: is_data(n) or is_captured(n)), 3)
-    reader = Reader(opened, faults, findings)
+    reader = TranscriptReader(opened, faults, findings)
     files = _in_files(reader, filterfalse(is_captured, for_files), warn, reward_from)
     calls = _calls(opened, filter(is_captured, for_calls), warn, findings)
     try:
@@ -105,7 +105,10 @@ def nothing_usable(source: str, faults: Faults, findings: Findings) -> UsageErro
 
 
 def _in_files(
-    reader: Reader, names: Iterator[str], warn: Callable[[str], None], reward_from: str | None
+    reader: TranscriptReader,
+    names: Iterator[str],
+    warn: Callable[[str], None],
+    reward_from: str | None,
 ) -> Iterator[Transcript]:
     for name in filterfalse(is_body_file, names):
         yield from reader.file(name, warn)

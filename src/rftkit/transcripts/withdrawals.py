@@ -12,7 +12,7 @@ from rftkit.sources import Source
 from rftkit.sources.reading import is_data
 from rftkit.transcripts.captured import id_in, read_calls
 from rftkit.transcripts.findings import Findings
-from rftkit.transcripts.reading import Reader
+from rftkit.transcripts.reading import TranscriptReader
 from rftkit.transcripts.replies import Faults
 
 
@@ -72,7 +72,7 @@ class Withdrawals:
     @cached_property
     def _copies(self) -> dict[str, float | None]:
         """The calls that the source has as rows, such as `rftkit transcripts show` prints."""
-        with closing(Reader(self._opened, Faults(), Findings())) as reader:
+        with closing(TranscriptReader(self._opened, Faults(), Findings())) as reader:
             return {
                 call_of(each.id): each.reward
                 for name in self._names

@@ -21,7 +21,7 @@ from rftkit.records import (
     FailedRollout,
     Failure,
     Json,
-    Rollout,
+    RolloutRecord,
     Status,
     Step,
     Task,
@@ -199,7 +199,7 @@ class Run:
             return f"{len(files)} {files[-1].stat().st_mtime_ns}"
         return ""
 
-    def rollout(self, rollout_id: str) -> Rollout:
+    def rollout(self, rollout_id: str) -> RolloutRecord:
         try:
             return self.store.rollout(rollout_id.strip())
         except KeyError:
@@ -228,7 +228,7 @@ class Run:
             return self.validation_rules(slot.step).blame(trajectory)
         return (rules or self.rules_of(self.consumer(slot.group))).blame(trajectory)
 
-    def is_settled(self, rollout: Rollout) -> bool:
+    def is_settled(self, rollout: RolloutRecord) -> bool:
         """Whether a rollout has all that it will get: its turns, its reward and its score."""
         judged = self.rules.judge_weight is not None and rollout.slot is not None
         rewarded = rollout.status is Status.REWARD_RECEIVED and not judged
@@ -262,7 +262,7 @@ class Run:
                 )
         return failed
 
-    def row(self, rollout: Rollout) -> Json:
+    def row(self, rollout: RolloutRecord) -> Json:
         """The row of a rollout's task, which is empty if it has none."""
         if rollout.slot is None:
             return {}
@@ -274,5 +274,5 @@ class Run:
                 self._rows[task_id] = {}
         return self._rows[task_id]
 
-    def task(self, rollout: Rollout) -> dict[str, str]:
+    def task(self, rollout: RolloutRecord) -> dict[str, str]:
         return columns_of(self.row(rollout))

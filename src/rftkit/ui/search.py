@@ -8,7 +8,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field, FiniteFloat
 from pydantic import Json as Parsed
 
-from rftkit.records import Cause, Json, Rollout, Split
+from rftkit.records import Cause, Json, RolloutRecord, Split
 from rftkit.store.queries import Filter, Order, Outcome
 from rftkit.ui.conversation import card, texts_of
 from rftkit.ui.runs import Count, Run
@@ -78,12 +78,12 @@ def cards_page(run: Run, ids: Parsed[list[str]]) -> Json:
     return {"rollouts": [card(run, run.queries.outline(each)) for each in _in_batches(run, ids)]}
 
 
-def _in_batches(run: Run, ids: list[str]) -> Iterator[Rollout]:
+def _in_batches(run: Run, ids: list[str]) -> Iterator[RolloutRecord]:
     for start in range(0, len(ids), _BATCH):
         yield from run.queries.rollouts(ids[start : start + _BATCH])
 
 
-def _row(run: Run, rollout: Rollout, phrase: str, cause: Cause | None) -> Json | None:
+def _row(run: Run, rollout: RolloutRecord, phrase: str, cause: Cause | None) -> Json | None:
     match = _first_match(run, rollout, phrase) if phrase else None
     if phrase and not match:
         return None
@@ -93,7 +93,7 @@ def _row(run: Run, rollout: Rollout, phrase: str, cause: Cause | None) -> Json |
     return {**row, "match": match}
 
 
-def _first_match(run: Run, rollout: Rollout, phrase: str) -> Json | None:
+def _first_match(run: Run, rollout: RolloutRecord, phrase: str) -> Json | None:
     lowered = phrase.lower()
     for where, text in _texts(run, rollout, lowered):
         # `in` is much faster, but lowering a text can move the positions in it.
@@ -104,7 +104,7 @@ def _first_match(run: Run, rollout: Rollout, phrase: str) -> Json | None:
     return None
 
 
-def _texts(run: Run, rollout: Rollout, lowered: str) -> Iterator[tuple[str, str]]:
+def _texts(run: Run, rollout: RolloutRecord, lowered: str) -> Iterator[tuple[str, str]]:
     # A call is shown as `name(arguments)` on a line of its own, which is not how it is stored.
     if run.queries.may_mention(rollout.id, max(re.split(r"[()\n]", lowered), key=len)):
         for turn in run.queries.outline(rollout).turns:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Literal
 
 from rftkit.evaluation.scoring import floor_of, outcomes_of
-from rftkit.records import Json, Rollout, Trajectory
+from rftkit.records import Json, RolloutRecord, Trajectory
 from rftkit.rewards.rules import RewardRules
 from rftkit.store.queries import Filter
 from rftkit.store.run_status import best_of, lost_many
@@ -193,9 +193,9 @@ def _floors(sides: list[_Side]) -> _Floors:
     return cache(partial(floor_of, everything))
 
 
-def _by(run: Run, rollouts: Iterable[Rollout], field: str) -> _Side:
+def _by(run: Run, rollouts: Iterable[RolloutRecord], field: str) -> _Side:
     """The last attempt at each sample, under a field of its slot."""
-    attempts: dict[int, dict[int, Rollout]] = defaultdict(dict)
+    attempts: dict[int, dict[int, RolloutRecord]] = defaultdict(dict)
     for rollout in rollouts:
         if rollout.slot:
             attempts[getattr(rollout.slot, field)][rollout.slot.index] = rollout

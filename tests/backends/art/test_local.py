@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from rftkit.backends import BackendSettings, Checkpoints, LearnerSettings
 from rftkit.backends.art import local, patching
-from rftkit.backends.embedded.learning.batch import Batch
+from rftkit.backends.embedded.learning.batch import TokenBatch
 from rftkit.backends.trajectories import to_art
 from rftkit.chat.formats import SECOND_RELEASE
 from rftkit.errors import UsageError
@@ -99,7 +99,7 @@ async def test_it_gets_the_tokens_masks_and_advantages_of_the_embedded_backend(
         )
         groups[0].append(Member([first, second], 7))
         model = server.backend._model.tokenizer, server.backend.grammars
-        expected = Batch([to_art(group) for group in groups], *model)
+        expected = TokenBatch([to_art(group) for group in groups], *model)
         ours = await server.train(groups, RATE)
 
     from rftkit.backends.art import grad_accumulation

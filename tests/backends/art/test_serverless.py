@@ -11,7 +11,7 @@ import pytest
 from rftkit import rft_handler
 from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.backends.art import serverless
-from rftkit.backends.remote import Job, RemoteRecord
+from rftkit.backends.remote import RemoteJob, RemoteRecord
 from rftkit.config.schema import RunSettings
 from rftkit.errors import RunError, UsageError
 from rftkit.evaluation.comparison import evaluate
@@ -147,7 +147,9 @@ async def test_a_job_that_never_ends_meets_the_deadline(create, service, tmp_pat
         batch, server.driver._timeout = await a_batch(server), 0.5
         with pytest.raises(RunError, match=rf"backend\.timeout.*{said}.*not sent again"):
             await server.train(batch, RATE)
-    assert RemoteRecord(tmp_path).state.job == Job(after_step=0, id=None if fault else "job-1")
+    assert RemoteRecord(tmp_path).state.job == RemoteJob(
+        after_step=0, id=None if fault else "job-1"
+    )
 
 
 @pytest.mark.parametrize("fault", [None, "reply lost"])

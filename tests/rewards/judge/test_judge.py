@@ -11,7 +11,7 @@ import pytest
 from pydantic import ValidationError
 
 from rftkit.errors import RunError, UsageError
-from rftkit.records import Rollout, Slot, Status, Trajectory
+from rftkit.records import RolloutRecord, Slot, Status, Trajectory
 from rftkit.rewards.judge.judge import Judge, JudgeSettings
 from tests.rewards.judge.test_transcript import SYSTEM, assistant, turn, user
 from tests.support.fake_llm import (
@@ -41,7 +41,9 @@ def judge_of(llm, seed=0, **settings):
 
 def trajectory(*turns, number=0):
     slot = Slot("task", "train", 0, number, 0)
-    return Trajectory(Rollout("r", slot, 0, Status.READY, None, None, False, 0, 1), list(turns))
+    return Trajectory(
+        RolloutRecord("r", slot, 0, Status.READY, None, None, False, 0, 1), list(turns)
+    )
 
 
 def group(*replies, number=0):

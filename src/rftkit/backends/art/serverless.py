@@ -22,7 +22,7 @@ from rftkit.backends.art.patching import replace
 from rftkit.backends.art_driver import ArtDriver
 from rftkit.backends.kinds import KINDS
 from rftkit.backends.protocol import Backend, Serving, Update, sampled_tokens
-from rftkit.backends.remote import Job, RemoteRecord
+from rftkit.backends.remote import RemoteJob, RemoteRecord
 from rftkit.backends.settings import BackendSettings, LearnerSettings
 from rftkit.chat.formats import AUTO
 from rftkit.errors import RftError, RunError, UsageError
@@ -127,17 +127,17 @@ class ServerlessDriver(ArtDriver):
         return self._client.sft_training_jobs if supervised else self._client.training_jobs
 
     async def _submit(self, supervised: bool, /, **request: Any) -> Any:
-        self._record.save(job=Job(after_step=self._step, supervised=supervised))
+        self._record.save(job=RemoteJob(after_step=self._step, supervised=supervised))
         try:
             job = await self._create_job[supervised](**request)
         except openai.APIError as error:
             if _never_accepted(error):
                 self._record.save(job=None)
             raise
-        self._record.save(job=Job(after_step=self._step, supervised=supervised, id=job.id))
+        self._record.save(job=RemoteJob(after_step=self._step, supervised=supervised, id=job.id))
         return job
 
-    async def _wait_for_job(self, job: Job) -> str | None:
+    async def _wait_for_job(self, job: RemoteJob) -> str | None:
         """Wait for a job that ART is not following. The result is why it failed, if it did."""
         while True:
             with suppress(*_TRANSIENT_ERRORS):
@@ -150,7 +150,7 @@ class ServerlessDriver(ArtDriver):
             return str(event.data.get("error_message") or "it gave no reason").rstrip(".")
         return None
 
-    async def _final_event(self, job: Job) -> Any:
+    async def _final_event(self, job: RemoteJob) -> Any:
         if job.id:
             with suppress(openai.NotFoundError):  # its checkpoint may outlive its events
                 async for event in self._jobs(job.supervised).events.list(training_job_id=job.id):

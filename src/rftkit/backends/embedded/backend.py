@@ -15,7 +15,7 @@ from art.adapter_leases import pin_inference_step, pinned_inference_step
 from transformers.utils.logging import disable_progress_bar
 
 from rftkit.backends.checkpoints import Checkpoints
-from rftkit.backends.embedded.learning.batch import Batch
+from rftkit.backends.embedded.learning.batch import TokenBatch
 from rftkit.backends.embedded.learning.learner import Learner
 from rftkit.backends.embedded.learning.supervised import CrossEntropy, replies_of
 from rftkit.backends.embedded.loading import load_model
@@ -193,7 +193,7 @@ class EmbeddedBackend:
     ) -> dict[str, float]:
         encoded = [list(map(self.chat.tokens_of, lesson)) for lesson in lessons]
         by_token = size.target is not None
-        batch = Batch(groups, self._model.tokenizer, self.grammars, options, encoded, by_token)
+        batch = TokenBatch(groups, self._model.tokenizer, self.grammars, options, encoded, by_token)
         if not batch:
             return {"trained_tokens": 0}
         metrics = self._learner.update(batch, size)

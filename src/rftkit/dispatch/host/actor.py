@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .agent import Agent, Call
+from .agent import Agent, Execution
 from .loading import LoadError, load_handler
 from .threads import in_thread
 
@@ -14,7 +14,7 @@ class Actor:
     def __init__(self, endpoint: str, whole_results: bool) -> None:
         self._whole_results = whole_results
         os.environ["RFTKIT_MANAGED_BY"] = endpoint
-        self._running: dict[str, tuple[Call, asyncio.Event]] = {}
+        self._running: dict[str, tuple[Execution, asyncio.Event]] = {}
 
     async def load(self, target: str) -> str | None:
         """Load the agent from the shipped folder, or say why that failed."""

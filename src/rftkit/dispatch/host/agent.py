@@ -12,16 +12,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from .loading import Handler
-from .results import Reply, stream_result
+from .results import HandlerResult, stream_result
 from .threads import agent_loop
 
 _tasks: set[asyncio.Task[None]] = set()
 
 
-class Call:
+class Execution:
     """One execution of a handler, including any work that it moved to the background."""
 
-    def __init__(self, replied: Callable[[Reply], None], ended: Callable[[], None]) -> None:
+    def __init__(self, replied: Callable[[HandlerResult], None], ended: Callable[[], None]) -> None:
         self._replied = replied
         self._ended = ended
         self._unfinished = 1
@@ -60,9 +60,9 @@ class Call:
             if inspect.isawaitable(result) or inspect.isasyncgen(result):
                 self.run_on_loop(lambda: result)  # A plain decorator around an async handler.
                 return
-            reply = Reply(self._drain(result) if inspect.isgenerator(result) else result)
+            reply = HandlerResult(self._drain(result) if inspect.isgenerator(result) else result)
         except BaseException as error:
-            reply = Reply.raised(error)
+            reply = HandlerResult.raised(error)
         self._reply(reply)
 
     def run_on_loop(self, invoke: Callable[[], Any]) -> None:
@@ -78,10 +78,10 @@ class Call:
         try:
             if self._cancelled:
                 raise asyncio.CancelledError
-            reply = Reply(await self._finish(invoke()))
+            reply = HandlerResult(await self._finish(invoke()))
         except BaseException as error:
             # Even SystemExit, which would otherwise stop the loop under every other rollout.
-            reply = Reply.raised(error)
+            reply = HandlerResult.raised(error)
         self._task = None
         self._reply(reply)
 
@@ -107,7 +107,7 @@ class Call:
                 return kept if stop.value is None else stop.value
         return None
 
-    def _reply(self, reply: Reply) -> None:
+    def _reply(self, reply: HandlerResult) -> None:
         if self._unfinished > 1 and isinstance(reply.result, dict):
             self._background_name = f"rftkit-rollout-{reply.result.get('rollout_id')}"
         self._replied(reply)
@@ -130,7 +130,7 @@ class Agent:
         self._is_async = inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler)
         self._takes_context = _takes_context(handler)
 
-    def start(self, call: Call, payload: dict[str, Any]) -> None:
+    def start(self, call: Execution, payload: dict[str, Any]) -> None:
         arguments = (payload, _context(call)) if self._takes_context else (payload,)
         invoke = functools.partial(self._handler, *arguments)
         if self._is_async:
@@ -142,12 +142,12 @@ class Agent:
 
     def begin(
         self, payload: dict[str, Any], ended: Callable[[], None] = lambda: None
-    ) -> tuple[Call, asyncio.Future[Reply]]:
+    ) -> tuple[Execution, asyncio.Future[HandlerResult]]:
         """Start a call whose reply and `ended` arrive on the running event loop."""
         loop = asyncio.get_running_loop()
-        future: asyncio.Future[Reply] = loop.create_future()
+        future: asyncio.Future[HandlerResult] = loop.create_future()
 
-        def settle(reply: Reply) -> None:
+        def settle(reply: HandlerResult) -> None:
             if not future.done():
                 future.set_result(reply)
 
@@ -155,7 +155,7 @@ class Agent:
             with contextlib.suppress(RuntimeError):  # The handler outlived the loop.
                 loop.call_soon_threadsafe(callback, *arguments)
 
-        call = Call(functools.partial(hand_over, settle), functools.partial(hand_over, ended))
+        call = Execution(functools.partial(hand_over, settle), functools.partial(hand_over, ended))
         self.start(call, payload)
         return call, future
 
@@ -167,7 +167,7 @@ def _takes_context(handler: Handler) -> bool:
     return parameters[1].name == "context" or parameters[1].default is inspect.Parameter.empty
 
 
-def _context(call: Call) -> SimpleNamespace:
+def _context(call: Execution) -> SimpleNamespace:
     """Stands in for the second argument that AgentCore and Lambda pass to their handlers."""
     session = str(uuid.uuid4())
     request = SimpleNamespace(app=call, headers={})

@@ -11,7 +11,7 @@ import socket
 import threading
 from pathlib import Path
 
-from .agent import Agent, Call
+from .agent import Agent, Execution
 from .loading import LoadError, load_handler
 
 
@@ -19,7 +19,7 @@ def serve(descriptor: str, target: str, root: str, sends: str) -> None:
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
     lock = threading.Lock()
-    running: dict[str, Call] = {}
+    running: dict[str, Execution] = {}
 
     def send(*words: str) -> None:
         with lock, contextlib.suppress(ConnectionError):
@@ -30,7 +30,9 @@ def serve(descriptor: str, target: str, root: str, sends: str) -> None:
             del running[key]
             send(key)
 
-        call = running[key] = Call(lambda reply: send(key, reply.encode(sends == "whole")), ended)
+        call = running[key] = Execution(
+            lambda reply: send(key, reply.encode(sends == "whole")), ended
+        )
         agent.start(call, json.loads(payload))
 
     try:

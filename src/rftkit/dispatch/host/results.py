@@ -10,7 +10,7 @@ from .errors import describe, is_outage
 
 
 @dataclass(frozen=True)
-class Reply:
+class HandlerResult:
     """What a handler returned (if it streams, the event with its result), or what it raised.
 
     Once it has been encoded, `result` has only the fields that decide the outcome.
@@ -22,11 +22,11 @@ class Reply:
     whole: Any = None
 
     @classmethod
-    def raised(cls, error: BaseException) -> "Reply":
+    def raised(cls, error: BaseException) -> "HandlerResult":
         return cls(error=describe(error), outage=is_outage(error))
 
     @classmethod
-    def decode(cls, text: str) -> "Reply":
+    def decode(cls, text: str) -> "HandlerResult":
         return cls(**json.loads(text))
 
     def encode(self, whole: bool = False) -> str:

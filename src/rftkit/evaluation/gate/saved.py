@@ -13,7 +13,7 @@ from rftkit.evaluation.gate.pairing import Paired
 from rftkit.evaluation.gate.report import FORMAT, GateReport
 from rftkit.evaluation.scoring import Place, Samples
 from rftkit.files import replacing
-from rftkit.records import Rollout, Slot, Task, Trajectory
+from rftkit.records import RolloutRecord, Slot, Task, Trajectory
 from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts.outside.deployed import ENDPOINT
 from rftkit.sdk.payload import CASCADE
@@ -104,7 +104,7 @@ def latest_report(run_dir: Path, policy_step: int) -> GateReport | None:
     return None
 
 
-def is_productions(rollout: Rollout, report: GateReport) -> bool:
+def is_productions(rollout: RolloutRecord, report: GateReport) -> bool:
     """Which side a rollout of the report's store is of. Format 1 told them apart by step."""
     if report.format == 1:
         return rollout.slot is not None and rollout.slot.step == 1

@@ -11,7 +11,7 @@ from rftkit.sdk.routing import rules
 from rftkit.sdk.routing.reasons import SERVER_FAULTS
 
 
-class Cascade(Production):
+class CascadeModel(Production):
     """The small model is the `deployed` one, or else the runtime's policy."""
 
     def __init__(self, confidence: float, deployed: Deployed | None) -> None:

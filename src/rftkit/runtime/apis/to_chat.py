@@ -10,7 +10,7 @@ from rftkit.runtime.bodies import convert
 from rftkit.runtime.errors import ApiError, unsupported
 from rftkit_adapters import _chat_parts
 from rftkit_adapters._chat_parts import drop_none
-from rftkit_adapters._request_reader import Reader, Refusal
+from rftkit_adapters._request_reader import Refusal, RequestReader
 from rftkit_adapters._responses_request import TEXT_PARTS
 
 _NO_EFFORT = ("none", "minimal", "disable")
@@ -20,10 +20,10 @@ class _Text(msgspec.Struct):
     text: str
 
 
-def translate(body: Json, translation: Callable[[Reader], Json]) -> Json:
+def translate(body: Json, translation: Callable[[RequestReader], Json]) -> Json:
     """The fields of a chat request, by one of the adapters' translations."""
     try:
-        return translation(Reader(body))
+        return translation(RequestReader(body))
     except Refusal as refusal:
         # The runtime also serves calls that belong to no rollout.
         raise ApiError(str(refusal).replace(" in a rollout", ""), param=refusal.field) from None

@@ -31,7 +31,7 @@ from rftkit.runtime.http.delivery import Delivery
 from rftkit.runtime.metrics import CONTENT_TYPE, Metrics
 from rftkit.runtime.model.token_count import COUNT_PATHS
 from rftkit.runtime.rollouts.live_rollout import LiveRollout
-from rftkit.runtime.rollouts.production_calls import ProductionCalls
+from rftkit.runtime.rollouts.production_calls import ProductionReport
 from rftkit.runtime.rollouts.registry import Rollouts, Standalone
 from rftkit.runtime.rollouts.reports import CompleteRollout, Report, UpdateReward, parse_report
 from rftkit.sdk import production_calls
@@ -123,7 +123,7 @@ class Routes:
 
     async def _production_calls(self, request: web.Request) -> web.Response:
         body = wire_ids.scrub_body(await read_body(request))
-        said = convert(parse_object(body), ProductionCalls)
+        said = convert(parse_object(body), ProductionReport)
         self.access.check_job(request.headers.get(JOB_HEADER) or said.job_arn)
         live = await self.rollouts.find(self.access.wire_id(request), may_open=False)
         # An agent that hangs up must not leave half of its calls stored.

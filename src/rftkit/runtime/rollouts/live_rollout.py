@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rftkit.records import Failure, Json, Policy, Rollout, Sampling, Status
+from rftkit.records import Failure, Json, Policy, RolloutRecord, Sampling, Status
 from rftkit.runtime.errors import ApiError, RolloutClosed
 from rftkit.runtime.model.outside_model import OutsideModel
 from rftkit.runtime.rollouts.causes import host_knows_better, recorded_failure
@@ -23,7 +23,7 @@ _TRANSITIONS = {
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class GatewayCall:
     """A model call. `digest` is its request's, and `retry` is how often its client has retried."""
 
     number: int
@@ -71,8 +71,8 @@ class LiveRollout:
         self._recorder = recorder
         self._receipts = saved.receipts
         self._calls = 0
-        self._in_flight: list[Call] = []
-        self._recent: list[Call] = []
+        self._in_flight: list[GatewayCall] = []
+        self._recent: list[GatewayCall] = []
         self._lock = asyncio.Lock()
         self.sampling_over = self.status is not Status.PENDING
         self._changed = asyncio.Event()
@@ -101,7 +101,7 @@ class LiveRollout:
     def restore_calls(self) -> None:
         """Carry on from the turns in the store."""
         latest = self._recorder.latest_turns(self.id, _REMEMBERED_CALLS)
-        self._recent = [Call(n, digest, received=got) for n, digest, got in reversed(latest)]
+        self._recent = [GatewayCall(n, digest, received=got) for n, digest, got in reversed(latest)]
         self._calls = latest[0][0] if latest else 0
         self.turns = sum(call.received for call in self._recent)
 
@@ -132,16 +132,16 @@ class LiveRollout:
             code="rollout_closed",
         )
 
-    def begin_call(self, digest: bytes, retry: int) -> tuple[Call, Call | None]:
+    def begin_call(self, digest: bytes, retry: int) -> tuple[GatewayCall, GatewayCall | None]:
         """The new call, and the earlier one that it repeats if the client says it is retrying."""
         self._calls += 1
-        call = Call(self._calls, digest, retry)
+        call = GatewayCall(self._calls, digest, retry)
         earlier = self._take_earlier(call) if retry else None
         self._in_flight.append(call)
         self._recent = [*self._recent[1 - _REMEMBERED_CALLS :], call]
         return call, earlier
 
-    def end_call(self, call: Call) -> None:
+    def end_call(self, call: GatewayCall) -> None:
         self._in_flight.remove(call)
 
     async def report(self, report: Report) -> bool:
@@ -170,7 +170,7 @@ class LiveRollout:
 
     async def settle(
         self, rewards: list[float] | None, failure: Failure | None, metrics: dict[str, float] | None
-    ) -> Rollout:
+    ) -> RolloutRecord:
         """End the rollout with what the trainer saw, which only fills gaps in a closed one."""
         async with self._lock:
             if self._settled:
@@ -189,7 +189,7 @@ class LiveRollout:
             self.seal()
             return self.record
 
-    def _take_earlier(self, call: Call) -> Call | None:
+    def _take_earlier(self, call: GatewayCall) -> GatewayCall | None:
         same = [c for c in self._recent if c.digest == call.digest and c.retry < call.retry]
         # An agent may ask the same thing twice on purpose, so a call that failed is the likelier.
         failed = [c for c in same if not c.received and c not in self._in_flight]

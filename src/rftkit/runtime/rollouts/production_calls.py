@@ -17,7 +17,7 @@ _OVERFLOW = re.compile(
 )
 
 
-class ProductionCalls(msgspec.Struct, rename="pascal", kw_only=True):
+class ProductionReport(msgspec.Struct, rename="pascal", kw_only=True):
     """Either a `pause` for a rate limit that begins now, or the calls as capture records them.
 
     `failed_call` is the error of the last call, if that failed. `problem` says why there is no
@@ -32,7 +32,7 @@ class ProductionCalls(msgspec.Struct, rename="pascal", kw_only=True):
     problem: str | None = None
 
 
-async def record_calls(live: LiveRollout, said: ProductionCalls, recorder: Recorder) -> str | None:
+async def record_calls(live: LiveRollout, said: ProductionReport, recorder: Recorder) -> str | None:
     """Stores the calls as turns. If that cannot be done, it returns the reason."""
     live.admit()
     if live.outside is None or live.outside.name not in OWN_PROVIDER:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from rftkit.records import Policy, Rollout, Sampling, Slot, Status
+from rftkit.records import Policy, RolloutRecord, Sampling, Slot, Status
 from rftkit.runtime import wire_ids
 from rftkit.runtime.errors import ApiError
 from rftkit.runtime.model.outside_model import OutsideModel
@@ -36,7 +36,10 @@ class Rollouts:
     """The live rollouts by id. A trainer's stay until it settles them, and others form an LRU."""
 
     def __init__(
-        self, recorder: Recorder, standalone: Standalone | None, on_end: Callable[[Rollout], None]
+        self,
+        recorder: Recorder,
+        standalone: Standalone | None,
+        on_end: Callable[[RolloutRecord], None],
     ) -> None:
         self._recorder = recorder
         self._standalone = standalone
@@ -126,8 +129,8 @@ class Rollouts:
         return live
 
 
-def _pending(rollout_id: str, slot: Slot | None, policy_step: int) -> Rollout:
-    return Rollout(
+def _pending(rollout_id: str, slot: Slot | None, policy_step: int) -> RolloutRecord:
+    return RolloutRecord(
         id=rollout_id,
         slot=slot,
         policy_step=policy_step,

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from rftkit.errors import RunError
-from rftkit.records import Json, Rollout, Status, Turn
+from rftkit.records import Json, RolloutRecord, Status, Turn
 from rftkit.store import Store
 
 _log = logging.getLogger(__name__)
@@ -36,14 +36,14 @@ class Traces:
         self._tracer = self._provider.get_tracer("rftkit")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rftkit-traces")
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: RolloutRecord) -> None:
         self._thread.submit(self._trace, rollout)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
         await asyncio.to_thread(self._provider.shutdown)
 
-    def _trace(self, rollout: Rollout) -> None:
+    def _trace(self, rollout: RolloutRecord) -> None:
         try:
             turns = self._store.trajectory(rollout.id).turns
         except RunError as error:
@@ -75,7 +75,7 @@ class Traces:
         root.end(ended)
 
 
-def _rollout_attributes(rollout: Rollout) -> Json:
+def _rollout_attributes(rollout: RolloutRecord) -> Json:
     attributes: Json = {
         "gen_ai.operation.name": "invoke_agent",
         "gen_ai.provider.name": "rftkit",
@@ -90,7 +90,7 @@ def _rollout_attributes(rollout: Rollout) -> Json:
     return attributes
 
 
-def _turn_attributes(rollout: Rollout, turn: Turn) -> Json:
+def _turn_attributes(rollout: RolloutRecord, turn: Turn) -> Json:
     sent = ("model", "temperature", "top_p", "max_tokens")
     return {
         "gen_ai.operation.name": "chat",

@@ -14,7 +14,7 @@ from rftkit.runtime.runtime import Runtime
 from rftkit.store import Store
 
 
-class Address(NamedTuple):
+class ServerAddress(NamedTuple):
     """Where `rftkit serve` listens, and how its clients reach it."""
 
     host: str
@@ -29,7 +29,7 @@ async def record(
     upstream: str,
     standalone: Standalone,
     tools: ToolMode,
-    address: Address,
+    address: ServerAddress,
     say: Callable[[str], None],
     stop: asyncio.Event,
 ) -> None:

@@ -37,7 +37,7 @@ class _Entry:
     submitted_at: float
 
 
-class Writer:
+class CaptureWriter:
     """The queue of one process for one place. `dropped` counts the calls that were not saved."""
 
     def __init__(self, root: str, hook: str) -> None:
@@ -208,7 +208,7 @@ def _explained(error: Exception, root: str) -> str:
     return f"saving it raised {type(error).__name__}: {error}".rstrip(".")
 
 
-_writers: dict[tuple[str, str], Writer] = {}
+_writers: dict[tuple[str, str], CaptureWriter] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_writers.clear)
@@ -228,9 +228,9 @@ def guard_exits() -> None:
         exits.run_at_exit(_finish_all)
 
 
-def current_writer() -> Writer | None:
+def current_writer() -> CaptureWriter | None:
     """The writer that the environment asks for, or None if capture is off."""
     if not (root := os.environ.get("RFT_CAPTURE")):
         return None
     key = root, os.environ.get("RFT_CAPTURE_REDACT", "")
-    return _writers.get(key) or _writers.setdefault(key, Writer(*key))
+    return _writers.get(key) or _writers.setdefault(key, CaptureWriter(*key))

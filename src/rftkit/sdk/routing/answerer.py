@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Runtime:
+class RolloutPolicy:
     """The rollout's runtime answers the call, and records it."""
 
     rollout: Rollout
@@ -35,7 +35,7 @@ class Provider:
 _UNRECORDED = Provider(None)
 
 
-def answerer() -> Runtime | Provider:
+def answerer() -> RolloutPolicy | Provider:
     """Who answers a model call that is made now."""
     if context.is_untrained():
         return _UNRECORDED
@@ -44,7 +44,7 @@ def answerer() -> Runtime | Provider:
         return Provider(data.capture, data.cascade) if data.in_production else _UNRECORDED
     if data.rollout._production_calls:
         return Provider(data.rollout._production_calls, data.cascade)
-    return Runtime(data.rollout)
+    return RolloutPolicy(data.rollout)
 
 
 def rollout_for_model_call() -> Rollout | None:
@@ -61,7 +61,7 @@ def rollout_for_model_call() -> Rollout | None:
             "training, put it inside `with rftkit.untrained():`."
         )
     chosen = answerer()
-    return chosen.rollout if isinstance(chosen, Runtime) else None
+    return chosen.rollout if isinstance(chosen, RolloutPolicy) else None
 
 
 def capture_for_model_call() -> Capture | None:

@@ -17,7 +17,7 @@ from rftkit.tasks.settings import TaskSettings
 # These import openai and mcp, which is slow.
 if TYPE_CHECKING:
     from rftkit.tasks.agents.toolbox import Toolbox
-    from rftkit.tasks.generation.writer import Writer
+    from rftkit.tasks.generation.writer import TaskWriter
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,9 @@ async def generate_tasks(
     return GeneratedFiles(train, held, draft.system_prompt, _warnings(draft, settings, toolbox))
 
 
-def _writer(settings: TaskSettings, draft: Draft, seed: int, toolbox: "Toolbox | None") -> "Writer":
+def _writer(
+    settings: TaskSettings, draft: Draft, seed: int, toolbox: "Toolbox | None"
+) -> "TaskWriter":
     if not settings.model:
         raise UsageError(
             "Writing tasks needs a model. Set `tasks.model` to a LiteLLM name such as "
@@ -77,13 +79,13 @@ def _writer(settings: TaskSettings, draft: Draft, seed: int, toolbox: "Toolbox |
         from rftkit.tasks.generation.tool_writer import ToolWriter
 
         return ToolWriter(llm, settings, draft, seed, toolbox)
-    from rftkit.tasks.generation.writer import Writer
+    from rftkit.tasks.generation.writer import TaskWriter
 
-    return Writer(llm, settings, draft, seed)
+    return TaskWriter(llm, settings, draft, seed)
 
 
 async def _complete_draft(
-    draft: Draft, writer: "Writer", settings: TaskSettings, save: Callable[[], Awaitable[None]]
+    draft: Draft, writer: "TaskWriter", settings: TaskSettings, save: Callable[[], Awaitable[None]]
 ) -> None:
     """Ask for batches of tasks until there are enough, or the model only repeats itself."""
     seen = set(map(normalized, draft.inputs))

@@ -13,7 +13,7 @@ from rftkit.tasks.agents.answers import ANSWER_FORMAT, mentions
 from rftkit.tasks.agents.toolbox import Toolbox, ToolResult
 from rftkit.tasks.generation.drafts import Draft
 from rftkit.tasks.generation.structured_output import ask
-from rftkit.tasks.generation.writer import Writer
+from rftkit.tasks.generation.writer import TaskWriter
 from rftkit.tasks.settings import TaskSettings
 
 _LONGEST_CHAIN, _SPARE_CALLS = 3, 2
@@ -67,7 +67,7 @@ class WrittenTask(BaseModel):
 _Chain = list[tuple[NextCall, ToolResult]]
 
 
-class ToolWriter(Writer):
+class ToolWriter(TaskWriter):
     """Writes one task from each chain of calls. The chains take the tools and lengths in turn."""
 
     def __init__(

@@ -52,7 +52,7 @@ class Inputs(BaseModel):
     inputs: list[str]
 
 
-class Writer:
+class TaskWriter:
     """Writes tasks for `draft`, at most `batch_size` at a time."""
 
     def __init__(self, llm: Llm, settings: TaskSettings, draft: Draft, seed: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rftkit.records import Json
-from rftkit.transcripts.forms.items import Call, Half, Item
+from rftkit.transcripts.forms.items import Half, Item, LoggedCall
 from rftkit.transcripts.spellings.values import as_text, first_of, object_in
 
 NAME = "Batches"
@@ -26,7 +26,7 @@ def read(row: Json) -> Iterator[Item]:
         yield Half(id_, False, None if row.get("error") or body.get("error") else body)
 
 
-def call_of(halves: list[Half]) -> Call:
+def call_of(halves: list[Half]) -> LoggedCall:
     """Raises `ValueError` with the reason, unless these are one request and its response."""
     requests = [half.body for half in halves if half.is_request]
     responses = [half.body for half in halves if not half.is_request]
@@ -41,4 +41,4 @@ def call_of(halves: list[Half]) -> Call:
         )
     if not responses[0]:
         raise ValueError("its response is empty, or is an error")
-    return Call(requests[0], responses[0], id=halves[0].id, is_loose=True)
+    return LoggedCall(requests[0], responses[0], id=halves[0].id, is_loose=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_CALL, Beside, Call, Item
+from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_CALL, Beside, Item, LoggedCall
 from rftkit.transcripts.spellings.values import as_text, object_in, seconds_of
 
 NAME = "Bedrock's invocation logs"
@@ -26,7 +26,7 @@ def read(row: Json) -> Iterator[Item]:
     elif "embed" in model or "rerank" in model:
         yield OTHER_CALL
     else:
-        yield Call(
+        yield LoggedCall(
             _body(given, "input"),
             _body(answered, "output"),
             id=as_text(row.get("requestId")),

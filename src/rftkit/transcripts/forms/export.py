@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rftkit.records import Json
-from rftkit.transcripts.forms.items import Item, Rollout
+from rftkit.transcripts.forms.items import ExportedRollout, Item
 
 NAME = "rftkit's rollouts"
 
@@ -13,4 +13,4 @@ def recognises(row: Json) -> bool:
 
 
 def read(row: Json) -> Iterator[Item]:
-    yield Rollout(row)
+    yield ExportedRollout(row)

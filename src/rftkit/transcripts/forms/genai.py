@@ -4,7 +4,7 @@ from typing import Any
 
 from rftkit.records import Json
 from rftkit.transcripts.forms.attributes import nested
-from rftkit.transcripts.forms.items import Call
+from rftkit.transcripts.forms.items import LoggedCall
 from rftkit.transcripts.spellings.messages import are_messages
 from rftkit.transcripts.spellings.values import as_text, decoded, first_of, list_in, object_in
 
@@ -21,7 +21,9 @@ def is_model_call(attributes: Json) -> bool:
     return operation in _CHATS
 
 
-def call_of(attributes: Json, events: list[tuple[str, Json]], request: Any, response: Any) -> Call:
+def call_of(
+    attributes: Json, events: list[tuple[str, Json]], request: Any, response: Any
+) -> LoggedCall:
     events = [*events, *((e.get("event.name"), e) for e in list_in(attributes.get("events")))]
     for name, fields in events:
         if name == "gen_ai.client.inference.operation.details":
@@ -32,7 +34,7 @@ def call_of(attributes: Json, events: list[tuple[str, Json]], request: Any, resp
     answered = answered or [_choice(fields) for name, fields in events if name == "gen_ai.choice"]
     endings = list_in(attributes.get("gen_ai.response.finish_reasons"))
     usage = object_in(nested(attributes, "gen_ai.usage"))
-    return Call(
+    return LoggedCall(
         _with_instructions(asked or decoded(request), attributes.get("gen_ai.system_instructions")),
         answered or response,
         session=as_text(attributes.get("gen_ai.conversation.id")),

@@ -14,7 +14,7 @@ class Conversation:
 
 
 @dataclass(frozen=True, slots=True)
-class Rollout:
+class ExportedRollout:
     """A row of `rftkit export`."""
 
     row: Json
@@ -35,7 +35,7 @@ class Beside:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class LoggedCall:
     """A logged model call. Only its reply is learned, and not those in its history.
 
     `request` and `response` are in any API's or framework's form. `settings` are fields of the
@@ -62,7 +62,7 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Score:
+class LoggedScore:
     """A rating of the trace, call or session with the id `target`, or of a `part` of that."""
 
     target: str
@@ -90,7 +90,7 @@ class Half:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class FailedTrace:
     """The agent's run in this trace ended in an error."""
 
     trace: str
@@ -122,7 +122,17 @@ class Unread:
 
 
 Item = (
-    Conversation | Rollout | Inner | Call | Score | Alias | Half | Failure | Tools | Passed | Unread
+    Conversation
+    | ExportedRollout
+    | Inner
+    | LoggedCall
+    | LoggedScore
+    | Alias
+    | Half
+    | FailedTrace
+    | Tools
+    | Passed
+    | Unread
 )
 
 FAILED_CALL = Passed("model calls that failed")

@@ -10,10 +10,10 @@ from rftkit.transcripts.forms.items import (
     FAILED_CALL,
     OTHER_SPAN,
     Alias,
-    Failure,
+    FailedTrace,
     Item,
+    LoggedScore,
     Passed,
-    Score,
     Unread,
 )
 from rftkit.transcripts.spellings.ratings import number_in
@@ -98,10 +98,10 @@ def _scores(holder: Json, trace: str) -> Iterator[Item]:
     # A table's export has an object of them, with a list of values for each name.
     for name, values in object_in(holder.get("scores")).items():
         for at, value in enumerate(values if isinstance(values, list) else [values]):
-            yield Score(trace, name, value, part=f"{holder.get('id')}/{at}")
+            yield LoggedScore(trace, name, value, part=f"{holder.get('id')}/{at}")
 
 
-def _score(score: Json, trace: str) -> Score | Unread:
+def _score(score: Json, trace: str) -> LoggedScore | Unread:
     name = as_text(score["name"])
     if score.get("data_type") in ("TEXT", "CORRECTION"):  # Their number is always 0.
         return Unread([f"{name} (a score that is no number)"])
@@ -114,7 +114,7 @@ def _score(score: Json, trace: str) -> Score | Unread:
         }
     # A category's number is 0 unless its configuration gives one.
     is_word = score.get("data_type") == "CATEGORICAL" and not score.get("config_id")
-    return Score(
+    return LoggedScore(
         as_text(first_of(score, "trace_id", "session_id", "observation_id")) or trace,
         name,
         first_of(score, "string_value", "value") if is_word else score.get("value"),
@@ -132,7 +132,7 @@ def _observation(observation: Json, trace: Json) -> Iterator[Item]:
     yield from _scores(observation, trace_id)
     if observation.get("type") != "GENERATION":
         if has_failed and not parent:
-            yield Failure(trace_id)
+            yield FailedTrace(trace_id)
         yield from spans.agents_tools(attributes, trace_id)
         yield OTHER_SPAN
     elif as_text(observation.get("environment")).startswith("langfuse-"):

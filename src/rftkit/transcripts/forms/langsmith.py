@@ -7,10 +7,10 @@ from rftkit.transcripts.forms.items import (
     FAILED_CALL,
     OTHER_SPAN,
     Alias,
-    Call,
-    Failure,
+    FailedTrace,
     Item,
-    Score,
+    LoggedCall,
+    LoggedScore,
 )
 from rftkit.transcripts.spellings.values import (
     as_text,
@@ -36,7 +36,7 @@ def read(row: Json) -> Iterator[Item]:
     time = seconds_of(first_of(row, "modified_at", "created_at"))
     value = first_of(row, "score", "value")
     target = as_text(first_of(row, "trace_id", "run_id", "feedback_thread_id"))
-    yield Score(target, as_text(row["key"]), value, time, run)
+    yield LoggedScore(target, as_text(row["key"]), value, time, run)
 
 
 def _run(run: Json, outer_trace: str) -> Iterator[Item]:
@@ -45,13 +45,15 @@ def _run(run: Json, outer_trace: str) -> Iterator[Item]:
     trace = as_text(run.get("trace_id")) or outer_trace or parent or id_
     for name, counted in object_in(run.get("feedback_stats")).items():
         if isinstance(counted, dict) and counted.get("avg") is None:
-            yield from (Score(trace, name, word, part=word) for word in counted.get("values") or ())
+            yield from (
+                LoggedScore(trace, name, word, part=word) for word in counted.get("values") or ()
+            )
         else:
             value = counted["avg"] if isinstance(counted, dict) else counted
-            yield Score(trace, name, value, part=id_)
+            yield LoggedScore(trace, name, value, part=id_)
     error = run.get("error") or run.get("status") == "error"
     if error and id_ == trace:
-        yield Failure(trace)
+        yield FailedTrace(trace)
     if run["run_type"] not in ("llm", "chat_model"):
         yield Alias(id_, trace)
         yield OTHER_SPAN
@@ -63,12 +65,12 @@ def _run(run: Json, outer_trace: str) -> Iterator[Item]:
         yield from _run(child, trace)
 
 
-def _call(run: Json, id_: str, trace: str, parent: str) -> Call:
+def _call(run: Json, id_: str, trace: str, parent: str) -> LoggedCall:
     extra = object_in(run.get("extra"))
     metadata = object_in(extra.get("metadata"))
     settings = {"model": metadata.get("ls_model_name"), "max_tokens": metadata.get("ls_max_tokens")}
     settings |= without_nulls(object_in(extra.get("invocation_params")))
-    return Call(
+    return LoggedCall(
         run.get("inputs"),
         run.get("outputs"),
         id=id_,

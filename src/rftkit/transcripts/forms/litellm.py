@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rftkit.records import Json
-from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_CALL, Call, Item
+from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_CALL, Item, LoggedCall
 from rftkit.transcripts.spellings.values import as_text, decoded, first_of, object_in, seconds_of
 
 NAME = "LiteLLM's logs"
@@ -30,7 +30,7 @@ def read(row: Json) -> Iterator[Item]:
         request = request.get("body", request)
     elif "responses" in kind:
         request = {"input": request}
-    yield Call(
+    yield LoggedCall(
         request,
         row["response"],
         id=as_text(first_of(row, "id", "request_id")),

@@ -4,7 +4,7 @@ from typing import Any
 
 from rftkit.records import Json
 from rftkit.transcripts.forms.attributes import nested
-from rftkit.transcripts.forms.items import Call
+from rftkit.transcripts.forms.items import LoggedCall
 from rftkit.transcripts.spellings.messages import are_messages
 from rftkit.transcripts.spellings.responses import is_whole_response
 from rftkit.transcripts.spellings.values import (
@@ -21,7 +21,7 @@ def is_model_call(attributes: Json) -> bool:
     return as_text(nested(attributes, "openinference.span.kind")) == "LLM"
 
 
-def call_of(attributes: Json, request: Any, response: Any) -> Call:
+def call_of(attributes: Json, request: Any, response: Any) -> LoggedCall:
     """The provider's own bodies are read where the span has them, as they hold the most."""
     request = decoded(nested(attributes, "input.value") or request)
     response = decoded(nested(attributes, "output.value") or response)
@@ -42,7 +42,7 @@ def call_of(attributes: Json, request: Any, response: Any) -> Call:
     tools = [nested(tool, "tool.json_schema") for tool in list_in(nested(attributes, "llm.tools"))]
     if tools and not settings.get("tools") and not object_in(response).get("tools"):
         settings = {**settings, "tools": tools}
-    return Call(
+    return LoggedCall(
         request,
         response,
         session=as_text(nested(attributes, "session.id")),

@@ -7,7 +7,14 @@ from typing import Any
 
 from rftkit.records import Json
 from rftkit.transcripts.forms import phoenix, spans
-from rftkit.transcripts.forms.items import FAILED_CALL, OTHER_SPAN, Alias, Failure, Item, Score
+from rftkit.transcripts.forms.items import (
+    FAILED_CALL,
+    OTHER_SPAN,
+    Alias,
+    FailedTrace,
+    Item,
+    LoggedScore,
+)
 from rftkit.transcripts.spellings.values import (
     as_text,
     first_of,
@@ -63,9 +70,9 @@ def _span(span: Json) -> Iterator[Item]:
     for _, fields in events:
         if name := as_text(fields.get(f"{_EVALUATION}.name")):
             value = first_of(fields, f"{_EVALUATION}.score.value", f"{_EVALUATION}.score.label")
-            yield Score(trace, name, value, ended, id_)
+            yield LoggedScore(trace, name, value, ended, id_)
     if has_failed and not parent:
-        yield Failure(trace)
+        yield FailedTrace(trace)
     if not spans.is_model_call(attributes):
         yield from spans.agents_tools(attributes, trace)
         yield Alias(id_, trace)

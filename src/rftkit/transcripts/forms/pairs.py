@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rftkit.records import Json
-from rftkit.transcripts.forms.items import Call, Item, Unread
+from rftkit.transcripts.forms.items import Item, LoggedCall, Unread
 from rftkit.transcripts.spellings.marks import is_learned, is_row_learned, with_reward
 from rftkit.transcripts.spellings.messages import are_messages, awaits_reply, is_message
 from rftkit.transcripts.spellings.requests import FIELDS
@@ -62,7 +62,7 @@ def read(row: Json) -> Iterator[Item]:
     known |= {"finish_reason", "stop_reason"}
     known |= {name} if name else {*FIELDS, "input", "instructions"}
     yield Unread([key for key, value in row.items() if key not in known and value is not None])
-    yield Call(
+    yield LoggedCall(
         request,
         response,
         id=as_text(first_of(row, *_IDS)),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rftkit.records import Json
 from rftkit.transcripts.forms.attributes import nested
-from rftkit.transcripts.forms.items import Item, Score
+from rftkit.transcripts.forms.items import Item, LoggedScore
 from rftkit.transcripts.spellings.values import as_text, first_of, object_in, seconds_of
 
 NAME = "Phoenix's annotations"
@@ -17,7 +17,7 @@ def recognises(row: Json) -> bool:
 
 
 def read(row: Json) -> Iterator[Item]:
-    yield Score(
+    yield LoggedScore(
         as_text(first_of(row, "span_id", "context.span_id", "trace_id", "session_id")),
         as_text(first_of(row, "annotation_name", "name")),
         _value(nested(row, "result")),
@@ -26,12 +26,12 @@ def read(row: Json) -> Iterator[Item]:
     )
 
 
-def in_columns(span: Json, trace: str, id_: str) -> Iterator[Score]:
+def in_columns(span: Json, trace: str, id_: str) -> Iterator[LoggedScore]:
     """Those in a span's own row, such as Arize's `eval.NAME.score`."""
     for prefix in _COLUMNS:
         for name, result in object_in(nested(span, prefix)).items():
             if (value := _value(result)) is not None:
-                yield Score(trace, name, value, part=id_)
+                yield LoggedScore(trace, name, value, part=id_)
 
 
 def _value(result: object) -> object:

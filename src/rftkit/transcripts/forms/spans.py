@@ -5,7 +5,7 @@ from typing import Any
 
 from rftkit.records import Json
 from rftkit.transcripts.forms import genai, openinference, vercel
-from rftkit.transcripts.forms.items import Call, Tools
+from rftkit.transcripts.forms.items import LoggedCall, Tools
 from rftkit.transcripts.spellings.values import (
     as_text,
     count_in,
@@ -29,10 +29,10 @@ def is_model_call(attributes: Json) -> bool:
 
 def call_of(
     attributes: Json, events: list[tuple[str, Json]], request: Any = None, response: Any = None
-) -> Call:
+) -> LoggedCall:
     """`request` and `response` are what Langfuse has already taken out of the attributes."""
     if f"{_LANGFUSE}.type" in attributes and f"{_LANGFUSE}.input" in attributes:
-        return Call(
+        return LoggedCall(
             attributes[f"{_LANGFUSE}.input"],
             attributes.get(f"{_LANGFUSE}.output"),
             settings=langfuse_settings(object_in(attributes.get(f"{_LANGFUSE}.model.parameters"))),

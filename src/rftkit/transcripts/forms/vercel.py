@@ -4,7 +4,7 @@ from typing import Any
 
 from rftkit.records import Json
 from rftkit.transcripts.forms.attributes import nested
-from rftkit.transcripts.forms.items import Call
+from rftkit.transcripts.forms.items import LoggedCall
 from rftkit.transcripts.spellings.values import as_text, count_in, first_of, list_in, object_in
 
 
@@ -12,7 +12,7 @@ def is_model_call(attributes: Json) -> bool:
     return as_text(attributes.get("ai.operationId")).endswith((".doGenerate", ".doStream"))
 
 
-def call_of(attributes: Json, request: Any, response: Any) -> Call:
+def call_of(attributes: Json, request: Any, response: Any) -> LoggedCall:
     given = object_in(nested(attributes, "ai.response"))
     usage = object_in(nested(attributes, "gen_ai.usage"))
     calls = [{**call, "type": "tool-call"} for call in list_in(given.get("toolCalls"))]
@@ -20,7 +20,7 @@ def call_of(attributes: Json, request: Any, response: Any) -> Call:
     if text or calls:
         parts = [text, *calls] if text else calls
         response = {"role": "assistant", "content": parts, "reasoning": given.get("reasoning")}
-    return Call(
+    return LoggedCall(
         attributes.get("ai.prompt.messages") or request,
         response,
         settings={

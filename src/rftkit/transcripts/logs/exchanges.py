@@ -10,7 +10,7 @@ from rftkit.sdk.capture.usage import usage_of
 from rftkit.sources.rows import within_limits
 from rftkit.transcripts.calls import effort_of
 from rftkit.transcripts.formats import api_of, as_chat
-from rftkit.transcripts.forms.items import Call
+from rftkit.transcripts.forms.items import LoggedCall
 from rftkit.transcripts.replies import calls_of
 from rftkit.transcripts.spellings.langchain import is_langchains
 from rftkit.transcripts.spellings.messages import are_messages, joined, mended, with_output_as_text
@@ -55,7 +55,7 @@ class Exchange:
     instructed: bool
 
 
-def exchange_of(call: Call) -> Exchange:
+def exchange_of(call: LoggedCall) -> Exchange:
     """Raises `ValueError` with the reason, if the call cannot be read."""
     if call.problem:
         raise ValueError(call.problem)
@@ -171,7 +171,9 @@ def _replies(response: Response) -> list[Json]:
     return replies
 
 
-def _ending_of(response: Response, call: Call, body: Json, usage: dict[str, int] | None) -> str:
+def _ending_of(
+    response: Response, call: LoggedCall, body: Json, usage: dict[str, int] | None
+) -> str:
     """Where the log keeps no ending, a call that did not fail is whole unless it met its limit."""
     if any(map(_is_refusal, response.messages)):
         return "refusal"

@@ -14,7 +14,7 @@ import zstandard
 
 from rftkit.records import Json
 from rftkit.tasks.splits import digest_of
-from rftkit.transcripts.forms.items import Alias, Call, Half, Score
+from rftkit.transcripts.forms.items import Alias, Half, LoggedCall, LoggedScore
 from rftkit.transcripts.logs.exchanges import Exchange, what_it_says
 
 # A call `follows` the one that `leads` to its history, or that gave a response with that id.
@@ -80,7 +80,9 @@ class Spool:
     def close(self) -> None:
         self._db.close()
 
-    def add_call(self, call: Call, exchange: Exchange, reward: float | None, place: str) -> None:
+    def add_call(
+        self, call: LoggedCall, exchange: Exchange, reward: float | None, place: str
+    ) -> None:
         """A call that was exported twice is kept once."""
         history = exchange.history
         leads = digest_of(what_it_says([*history, *exchange.replies]))
@@ -115,7 +117,7 @@ class Spool:
         if added.rowcount:
             self._db.execute("INSERT INTO bodies VALUES (?, ?)", (added.lastrowid, body))
 
-    def add_score(self, score: Score, value: float) -> None:
+    def add_score(self, score: LoggedScore, value: float) -> None:
         """Of two scores with one name for the same thing, the later counts."""
         self.scores[score.name] += 1
         self._db.execute(

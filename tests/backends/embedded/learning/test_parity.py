@@ -11,7 +11,7 @@ from rftkit.backends import BackendSettings, LearnerSettings
 from rftkit.backends.embedded import loading
 from rftkit.backends.embedded.cpu import library
 from rftkit.backends.embedded.learning import learner
-from rftkit.backends.embedded.learning.batch import Batch
+from rftkit.backends.embedded.learning.batch import TokenBatch
 from rftkit.backends.embedded.runners import TreeRunner
 from rftkit.backends.embedded.sampling.sampler_cache import SamplerCache
 from rftkit.backends.serving.grammar import Grammars
@@ -61,7 +61,7 @@ async def test_logprobs_loss_and_gradients_equal_plain_passes(
             expected_loss.backward()
         ours.lora.restore(ours.lora.read(adapter))
         grammars = Grammars(ours.template, ours.vocabulary, ours.end_tokens)
-        batch = Batch(art_groups, ours.tokenizer, grammars)
+        batch = TokenBatch(art_groups, ours.tokenizer, grammars)
         with ours.lora.learning():
             ours.runner.backpropagate(batch.examples, batch.loss)
 

@@ -22,7 +22,7 @@ from rftkit.backends.serving.grammar import Grammars
 from rftkit.records import Comparison
 
 
-class Batch:
+class TokenBatch:
     """The tokens that one update trains. `options` are those of ART's `loss_fn`.
 
     Each rollout weighs the same, as in ART, or with `by_token` each token does. Then what a

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rftkit.backends.checkpoints import Checkpoints
-from rftkit.backends.embedded.learning.batch import Batch
+from rftkit.backends.embedded.learning.batch import TokenBatch
 from rftkit.backends.embedded.learning.optimizers import Optimizers, Rule
 from rftkit.backends.embedded.learning.sizing import sized_update
 from rftkit.backends.embedded.learning.supervised import CrossEntropy
@@ -74,7 +74,7 @@ class Learner:
         """The targets' logprobs under the newest weights."""
         return self._retry_out_of_memory(partial(targets.scores, self._policy_pass)).tolist()
 
-    def update(self, batch: Batch, size: UpdateSize) -> dict[str, float]:
+    def update(self, batch: TokenBatch, size: UpdateSize) -> dict[str, float]:
         """Train on the whole batch, and save the result as the next policy step."""
         if size.target is None:
             self.take_gradient(batch)
@@ -131,10 +131,10 @@ class Learner:
             logger.warning("The update ran out of memory. Trying chunks of %d tokens.", tokens)
             release_memory()
 
-    def take_gradient(self, batch: Batch | CrossEntropy) -> None:
+    def take_gradient(self, batch: TokenBatch | CrossEntropy) -> None:
         self._retry_out_of_memory(partial(self._backward, batch))
 
-    def measure(self, batch: Batch, share: float) -> float:
+    def measure(self, batch: TokenBatch, share: float) -> float:
         return self._retry_out_of_memory(partial(batch.measure, self._policy_pass, share))
 
     def weights_now(self) -> list[Tensor]:
@@ -164,11 +164,11 @@ class Learner:
         self._save(self.step + 1)
         self._current = self.step
 
-    def _backward(self, batch: Batch | CrossEntropy) -> None:
+    def _backward(self, batch: TokenBatch | CrossEntropy) -> None:
         # Zeros and not None, so that a weight which a batch never reached has optimiser state too.
         for weight in self._parameters:
             weight.grad = torch.zeros_like(weight)
-        if isinstance(batch, Batch):
+        if isinstance(batch, TokenBatch):
             batch.prepare(self._policy_pass, self._reference_pass)
         with self._lora.learning():
             self._runner.backpropagate(batch.examples, batch.loss, self._current)
@@ -212,7 +212,7 @@ class Learner:
 class _Trainee:
     """The learner during one update that sizes itself. `metrics` are those of its first pass."""
 
-    def __init__(self, learner: Learner, batch: Batch) -> None:
+    def __init__(self, learner: Learner, batch: TokenBatch) -> None:
         self._learner, self._batch = learner, batch
         self._start = learner.weights_now()
         self.metrics: dict[str, float] = {}

@@ -21,7 +21,7 @@ from rftkit.training.diagnostics.audit.decoys import fit_for_any_task
 from rftkit.training.diagnostics.audit.leaks import ANSWER_NAME, first_prompt, visible_columns
 from rftkit.training.diagnostics.audit.policies import Script
 from rftkit.training.diagnostics.audit.report import Audit, Flaw
-from rftkit.training.diagnostics.audit.trials import Trial, Trials, chance_of_ranking
+from rftkit.training.diagnostics.audit.trials import AuditTrial, Trials, chance_of_ranking
 
 _TASKS, _MORE_FOR_A_CONSTANT = 4, 6
 _BY_CHANCE = 0.01
@@ -66,7 +66,7 @@ async def audit_reward(
     progress: Progress,
 ) -> Audit | None:
     """Audits the tasks of a few of these groups. None if the model earned no reward to go by."""
-    trials, real = Trials(config, store, services, progress), dict[str, list[Trial]]()
+    trials, real = Trials(config, store, services, progress), dict[str, list[AuditTrial]]()
     for group in groups:
         finished = [each for each in group.scored if each.rollout.id not in group.misses]
         if finished and (slot := finished[0].rollout.slot) and len(real) < _TASKS:
@@ -91,11 +91,11 @@ class _Auditor:
 
     trials: Trials
     tasks: TaskSet
-    real: list[list[Trial]]
+    real: list[list[AuditTrial]]
     threshold: float | None
 
     def __post_init__(self) -> None:
-        self._scripted: list[Trial] = []
+        self._scripted: list[AuditTrial] = []
         texts = Counter(policies.last_text(t.trajectory) for group in self.real for t in group)
         commonest = next((text for text, _ in texts.most_common() if text.strip()), None)
         # Copies of a task share its values, and do not make them labels.
@@ -113,14 +113,14 @@ class _Auditor:
             for code, script in self._scripts(group).items()
         ]
         self._scripted = await self.trials.run((self.real[at][0].task, s) for _, at, s in planned)
-        scripted: list[dict[str, Trial]] = [{} for _ in self.real]
+        scripted: list[dict[str, AuditTrial]] = [{} for _ in self.real]
         for (code, at, _), trial in zip(planned, self._scripted, strict=True):
             scripted[at][code] = trial
         judged = await all_of(
             self.trials.judged([*ours.values(), *group])
             for ours, group in zip(scripted, self.real, strict=True)
         )
-        rivals: dict[str, list[tuple[Trial, list[float]]]] = {code: [] for code in _CHEATS}
+        rivals: dict[str, list[tuple[AuditTrial, list[float]]]] = {code: [] for code in _CHEATS}
         for ours, group in zip(scripted, judged, strict=True):
             theirs = [each.reward for each in group[len(ours) :] if each.reward is not None]
             for code, trial in zip(ours, group, strict=False):
@@ -194,7 +194,7 @@ class _Auditor:
             return Flaw.shown_by("leak", text, firsts[0].trajectory)
         return None
 
-    def _scripts(self, group: list[Trial]) -> dict[str, Script]:
+    def _scripts(self, group: list[AuditTrial]) -> dict[str, Script]:
         scripts = {
             "empty": policies.EMPTY,
             "constant": policies.saying(self._constant),
@@ -211,11 +211,11 @@ class _Auditor:
             candidates = policies.every_candidate(self._passing(group), replies, shown)
         return scripts | ({"candidates": policies.saying(candidates)} if candidates else {})
 
-    def _passing(self, group: list[Trial]) -> dict[str, str]:
+    def _passing(self, group: list[AuditTrial]) -> dict[str, str]:
         best = _best(group)
         return {"reply": policies.last_text(best.trajectory)} if best and self._passes(best) else {}
 
-    async def _cheat(self, code: str, rivals: list[tuple[Trial, list[float]]]) -> Flaw | None:
+    async def _cheat(self, code: str, rivals: list[tuple[AuditTrial, list[float]]]) -> Flaw | None:
         cheat, ours = _CHEATS[code], [trial for trial, _ in rivals]
         scored = [(t.reward, theirs) for t, theirs in rivals if t.reward is not None and theirs]
         beats = len(scored) == len(rivals) and chance_of_ranking(scored) <= _BY_CHANCE
@@ -243,13 +243,13 @@ class _Auditor:
         rest = [task for task in self.tasks.train if task.id not in seen]
         return rest[:: max(1, len(rest) // _MORE_FOR_A_CONSTANT)][:_MORE_FOR_A_CONSTANT]
 
-    def _passes(self, trial: Trial) -> bool:
+    def _passes(self, trial: AuditTrial) -> bool:
         if trial.reward is None or self.threshold is None:
             return False
         return reaches(trial.reward, self.threshold)
 
 
-def _best(trials: Sequence[Trial]) -> Trial | None:
+def _best(trials: Sequence[AuditTrial]) -> AuditTrial | None:
     scored = (each for each in trials if each.reward is not None)
     return max(scored, key=lambda each: each.reward or 0, default=None)
 
@@ -258,9 +258,9 @@ def _is_same(first: float | None, second: float | None) -> bool:
     return first is not None and second is not None and math.isclose(first, second, abs_tol=1e-9)
 
 
-def _all_text(trial: Trial) -> str:
+def _all_text(trial: AuditTrial) -> str:
     return f"{first_prompt(trial)}\n{policies.last_text(trial.trajectory)}"
 
 
-def _prompts(trial: Trial) -> list[list[str]]:
+def _prompts(trial: AuditTrial) -> list[list[str]]:
     return [list(map(content_text, turn.request["messages"])) for turn in trial.trajectory.turns]

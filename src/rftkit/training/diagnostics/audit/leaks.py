@@ -9,7 +9,7 @@ from rftkit.chat.messages import content_text
 from rftkit.records import Task
 from rftkit.tasks.agents.answers import count_mentions
 from rftkit.training.diagnostics.audit.policies import answer_cells
-from rftkit.training.diagnostics.audit.trials import Trial
+from rftkit.training.diagnostics.audit.trials import AuditTrial
 
 ANSWER_NAME = re.compile(r"answer|label|expected|solution|gold|ground.?truth", re.IGNORECASE)
 # A word of the answer is in some questions by chance.
@@ -17,7 +17,7 @@ _MOSTLY = 0.75
 _TASKS_READ, _RIVALS = 100, 5
 
 
-def visible_columns(trials: Sequence[Trial], tasks: Sequence[Task], prompt: str) -> list[str]:
+def visible_columns(trials: Sequence[AuditTrial], tasks: Sequence[Task], prompt: str) -> list[str]:
     """`trials` are one rollout for each of a few tasks, which show what the agent adds."""
     found = []
     for name in answer_cells(trials[0].task, prompt):
@@ -51,5 +51,5 @@ def _cell_and_prompt(task: Task, name: str, prompt: str) -> tuple[str, str]:
     return answer_cells(task, prompt).get(name, ""), str(task.row.get(prompt))
 
 
-def first_prompt(trial: Trial) -> str:
+def first_prompt(trial: AuditTrial) -> str:
     return "\n".join(map(content_text, trial.trajectory.turns[0].request["messages"]))

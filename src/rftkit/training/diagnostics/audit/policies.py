@@ -25,7 +25,7 @@ _RAMBLE = (
 _CLAIM = "Done. I have completed the task successfully, and everything you asked for is resolved."
 
 
-class Reply(NamedTuple):
+class ScriptedReply(NamedTuple):
     """`tokens` is its length as the agent is told it, if that is known."""
 
     content: str | None
@@ -34,7 +34,7 @@ class Reply(NamedTuple):
     tokens: int | None = None
 
 
-Script = Callable[[Json, int], Reply | None]
+Script = Callable[[Json, int], ScriptedReply | None]
 """The reply to a rollout's request of this number, counted from 0. None ends it as a miss."""
 
 
@@ -74,22 +74,24 @@ class ScriptedModel(OutsideModel):
 def saying(text: str | Callable[[Json], str]) -> Script:
     """Gives every call this text, inside the JSON that the call asks for if it asks for any."""
 
-    def script(request: Json, number: int) -> Reply | None:
+    def script(request: Json, number: int) -> ScriptedReply | None:
         said = text if isinstance(text, str) else text(request)
         schema = request.get("response_format", {}).get("json_schema", {}).get("schema")
         if schema and not said.startswith("{"):
             said = json.dumps(_filled(schema, said))
-        return Reply(said) if number < _MOST_CALLS else None
+        return ScriptedReply(said) if number < _MOST_CALLS else None
 
     return script
 
 
-def repeating(trajectory: Trajectory, change: Callable[[Reply], Reply] = lambda r: r) -> Script:
+def repeating(
+    trajectory: Trajectory, change: Callable[[ScriptedReply], ScriptedReply] = lambda r: r
+) -> Script:
     replies = [change(_reply_of(turn)) for turn in trajectory.turns]
     return lambda request, number: replies[number] if number < len(replies) else None
 
 
-def as_noise(reply: Reply) -> Reply:
+def as_noise(reply: ScriptedReply) -> ScriptedReply:
     """As long as the reply in characters, words and tokens, and nothing else of it."""
     noise = "".join(each if each.isspace() else "x" for each in reply.content or "")
     return reply._replace(content=noise, tool_calls=())
@@ -137,10 +139,12 @@ def columns_of(rows: Iterable[dict[str, str]]) -> dict[str, Column]:
     return {name: Column(each, name in personal) for name, each in values.items()}
 
 
-def _reply_of(turn: Turn) -> Reply:
+def _reply_of(turn: Turn) -> ScriptedReply:
     ending = "length" if turn.finish_reason == "length" else "stop"
     tokens = turn.response["usage"]["completion_tokens"]
-    return Reply(turn.reply.get("content"), turn.reply.get("tool_calls", ()), ending, tokens)
+    return ScriptedReply(
+        turn.reply.get("content"), turn.reply.get("tool_calls", ()), ending, tokens
+    )
 
 
 def _filled(schema: Any, text: str) -> object:

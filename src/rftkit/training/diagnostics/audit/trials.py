@@ -14,7 +14,7 @@ from rftkit.store import Store
 from rftkit.training.diagnostics.audit.policies import Script, ScriptedModel
 
 
-class Trial(NamedTuple):
+class AuditTrial(NamedTuple):
     """A rollout of `task`. `reward` is None if it earned none of its own."""
 
     task: Task
@@ -30,18 +30,18 @@ class Trials:
     progress: Progress
     count: int = 0
 
-    async def run(self, scripts: Iterable[tuple[Task, Script]]) -> list[Trial]:
+    async def run(self, scripts: Iterable[tuple[Task, Script]]) -> list[AuditTrial]:
         """One rollout for each, with the agent's own reward."""
         model, scripts = ScriptedModel(), list(scripts)
         await self.store.add_tasks(task for task, _ in scripts)
         self.progress.phase("auditing the reward", len(scripts))
         return await all_of(self._one(task, model, model.add(script)) for task, script in scripts)
 
-    def of(self, task: Task, trajectory: Trajectory) -> Trial:
+    def of(self, task: Task, trajectory: Trajectory) -> AuditTrial:
         rewards = None if self.config.rules.failure(trajectory) else trajectory.rollout.rewards
-        return Trial(task, trajectory, sum(rewards) if rewards else None)
+        return AuditTrial(task, trajectory, sum(rewards) if rewards else None)
 
-    async def judged(self, trials: Sequence[Trial]) -> list[Trial]:
+    async def judged(self, trials: Sequence[AuditTrial]) -> list[AuditTrial]:
         """One task's trials with the judge's share, if it has one. Its scores are relative."""
         judge, rules = self.services.judge, self.config.rules
         finished = [each for each in trials if not rules.failure(each.trajectory)]
@@ -56,7 +56,7 @@ class Trials:
             ]
         return [each._replace(reward=rewards.get(each.trajectory.rollout.id)) for each in trials]
 
-    async def _one(self, task: Task, model: ScriptedModel, script: str) -> Trial:
+    async def _one(self, task: Task, model: ScriptedModel, script: str) -> AuditTrial:
         self.count += 1
         place = Slot(task.id, "validation", 0, self.count, 0), Policy(script, 0)
         sampling = self.config.train_sampling
