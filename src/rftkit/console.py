@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import time
+from collections import Counter
 
 # Agents' errors may quote the model or a task, which must not be able to drive the terminal.
 # The last two ranges break lines and reorder text.
@@ -23,6 +24,14 @@ def printable(text: str) -> str:
 def one_line(value: object) -> str:
     """A user's value as part of a line of ours, where it cannot begin a line of its own."""
     return printable(str(value)).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def commonest(counts: Counter[str], most: int = 10) -> str:
+    """As in "a (12), b (3), 2 more"."""
+    parts = [f"{name} ({count:,})" for name, count in counts.most_common(most)]
+    if len(counts) > most:
+        parts.append(f"{len(counts) - most:,} more")
+    return ", ".join(parts)
 
 
 def printable_json(line: bytes) -> bytes:

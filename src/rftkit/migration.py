@@ -3,13 +3,13 @@
 Resuming stores them, once. A reader leaves the folder as it is, and has them worked out here.
 """
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from rftkit.records import Cause, Credit, Failure, Json, Step, Trajectory
 from rftkit.rewards.groups import score_group
 from rftkit.rewards.rules import OF_THE_ENVIRONMENT, Returns, RewardRules
+from rftkit.rollouts.reuse import discard_misses
 from rftkit.store import Store
 
 
@@ -18,7 +18,7 @@ async def migrate(store: Store) -> None:
     record, queries = store.run(), store.queries()
     lacking = queries.groups_without_credit()
     for step in store.steps():
-        credits = {}
+        credits: dict[str, Credit] = {}
         for number in lacking.intersection(step.groups):
             credits |= credits_of(step, queries.counted("train", group=number))
         if credits:
@@ -28,7 +28,7 @@ async def migrate(store: Store) -> None:
             await store.add_eval(replace(evaluation, rules=_first_rules(record["config"])))
     if "identity" in record and "prompt_format" not in record:
         # 0.1.0 would have retried some of its failures, and misnamed others.
-        await store.set_run(misses_discarded_at=time.time())
+        await discard_misses(store)
 
 
 def credits_of(step: Step, attempts: Iterable[Trajectory]) -> dict[str, Credit]:

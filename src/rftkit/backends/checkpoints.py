@@ -1,7 +1,6 @@
 """A run's checkpoints: one folder for each policy step, which is either whole or absent."""
 
 import json
-import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from rftkit.backends.integrity import ADAPTER_FILES, FORMAT_VERSION, MANIFEST, checksum_of, damage
 from rftkit.errors import RunError, UsageError
-from rftkit.files import private_folder
+from rftkit.files import flush, private_folder
 from rftkit.store.ownership import Ownership
 
 
@@ -69,10 +68,10 @@ class Checkpoints:
             manifest = {"format_version": FORMAT_VERSION, "policy_step": step, "sha256": digests}
             (scratch / MANIFEST).write_text(json.dumps(manifest, indent=1))
             for path in (*scratch.iterdir(), scratch):
-                _flush(path)
+                flush(path)
             self.ownership.check()
             scratch.rename(self.path(step))
-            _flush(self._folder)
+            flush(self._folder)
         except OSError as error:
             self.ownership.check()
             raise RunError(
@@ -125,11 +124,3 @@ class Checkpoints:
         self.ownership.check()
         for leftover in self._folder.glob(".*"):
             shutil.rmtree(leftover, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

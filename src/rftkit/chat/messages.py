@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 
 from rftkit.records import Json
 
@@ -66,3 +67,19 @@ def function_of(name: object, arguments: object) -> Json | None:
     except (ValueError, RecursionError):
         return None
     return {"name": name, "arguments": text}
+
+
+def chat_completion(model: str, choice: Json, prompt_tokens: int, completion_tokens: int) -> Json:
+    """The body of a reply that has just been made."""
+    return {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [choice],
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        },
+    }

@@ -38,3 +38,8 @@ TlsKey = Annotated[Path | None, Option(help="The certificate's PEM key.")]
 def say(text: str) -> None:
     """Print progress or advice. Standard output is kept for results, which may be piped."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rftkit.cli.options import say
+from rftkit.cli.options import warn
 from rftkit.console import printable_json
 from rftkit.errors import UsageError
 
@@ -37,7 +37,7 @@ def show(
         line = orjson.dumps(cells, option=orjson.OPT_APPEND_NEWLINE)
         sys.stdout.buffer.write(printable_json(line))
     sys.stdout.flush()
-    _warn(read.warnings)
+    warn(*read.warnings)
 
 
 def generate(
@@ -106,9 +106,4 @@ def generate(
         generated = asyncio.run(writing)
     for path in filter(None, (generated.train, generated.validation)):
         print(path)
-    _warn(generated.warnings)
-
-
-def _warn(warnings: list[str]) -> None:
-    for warning in warnings:
-        say(f"warning: {warning}")
+    warn(*generated.warnings)

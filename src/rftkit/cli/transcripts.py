@@ -9,8 +9,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rftkit.cli.options import AsJson, PriceOption, ServerCost, say
-from rftkit.console import printable_json
+from rftkit.cli.options import AsJson, PriceOption, ServerCost, say, warn
+from rftkit.console import printable, printable_json
 from rftkit.errors import UsageError
 from rftkit.files import make_output_private
 
@@ -43,14 +43,14 @@ def show(
     faults = Faults()
     findings = Findings()
     transcripts = read_transcripts(
-        source, _warn, faults=faults, groups=group or (), reward_from=reward_from, findings=findings
+        source, warn, faults=faults, groups=group or (), reward_from=reward_from, findings=findings
     )
     lines = map(to_line, islice(transcripts, limit))
     make_output_private()
     sys.stdout.buffer.writelines(map(printable_json, lines))
     sys.stdout.flush()
     if findings.score is None:
-        _warn(ask_for_score(findings.scores, "--reward-from"))
+        warn(ask_for_score(findings.scores, "--reward-from"))
     if faults:
         say(describe_faults(faults))
 
@@ -61,21 +61,20 @@ def feedback(
     as_json: AsJson = False,
 ) -> None:
     """Give captured calls their rewards from a table. For a folder, print each model's mean."""
-    from rftkit.console import printable
     from rftkit.evaluation.feedback_summary import feedback_summary
     from rftkit.transcripts.captured import CapturedCalls
     from rftkit.transcripts.feedback import add_feedback, without_call
 
     captured = CapturedCalls(source)
-    ids = add_feedback(captured, file, _warn)
+    ids = add_feedback(captured, file, warn)
     say(f"Stored feedback for {len(ids):,} calls.")
     if "://" not in source:
-        found = feedback_summary(captured, _warn)
+        found = feedback_summary(captured, warn)
         print(json.dumps(asdict(found), indent=2) if as_json else printable(str(found)))
         return
     # On S3, that table would cost a request for every call there.
     if unknown := without_call(captured, ids):
-        _warn(
+        warn(
             f"{len(unknown):,} of them have no captured call, such as {unknown[0]}. Their feedback "
             "is kept, and counts if the call is saved later."
         )
@@ -91,11 +90,10 @@ def summary(
     server_cost: ServerCost = None,
 ) -> None:
     """Say what a source holds, with its rewards, its cost and how a canary is doing."""
-    from rftkit.console import printable
     from rftkit.evaluation.cost import Prices
     from rftkit.evaluation.source_summary import SourceSummary
 
-    found = SourceSummary(source, _warn, reward_from, Prices.parse(price, server_cost))
+    found = SourceSummary(source, warn, reward_from, Prices.parse(price, server_cost))
     print(json.dumps(found.as_json(), indent=2) if as_json else printable(str(found)))
 
 
@@ -135,7 +133,7 @@ def tasks(
         reward_from=reward_from,
         max_transcripts=max_transcripts,
     )
-    chooser = Chooser(Criteria("", settings, min_reward, seed=0), _warn)
+    chooser = Chooser(Criteria("", settings, min_reward, seed=0), warn)
     good = chooser.read(source, Path())
     rows = list(task_rows(good))
     left_out = chooser.describe("Left out")
@@ -163,7 +161,3 @@ def delete(
     say(f"Deleted {len(wanted) - len(unknown):,} of {len(wanted):,} calls.")
     if unknown:
         raise UsageError(f"{source} has no call with the id {', '.join(unknown)}.")
-
-
-def _warn(warning: str) -> None:
-    say(f"warning: {warning}")

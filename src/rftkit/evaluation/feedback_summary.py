@@ -40,7 +40,9 @@ class FeedbackSummary:
                 f"{one_line(each.model):{width}} {counts}  {described_reward(each.reward)}"
             )
         if ids := self.unknown_ids:
-            named = ", ".join(ids[:_MOST_NAMED]) + ", ..." * (len(ids) > _MOST_NAMED)
+            named = ", ".join(ids[:_MOST_NAMED])
+            if len(ids) > _MOST_NAMED:
+                named += ", ..."
             lines.append(
                 f"\nUnknown ids, with feedback but no captured call: {len(ids):,} ({named}). "
                 "Their feedback is kept, and counts if the call is saved later."

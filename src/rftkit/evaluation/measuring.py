@@ -6,11 +6,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import asdict, dataclass, replace
-from hashlib import file_digest
 from pathlib import Path
 
-from rftkit.backends import Backend
-from rftkit.backends.integrity import ADAPTER_FILES
+from rftkit.backends import Backend, integrity
 from rftkit.backends.remote import RemoteRecord
 from rftkit.concurrency import all_of, first_of
 from rftkit.config.schema import Config
@@ -138,7 +136,7 @@ class Measurer:
         source = f"{self.run_dir} after step {model.step}"
         if model.steps and model.steps[-1].supervised:
             source += " (warm start)"
-        weights = [_digest_of_file(model.adapter / file) for file in ADAPTER_FILES]
+        weights = [integrity.digest_of(model.adapter / file) for file in integrity.ADAPTER_FILES]
         policy = self._policy(name, source, config, weights, model.policy_step)
         if cascade:
             key = [policy.key, self._key_of(cascade)]
@@ -324,8 +322,3 @@ def _ran_alone(rollouts: list[RolloutRecord]) -> set[str]:
 
 def _with_train(config: Config, **changes: object) -> Config:
     return config.model_copy(update={"train": config.train.model_copy(update=changes)})
-
-
-def _digest_of_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()

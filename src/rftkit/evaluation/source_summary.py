@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rftkit.console import one_line
+from rftkit.console import commonest, one_line
 from rftkit.evaluation.canary_summary import CanaryCounts
 from rftkit.evaluation.cost import Prices
 from rftkit.evaluation.feedback_summary import FeedbackCounts
@@ -14,7 +14,7 @@ from rftkit.sources import Source
 from rftkit.transcripts.captured import CapturedCall, id_in, is_captured
 from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.groups import group_of, system_prompt_of
-from rftkit.transcripts.logs.scores import ask_for_score, describe_scores
+from rftkit.transcripts.logs.scores import ask_for_score
 from rftkit.transcripts.replies import Faults, describe_faults
 from rftkit.transcripts.sources import CAPTURED, nothing_usable, read_source, transcripts_of
 
@@ -147,8 +147,7 @@ class SourceSummary:
 
     def _sentences(self) -> list[str]:
         findings = self._findings
-        forms = ", ".join(f"{name} ({count:,})" for name, count in findings.forms.most_common())
-        sentences = [f"Rows by form: {forms}."]
+        sentences = [f"Rows by form: {commonest(findings.forms, len(findings.forms))}."]
         sentences.append(findings.describe_passed())
         if skipped := sum(each.count for each in findings.skipped.values()):
             sentences.append(f"Skipped: {skipped:,}, for the reasons in the warnings.")
@@ -172,4 +171,4 @@ def _about_scores(findings: Findings) -> str:
         return ask_for_score(findings.scores, "`reward_from` or --reward-from")
     if not findings.scores:
         return ""
-    return f"Scores: {describe_scores(findings.scores)}. The reward is from: {findings.score}."
+    return f"Scores: {commonest(findings.scores)}. The reward is from: {findings.score}."

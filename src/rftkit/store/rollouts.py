@@ -37,7 +37,7 @@ INTERRUPTED = Failure(
 def rollout_from(row: tuple[Any, ...]) -> RolloutRecord:
     """Build the record from a whole row, which in older formats lacks the last columns."""
     policy_step, status, rewards, cause, error, consumed, started, ended, score, details = row[7:17]
-    metrics, answered_by, waited, final_reward, advantage = (*row[19:], *[None] * 5)[:5]
+    metrics, answered_by, waited, final_reward, advantage = (row[19:] + (None,) * 5)[:5]
     return RolloutRecord(
         id=row[1],
         slot=None if row[2] is None else Slot(*row[2:7]),

@@ -22,7 +22,7 @@ class RunRecord(TypedDict, total=False):
     config: Json
     identity: Json
     prompt_format: int
-    chat_format: str | None
+    chat_format: str
     max_validation_tasks: int | None
 
     # What the stored validations were last brought in line with.

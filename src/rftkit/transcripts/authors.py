@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from rftkit.console import one_line
+from rftkit.console import commonest, one_line
 
 ROUTED = " (routed)"
 """What follows the name of a small model that was tried before production."""
@@ -69,10 +69,7 @@ def replaced_model(transcripts: Sequence[Authorship]) -> str | None:
 
 def describe_models(transcripts: Sequence[Authorship]) -> str:
     counts = Counter(one_line(each.model) for each in transcripts if each.model)
-    parts = [f"{name} ({count:,})" for name, count in counts.most_common(_MOST_NAMED)]
-    if len(counts) > _MOST_NAMED:
-        parts.append(f"{len(counts) - _MOST_NAMED:,} more")
-    return ", ".join(parts)
+    return commonest(counts, _MOST_NAMED)
 
 
 def _names_in(model: str) -> list[str]:

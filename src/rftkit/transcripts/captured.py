@@ -250,7 +250,7 @@ def _get(storage: Storage, name: str) -> bytes | None:
 
 
 class Skips:
-    """Names the first calls that are skipped, and counts the rest."""
+    """Names the first calls or transcripts that are skipped, and counts the rest."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn, self._count = warn, 0

@@ -14,20 +14,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rftkit.chat.markers import holding, turn_marker_in
+from rftkit.console import commonest
 from rftkit.errors import UsageError
 from rftkit.records import Transcript
 from rftkit.rewards.success import USUAL_TOP, pass_mark, reaches
 from rftkit.tasks.settings import TranscriptSettings
 from rftkit.transcripts.authors import Authorship, authors_of, describe_models, replaced_model
-from rftkit.transcripts.captured import CapturedCall
+from rftkit.transcripts.captured import CapturedCall, Skips
 from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.held_out import HeldOutPrompts
-from rftkit.transcripts.logs.scores import ask_for_score, describe_scores
+from rftkit.transcripts.logs.scores import ask_for_score
 from rftkit.transcripts.replies import Faults, describe_faults, mask_faulty
 from rftkit.transcripts.sampling import Draw
 from rftkit.transcripts.sources import nothing_usable, read_source, transcripts_of
 
-_MOST_NAMED = 20
 _SCRATCH_IN_MEMORY = 32 * 2**20
 
 
@@ -80,7 +80,7 @@ class Chooser:
         """A sentence that lists the models of the transcripts that were read, if they name any."""
         self._least = 0.0
         self._splits = ""
-        self._skipped = 0
+        self._skips = Skips(warn)
 
     def read(self, source: str, root: Path) -> list[Transcript]:
         """Those that are rated good, or are unrated and by the model that is being replaced.
@@ -144,7 +144,7 @@ class Chooser:
             raise UsageError(ask_for_score(findings.scores, setting))
         if len(findings.scores) > 1 and not self._settings.reward_from:
             self._warn(
-                f"Of the scores {describe_scores(findings.scores)}, only {findings.score} is the "
+                f"Of the scores {commonest(findings.scores)}, only {findings.score} is the "
                 f"reward. To use another, set {setting}."
             )
 
@@ -199,10 +199,7 @@ class Chooser:
     def skip(self, transcript: Transcript, reason: str, why: str) -> None:
         """Count a transcript under `reason`, and name it if it is among the first."""
         self.left_out[reason] += 1
-        self._skipped += 1
-        if self._skipped <= _MOST_NAMED:
-            name = transcript.source or f"Transcript {transcript.id}"
-            self._warn(f"{name}: skipped, as {why}.")
+        self._skips.add(transcript.source or f"Transcript {transcript.id}", why)
 
     def describe(self, heading: str) -> str:
         """What is not learned from, in a sentence or two. Empty if everything is."""

@@ -1,7 +1,5 @@
 """Answers chat requests in the model's own format, from a sampler that sees only token ids."""
 
-import secrets
-import time
 from functools import partial
 from typing import Literal, Protocol
 
@@ -12,6 +10,7 @@ from rftkit.backends.serving.loopback import ChatRoute
 from rftkit.backends.serving.sampler import Drawn, Job, Matcher, Sampler
 from rftkit.chat import json_schema
 from rftkit.chat.formats import BadRequest
+from rftkit.chat.messages import chat_completion
 from rftkit.records import Json
 
 
@@ -111,16 +110,5 @@ class ChatServer(ChatRoute):
             "token_ids": tokens,
             "logprobs": {"content": logprobs},
         }
-        return {
-            "id": f"chatcmpl-{secrets.token_hex(12)}",
-            "object": "chat.completion",
-            "created": int(time.time()),
-            "model": request.model,
-            "choices": [choice],
-            "prompt_token_ids": prompt,
-            "usage": {
-                "prompt_tokens": len(prompt),
-                "completion_tokens": len(tokens),
-                "total_tokens": len(prompt) + len(tokens),
-            },
-        }
+        completion = chat_completion(request.model, choice, len(prompt), len(tokens))
+        return completion | {"prompt_token_ids": prompt}

@@ -13,6 +13,7 @@ from typing import Protocol
 
 from rftkit import s3
 from rftkit.errors import UsageError
+from rftkit.files import flush
 
 CALL, FEEDBACK = ".json", ".feedback"
 
@@ -92,7 +93,8 @@ class _Disk:
             raise
         # The day's folder and the root may be as new as the file. Windows cannot open a folder.
         for folder in path.parents[:3] if durable and os.name == "posix" else ():
-            _sync(folder)
+            if os.access(folder, os.R_OK):
+                flush(folder)
 
     def get(self, name: str) -> bytes | None:
         try:
@@ -112,15 +114,6 @@ def _make_folder(path: Path) -> None:
     if not path.is_dir():
         _make_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
-
-
-def _sync(folder: Path) -> None:
-    if os.access(folder, os.R_OK):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 class _S3:

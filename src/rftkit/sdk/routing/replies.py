@@ -4,11 +4,10 @@ import json
 import math
 import secrets
 import string
-import time
 from dataclasses import dataclass
 
 from rftkit.chat.formats import calls_in_text, has_malformed_call, unread_thinking
-from rftkit.chat.messages import function_of, parsed_arguments, unquoted
+from rftkit.chat.messages import chat_completion, function_of, parsed_arguments, unquoted
 from rftkit.records import Json
 from rftkit.sdk.capture import endings
 from rftkit.sdk.routing.reasons import HandOver, Reason
@@ -77,18 +76,7 @@ def completion_of(reply: ServerReply, request: Json) -> Json:
     choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if calls else "stop"}
     if reply.stop_text:
         choice["stop_reason"] = reply.stop_text
-    return {
-        "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": reply.model,
-        "choices": [choice],
-        "usage": {
-            "prompt_tokens": reply.prompt_tokens,
-            "completion_tokens": reply.completion_tokens,
-            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
-        },
-    }
+    return chat_completion(reply.model, choice, reply.prompt_tokens, reply.completion_tokens)
 
 
 def _checked_call(call: Json, tools: list[Json]) -> Json:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from rftkit.console import commonest
 from rftkit.errors import UsageError
 from rftkit.transcripts.spellings.ratings import as_words
 
@@ -15,7 +16,6 @@ _NOT_A_MERIT = re.compile(
     r"(correct|safe|helpful|relevant|valid|accura|faithful|resolved|\b)|out.of.scope|distance"
     r"|laten|duration|cost|token|length|count|\bloss|perplex"
 )
-_MOST_NAMED = 10
 
 
 def chosen_score(counts: Counter[str], wanted: str | None) -> str | None:
@@ -26,7 +26,7 @@ def chosen_score(counts: Counter[str], wanted: str | None) -> str | None:
     if wanted in (NO_SCORE, *counts) or (wanted and wanted.removeprefix("-") in counts):
         return wanted
     if wanted:
-        found = f"It has {describe_scores(counts)}." if counts else "It has no scores."
+        found = f"It has {commonest(counts)}." if counts else "It has no scores."
         raise UsageError(f"The source has no score named {wanted!r}. {found}")
     if not counts:
         return NO_SCORE
@@ -37,16 +37,9 @@ def chosen_score(counts: Counter[str], wanted: str | None) -> str | None:
     return merits[0] if len(merits) == len(counts) == 1 else None
 
 
-def describe_scores(counts: Counter[str]) -> str:
-    parts = [f"{name} ({count:,})" for name, count in counts.most_common(_MOST_NAMED)]
-    if len(counts) > _MOST_NAMED:
-        parts.append(f"{len(counts) - _MOST_NAMED:,} more")
-    return ", ".join(parts)
-
-
 def ask_for_score(counts: Counter[str], setting: str) -> str:
     return (
-        f"The traces have the scores {describe_scores(counts)}, and it is not clear which says "
+        f"The traces have the scores {commonest(counts)}, and it is not clear which says "
         f"that one is good. Name it as {setting}, with a minus sign before the name if a low "
         f'score is good, or give "{NO_SCORE}" to use no score.'
     )
