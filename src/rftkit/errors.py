@@ -13,3 +13,10 @@ class UsageError(RftError):
 
 class RunError(RftError):
     """Work that started and could not go on. The command exits with status 1."""
+
+
+def shortened(error: str, most: int) -> str:
+    """Without its middle, since a traceback ends with its point and a message begins with it."""
+    if len(error) <= most:
+        return error
+    return f"{error[: most // 2]} ... {error[-most // 2 :]}"

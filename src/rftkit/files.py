@@ -4,11 +4,13 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import UnsupportedOperation
 from pathlib import Path
 from typing import BinaryIO
+
+from rftkit.errors import RunError
 
 _OPEN_FILES = 10_240  # the most that macOS grants
 
@@ -62,6 +64,18 @@ def replacing(path: Path, private: bool = True) -> Iterator[BinaryIO]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def save_in_run(path: Path, pieces: Iterable[bytes]) -> None:
+    """Writes a private file of a run, whole or not at all."""
+    try:
+        private_folder(path.parent)
+        with replacing(path) as file:
+            file.writelines(pieces)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Mend that and run the same command."
+        ) from None
 
 
 def raise_open_file_limit() -> None:

@@ -14,11 +14,13 @@ TIMEOUT = Failure(Cause.TIMEOUT, "No answer in 5 s.")
 
 async def test_a_rollout_from_first_call_to_reward(h):
     live = await h.open()
-    waits = [asyncio.create_task(wait()) for wait in (live.first_call, live.completed, live.closed)]
+    waits = [asyncio.create_task(wait()) for wait in (live.completed, live.closed)]
+    assert not live.called
     await h.chat(live)
-    assert [wait.done() for wait in waits] == [True, False, False]
+    assert live.called
+    assert [wait.done() for wait in waits] == [False, False]
     assert (await h.complete(live)).json == {}
-    assert [wait.done() for wait in waits] == [True, True, False]
+    assert [wait.done() for wait in waits] == [True, False]
     assert h.store.rollout(live.id).status is Status.READY
     assert (await h.reward(live, [0.5])).json == {}
     await asyncio.gather(*waits)

@@ -44,7 +44,7 @@ async def test_memory_threads_and_files_level_off_while_rollouts_time_out(h, bat
         transcript = [{"role": "user", "content": f"{live.id} " * 1200}]
         call = asyncio.create_task(h.chat(live, transcript, stop=["stuck"] * stuck))
         if stuck:
-            await live.first_call()
+            await until(lambda: live.called)
             await h.runtime.settle(live, failure=Failure(Cause.TIMEOUT, "Too slow."))
         assert (await call).status == (400 if stuck else 200)
         if not stuck:

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from rftkit.errors import RunError, UsageError
-from rftkit.files import replacing
+from rftkit.errors import UsageError
+from rftkit.files import save_in_run
 from rftkit.store.ownership import Ownership
 
 FILE_NAME = "backend.json"
@@ -48,11 +48,4 @@ class RemoteRecord:
     def save(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)
         self._ownership.check()
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path) as file:
-                file.write(self.state.model_dump_json().encode())
-        except OSError as error:
-            raise RunError(
-                f"Cannot write {self.path}: {error.strerror}. Mend that and run the same command."
-            ) from None
+        save_in_run(self.path, [self.state.model_dump_json().encode()])

@@ -22,6 +22,12 @@ _NODE_OUTAGE = re.compile(
 )
 
 
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
 def failure_of_exit(status: int, stderr: str, written: str) -> Failure:
     """The failure of a command that ended with `status`, which is negative for a signal.
 
@@ -29,9 +35,7 @@ def failure_of_exit(status: int, stderr: str, written: str) -> Failure:
     """
     stderr = stderr.strip()
     raised = _exceptions(stderr)
-    ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    if status == -signal.SIGKILL:
-        ending = "was killed, perhaps for lack of memory"
+    ending = describe_exit(status)
     text = f"The command {ending}, with nothing on standard error."
     if stderr:
         headline = f" ({raised[0][:_HEADLINE_CHARS]})" if raised else ""

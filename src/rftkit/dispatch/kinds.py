@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+
+from rftkit.sdk.endpoints import is_web_address
 
 
 @dataclass(frozen=True)
@@ -16,14 +17,6 @@ class DispatcherKind:
     selected_by_keys: tuple[str, ...] = ()
     selected_by_target: Callable[[str], object] = lambda target: False
     extra: str = "worker"  # installs what its module imports
-
-
-def is_web_address(target: str) -> bool:
-    try:
-        url = urlsplit(target)
-        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
-    except ValueError:
-        return False
 
 
 def _is_arn(service: str, resource: str) -> Callable[[str], object]:

@@ -5,12 +5,12 @@ import contextlib
 import json
 import os
 import shutil
-import signal
 import socket
 import sys
 from pathlib import Path
 
 from rftkit.dispatch import host
+from rftkit.dispatch.crashes import describe_exit
 from rftkit.dispatch.host.results import HandlerResult
 from rftkit.dispatch.host.threads import in_thread
 from rftkit.dispatch.outcomes import DispatchFailed
@@ -171,8 +171,4 @@ class LocalProcess:
     async def _exit_reason(self) -> str:
         await asyncio.wait([self._exited], timeout=5)
         status = self._worker.returncode if self._worker else None
-        if status is None:
-            return "stopped answering"
-        if status == -signal.SIGKILL:
-            return "was killed, perhaps for lack of memory"
-        return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+        return "stopped answering" if status is None else describe_exit(status)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rftkit.dispatch.assignment import Assignment
 from rftkit.dispatch.host.results import HandlerResult
+from rftkit.errors import shortened
 from rftkit.records import Cause, Failure
 from rftkit.sdk.lifecycle import SHARED_AGENT_ADVICE
 from rftkit.sdk.metrics import metrics_of
@@ -80,9 +81,7 @@ def sanitised(failure: Failure, assignment: Assignment) -> Failure:
     error = failure.error
     for secret in filter(None, (assignment.wire_id, assignment.call_key)):
         error = error.replace(secret, assignment.rollout_id)
-    error = error.encode(errors="replace").decode()
-    if len(error) > MAX_ERROR_CHARS:
-        error = f"{error[: MAX_ERROR_CHARS // 2]} ... {error[-MAX_ERROR_CHARS // 2 :]}"
+    error = shortened(error.encode(errors="replace").decode(), MAX_ERROR_CHARS)
     if any(sign in error for sign in _SHARED_AGENT_SIGNS) and "per rollout" not in error:
         error = f"{error} {SHARED_AGENT_ADVICE}"
     # A host that refused our endpoint never ran the agent, so the model must not be penalised.

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from rftkit.dispatch.kinds import KINDS, DispatcherKind, is_web_address
+from rftkit.dispatch.kinds import KINDS, DispatcherKind
+from rftkit.sdk.endpoints import is_web_address
 
 MAX_CONCURRENCY = 10_000
 MAX_PROCESSES = 1_024

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from rftkit.errors import UsageError
 
@@ -53,6 +54,14 @@ def allow_loopback() -> None:
 
 def is_sagemaker(endpoint: str) -> bool:
     return _SAGEMAKER.fullmatch(endpoint) is not None
+
+
+def is_web_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
 
 
 def is_loopback(endpoint: str) -> bool:

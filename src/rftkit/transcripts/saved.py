@@ -5,8 +5,8 @@ from pathlib import Path
 
 import orjson
 
-from rftkit.errors import RunError, UsageError
-from rftkit.files import replacing
+from rftkit.errors import UsageError
+from rftkit.files import save_in_run
 from rftkit.records import Transcript
 from rftkit.transcripts.formats import to_line
 
@@ -15,15 +15,7 @@ TRAINED_FILE, TEACHER_FILE = "warm_start/trained.jsonl", "warm_start/teacher.jso
 
 
 def save_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
-    """Write a file in a run's folder, whole or not at all."""
-    try:
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        with replacing(path) as file:
-            file.writelines(map(to_line, transcripts))
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. Mend that and run the same command."
-        ) from None
+    save_in_run(path, map(to_line, transcripts))
 
 
 def load_transcripts(path: Path) -> list[Transcript]:

@@ -17,6 +17,7 @@ from rftkit.errors import UsageError
 from rftkit.files import raise_open_file_limit
 from rftkit.keepalive import kept_alive
 from rftkit.runtime.wire_ids import scrub
+from rftkit.sdk.endpoints import is_web_address
 
 PathLike = str | os.PathLike[str]
 
@@ -65,12 +66,8 @@ def url_of(listener: socket.socket, host: str, tls: bool) -> str:
 
 
 def checked_url(url: str, what: str) -> str:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or parts.username or parts.password or parts.query or parts.fragment:
+    parts = urlsplit(url) if is_web_address(url) else None
+    if not parts or parts.username or parts.password or parts.query or parts.fragment:
         raise UsageError(f"{what} must look like http(s)://host:port/path, with no login or query.")
     return url.rstrip("/")
 

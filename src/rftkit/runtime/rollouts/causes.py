@@ -1,5 +1,6 @@
 """Names the cause of a failure, from what the agent said and how its last model call went."""
 
+from rftkit.errors import shortened
 from rftkit.records import Cause, Failure
 from rftkit.runtime.wire_ids import scrub
 from rftkit.sdk.outages import reads_as_outage
@@ -17,7 +18,7 @@ def recorded_failure(reported: Failure | None, last_call: Failure | None) -> Fai
     voided = last_call if last_call and last_call.cause in _VOIDS_REWARD else None
     if reported is None:
         return voided
-    error, cause = _shortened(scrub(reported.error)), reported.cause
+    error, cause = shortened(scrub(reported.error), _MAX_ERROR), reported.cause
     if cause is Cause.AGENT_ERROR and reads_as_outage(error):
         cause = Cause.ENVIRONMENT_ERROR  # from an SDK that does not classify exceptions
     if last_call and (cause is Cause.AGENT_ERROR or (voided and cause in _RAISED)):
@@ -34,10 +35,3 @@ def host_knows_better(reported: Failure, seen: Failure) -> bool:
         return False
     is_bare = reported.error == NO_DETAILS
     return seen.cause in _RAISED if is_bare else seen.cause is Cause.ENVIRONMENT_ERROR
-
-
-def _shortened(error: str) -> str:
-    # A traceback ends with its point, and a message begins with it.
-    if len(error) <= _MAX_ERROR:
-        return error
-    return f"{error[: _MAX_ERROR // 2]} ... {error[-_MAX_ERROR // 2 :]}"

@@ -77,9 +77,6 @@ class LiveRollout:
         self.sampling_over = self.status is not Status.PENDING
         self._changed = asyncio.Event()
 
-    async def first_call(self) -> None:
-        await self._until(lambda: self.called)
-
     async def completed(self) -> None:
         await self._until(lambda: self.status is not Status.PENDING)
 
@@ -113,9 +110,7 @@ class LiveRollout:
         """Note that the agent has reached us, or refuse it if sampling is over."""
         if self.sampling_over:
             raise self.closed_error()
-        if not self.called:
-            self.called = True
-            self._changed.set()
+        self.called = True
 
     def note_pause(self, seconds: float) -> None:
         """A call is about to wait for a rate limit. Calls that wait together count once."""
