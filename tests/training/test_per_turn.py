@@ -12,7 +12,15 @@ from rftkit.training.run import run
 from tests.support.agents import in_this_process
 from tests.support.fake_vllm import Error
 from tests.support.tiny_models import save_model, tokenizer
-from tests.support.training import ask, client, config_for, rewards_of, run_with, warnings_of
+from tests.support.training import (
+    ask,
+    client,
+    config_for,
+    rewards_of,
+    run_with,
+    trajectories,
+    warnings_of,
+)
 
 PER_TURN = {"advantage": "per_turn"}
 
@@ -66,6 +74,14 @@ async def test_advantages_match_values_worked_out_by_hand(tmp_path, backend):
         },
         abs=1e-5,
     )
+    stored = {
+        turn.reply["content"]: advantage
+        for each in trajectories(tmp_path)
+        for turn, advantage in zip(each.turns, each.rollout.credit.advantage, strict=True)
+        if advantage
+    }
+    assert stored == pytest.approx(advantages(backend.batches[0]), abs=1e-5)
+    assert sorted(each.rollout.credit.reward for each in trajectories(tmp_path)) == [1, 1, 2, 4]
 
 
 @pytest.mark.parametrize(
