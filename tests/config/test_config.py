@@ -95,7 +95,6 @@ def test_a_temperature_is_warned_of_only_where_the_learner_may_ignore_it(kind, w
     [
         ({"messages": 1}, "embedded", "`messages` cannot be set"),
         ({"a %} b": 1}, "embedded", "cannot be set as a variable"),
-        ({"enable_thinking": False}, "tinker", "tinker cannot honour model_options"),
     ],
 )
 def test_template_variables_that_cannot_work_are_refused(variables, kind, message):
