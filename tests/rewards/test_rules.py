@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rftkit.evaluation.scoring import floor_of, outcomes_of
-from rftkit.records import Blame, Cause, Failure, Rollout, Status, Trajectory, Turn
+from rftkit.records import Blame, Cause, Failure, RolloutRecord, Status, Trajectory, Turn
 from rftkit.rewards.groups import score_group
 from rftkit.rewards.rules import RewardRules
 
@@ -31,14 +31,14 @@ def rollouts(draw, causes):
     """A failed one may hold rewards and a score too, which must count for nothing."""
     turns, cause = draw(st.integers(1, 4)), draw(st.sampled_from(causes))
     size = draw(st.sampled_from([1, turns]))
-    rollout = Rollout(
+    rollout = RolloutRecord(
         id=str(draw(st.uuids())),
         slot=None,
         policy_step=0,
         status=Status.FAILED if cause else Status.REWARD_RECEIVED,
         rewards=draw(st.lists(numbers, min_size=size, max_size=size)),
         failure=cause and Failure(cause, "It failed."),
-        trained=False,
+        consumed=False,
         started_at=0,
         ended_at=1,
         score=draw(st.floats(0, 1)),

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from rftkit.records import Cause, Failure, Status
-from rftkit.runtime import LiveRollout, Standalone, rollouts
+from rftkit.runtime import LiveRollout, Standalone
+from rftkit.runtime.rollouts import registry as rollouts
 from tests.support.fake_vllm import Reply, decode
 from tests.support.runtime import HELLO, running, until
 
@@ -43,7 +44,7 @@ async def test_memory_threads_and_files_level_off_while_rollouts_time_out(h, bat
         transcript = [{"role": "user", "content": f"{live.id} " * 1200}]
         call = asyncio.create_task(h.chat(live, transcript, stop=["stuck"] * stuck))
         if stuck:
-            await live.first_call()
+            await until(lambda: live.called)
             await h.runtime.settle(live, failure=Failure(Cause.TIMEOUT, "Too slow."))
         assert (await call).status == (400 if stuck else 200)
         if not stuck:

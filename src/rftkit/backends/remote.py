@@ -7,14 +7,14 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from rftkit.errors import RunError, UsageError
-from rftkit.files import replacing
+from rftkit.errors import UsageError
+from rftkit.files import save_in_run
 from rftkit.store.ownership import Ownership
 
 FILE_NAME = "backend.json"
 
 
-class Job(BaseModel):
+class RemoteJob(BaseModel):
     """An update that may have reached the service. It has no `id` until the service answers."""
 
     after_step: int
@@ -24,7 +24,7 @@ class Job(BaseModel):
 
 class _State(BaseModel):
     name: str
-    job: Job | None = None
+    job: RemoteJob | None = None
     throwaway: bool = False
 
 
@@ -48,11 +48,4 @@ class RemoteRecord:
     def save(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)
         self._ownership.check()
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path) as file:
-                file.write(self.state.model_dump_json().encode())
-        except OSError as error:
-            raise RunError(
-                f"Cannot write {self.path}: {error.strerror}. Mend that and run the same command."
-            ) from None
+        save_in_run(self.path, [self.state.model_dump_json().encode()])

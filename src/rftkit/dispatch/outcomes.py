@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rftkit.dispatch.assignment import Assignment
-from rftkit.dispatch.host.results import Reply
+from rftkit.dispatch.host.results import HandlerResult
+from rftkit.errors import shortened
 from rftkit.records import Cause, Failure
 from rftkit.sdk.lifecycle import SHARED_AGENT_ADVICE
 from rftkit.sdk.metrics import metrics_of
@@ -50,8 +51,8 @@ class DispatchFailed(Exception):
         self.failure = Failure(cause, error)
 
 
-def outcome_of_reply(reply: Reply) -> Outcome:
-    """Reads the `Reply` of a `host.agent.Agent`."""
+def outcome_of_reply(reply: HandlerResult) -> Outcome:
+    """Reads the `HandlerResult` of a `host.agent.Agent`."""
     if reply.error is not None:
         return Failure(Cause.ENVIRONMENT_ERROR if reply.outage else Cause.AGENT_ERROR, reply.error)
     outcome = outcome_of(reply.result)
@@ -80,9 +81,7 @@ def sanitised(failure: Failure, assignment: Assignment) -> Failure:
     error = failure.error
     for secret in filter(None, (assignment.wire_id, assignment.call_key)):
         error = error.replace(secret, assignment.rollout_id)
-    error = error.encode(errors="replace").decode()
-    if len(error) > MAX_ERROR_CHARS:
-        error = f"{error[: MAX_ERROR_CHARS // 2]} ... {error[-MAX_ERROR_CHARS // 2 :]}"
+    error = shortened(error.encode(errors="replace").decode(), MAX_ERROR_CHARS)
     if any(sign in error for sign in _SHARED_AGENT_SIGNS) and "per rollout" not in error:
         error = f"{error} {SHARED_AGENT_ADVICE}"
     # A host that refused our endpoint never ran the agent, so the model must not be penalised.

@@ -6,11 +6,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import asdict, dataclass, replace
-from hashlib import file_digest
 from pathlib import Path
 
-from rftkit.backends import Backend
-from rftkit.backends.integrity import ADAPTER_FILES
+from rftkit.backends import Backend, integrity
 from rftkit.backends.remote import RemoteRecord
 from rftkit.concurrency import all_of, first_of
 from rftkit.config.schema import Config
@@ -19,17 +17,19 @@ from rftkit.errors import RunError
 from rftkit.evaluation.checkpoint_snapshot import CheckpointSnapshot
 from rftkit.evaluation.scoring import Place, Samples, comparing
 from rftkit.evaluation.validation import conditions_of
-from rftkit.records import FailedRollout, Policy, Rollout, Slot, Split, Task, Trajectory
+from rftkit.records import FailedRollout, Policy, RolloutRecord, Slot, Split, Task, Trajectory
 from rftkit.rollouts.agent_identity import is_remote
 from rftkit.rollouts.executor import Filled
 from rftkit.rollouts.failures import explained, failure_alarms
 from rftkit.rollouts.outside import OutsideModel, require_deployed_agent
-from rftkit.rollouts.outside.cascade import Cascade, met_a_server_fault
+from rftkit.rollouts.outside.cascade import CascadeModel, met_a_server_fault
 from rftkit.rollouts.outside.deployed import Deployed
+from rftkit.rollouts.reuse import reusable_among
 from rftkit.rollouts.services import Agent, AgentServices, start_agent, start_services
 from rftkit.runtime.options import RequestOptions
+from rftkit.sdk.payload import PRODUCTION
 from rftkit.store import Store
-from rftkit.tasks.replay import is_replay
+from rftkit.tasks.agents.replay import is_replay
 from rftkit.tasks.splits import digest_of
 
 # With all tasks running at once, a rollout's time would be mostly queueing. So a few run alone.
@@ -112,20 +112,20 @@ class Measurer:
         confidence: float | None,
     ) -> Measured:
         """The checkpoint, or its `deployed` copy. With a `confidence`, production is behind it."""
-        cascade = None if confidence is None else Cascade(confidence, deployed)
+        cascade = None if confidence is None else CascadeModel(confidence, deployed)
         if deployed:
             return await self.deployed(name, deployed, cascade)
         return await self.checkpoint(name, model, cascade)
 
     async def deployed(
-        self, name: str, deployed: Deployed, cascade: Cascade | None = None
+        self, name: str, deployed: Deployed, cascade: CascadeModel | None = None
     ) -> Measured:
         sampling = None if cascade else asdict(self.config.eval_sampling)
         model = self._outside(name, cascade or deployed)
         return await self._measure(replace(model, source=deployed.url, key=[model.key, sampling]))
 
     async def checkpoint(
-        self, name: str, model: CheckpointSnapshot, cascade: Cascade | None = None
+        self, name: str, model: CheckpointSnapshot, cascade: CascadeModel | None = None
     ) -> Measured:
         config = _with_train(
             self._agents_config,
@@ -136,16 +136,17 @@ class Measurer:
         source = f"{self.run_dir} after step {model.step}"
         if model.steps and model.steps[-1].supervised:
             source += " (warm start)"
-        weights = [_digest_of_file(model.adapter / file) for file in ADAPTER_FILES]
+        weights = [integrity.digest_of(model.adapter / file) for file in integrity.ADAPTER_FILES]
         policy = self._policy(name, source, config, weights, model.policy_step)
         if cascade:
             key = [policy.key, self._key_of(cascade)]
             policy = replace(policy, key=key, outside=cascade, validated=())
         return await self._measure(policy)
 
-    async def outside(self, name: str, model: OutsideModel) -> Measured:
+    async def outside(self, model: OutsideModel) -> Measured:
+        """Its results are called production's, even if a named model stands in for that."""
         self.check(model)
-        return await self._measure(self._outside(name, model))
+        return await self._measure(self._outside(PRODUCTION, model))
 
     def _outside(self, name: str, model: OutsideModel) -> _Model:
         @asynccontextmanager
@@ -202,7 +203,9 @@ class Measurer:
                         store, store.rollouts(split="validation", step=each.step)
                     )
 
-    def _of_our_tasks(self, store: Store, rollouts: Iterable[Rollout]) -> Iterable[Trajectory]:
+    def _of_our_tasks(
+        self, store: Store, rollouts: Iterable[RolloutRecord]
+    ) -> Iterable[Trajectory]:
         wanted = {task.id for task in self.tasks}
         ours = (each for each in rollouts if each.slot and each.slot.task_id in wanted)
         return (store.trajectory(each.id) for each in ours)
@@ -235,27 +238,26 @@ class Measurer:
         since = store.run().get("fresh_since", 0)
         if is_remote(self.config):
             since = max(since, time.time() - _REMOTE_AGENT_SECONDS)
+
+        def is_reusable(each: Trajectory) -> bool:
+            is_fresh = each.rollout.started_at >= since
+            return is_fresh and rules.counts(each) and not met_a_server_fault(each)
+
         positions = {task.id: position for position, task in enumerate(self.tasks)}
-        kept = {
-            (positions[slot.task_id], slot.index): each
+        stored = (
+            ((positions[slot.task_id], slot.index), each)
             for each in (*model.validated, *self._of_our_tasks(store, store.rollouts()))
-            if (slot := each.rollout.slot)
-            and slot.index < self.config.eval.samples
-            and each.rollout.started_at >= since
-            and rules.counts(each)
-            and not met_a_server_fault(each)
-        }
-        # If all of them missed, the fault was likelier in something that the agent depends on.
-        if all(each.rollout.failure for each in kept.values()):
-            return {}
-        if may_not_have_answered(list(kept.values())):
+            if (slot := each.rollout.slot) and slot.index < self.config.eval.samples
+        )
+        kept = reusable_among(stored, is_reusable)
+        if not kept or may_not_have_answered(list(kept.values())):
             return {}
         oldest = time.localtime(min(each.rollout.started_at for each in kept.values()))
         self.progress.say(
             f"{model.name}: {len(kept):,} of {len(self._places()):,} rollouts are stored, the "
             f"oldest from {time.strftime('%Y-%m-%d %H:%M', oldest)}. --fresh runs them again."
         )
-        return {at: Filled.resumed(each, self.tasks[at[0]], rules) for at, each in kept.items()}
+        return {place: Filled(each, []) for place, each in kept.items()}
 
     async def _run(
         self, model: _Model, started: _Started, places: list[Place]
@@ -305,7 +307,7 @@ def may_not_have_answered(trajectories: Collection[Trajectory]) -> bool:
     return is_unrecorded and len(rewards) == 1 and max(rewards) <= 0
 
 
-def _ran_alone(rollouts: list[Rollout]) -> set[str]:
+def _ran_alone(rollouts: list[RolloutRecord]) -> set[str]:
     """The ids of those that overlapped no other, less the first, which pays for warming up."""
     spans = sorted(
         (each.started_at, each.ended_at or each.started_at, each.id) for each in rollouts
@@ -320,8 +322,3 @@ def _ran_alone(rollouts: list[Rollout]) -> set[str]:
 
 def _with_train(config: Config, **changes: object) -> Config:
     return config.model_copy(update={"train": config.train.model_copy(update=changes)})
-
-
-def _digest_of_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rftkit.console import one_line
+from rftkit.console import commonest, one_line
 from rftkit.evaluation.canary_summary import CanaryCounts
 from rftkit.evaluation.cost import Prices
 from rftkit.evaluation.feedback_summary import FeedbackCounts
@@ -14,7 +14,7 @@ from rftkit.sources import Source
 from rftkit.transcripts.captured import CapturedCall, id_in, is_captured
 from rftkit.transcripts.findings import Findings
 from rftkit.transcripts.groups import group_of, system_prompt_of
-from rftkit.transcripts.logs.scores import ask_for_score, describe_scores
+from rftkit.transcripts.logs.scores import ask_for_score
 from rftkit.transcripts.replies import Faults, describe_faults
 from rftkit.transcripts.sources import CAPTURED, nothing_usable, read_source, transcripts_of
 
@@ -27,7 +27,7 @@ _ALIGNED = ["{:<{}}"] * 2 + ["{:>{}}"] * 5 + ["{:<{}}"]
 
 
 @dataclass(slots=True)
-class Group:
+class TranscriptGroup:
     """`system_prompt` is the start of its first transcript's. `replies` are those that are learned.
 
     Tokens are counted only where the source gives them.
@@ -76,7 +76,7 @@ class SourceSummary:
     ) -> None:
         self._findings = Findings()
         self._faults = Faults()
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, TranscriptGroup] = {}
         self._counts = FeedbackCounts()
         self._canary = CanaryCounts(prices)
         found = read_source(source, warn, Path(), self._faults, self._findings, (), reward_from)
@@ -121,16 +121,16 @@ class SourceSummary:
             self._canary.add(found)
         return found
 
-    def _group_for(self, transcript: Transcript) -> Group:
+    def _group_for(self, transcript: Transcript) -> TranscriptGroup:
         name = group_of(transcript)
         if name not in self._groups and len(self._groups) >= _MOST_GROUPS:
-            return self._groups.setdefault(_OTHERS, Group(_OTHERS, "any", "(any)"))
+            return self._groups.setdefault(_OTHERS, TranscriptGroup(_OTHERS, "any", "(any)"))
         if name not in self._groups:
             prompt = system_prompt_of(transcript)[:_PROMPT_KEPT]
-            self._groups[name] = Group(name, transcript.model, prompt)
+            self._groups[name] = TranscriptGroup(name, transcript.model, prompt)
         return self._groups[name]
 
-    def _largest_first(self) -> list[Group]:
+    def _largest_first(self) -> list[TranscriptGroup]:
         return sorted(self._groups.values(), key=lambda group: -group.transcripts)
 
     def _table(self) -> str:
@@ -147,8 +147,7 @@ class SourceSummary:
 
     def _sentences(self) -> list[str]:
         findings = self._findings
-        forms = ", ".join(f"{name} ({count:,})" for name, count in findings.forms.most_common())
-        sentences = [f"Rows by form: {forms}."]
+        sentences = [f"Rows by form: {commonest(findings.forms, len(findings.forms))}."]
         sentences.append(findings.describe_passed())
         if skipped := sum(each.count for each in findings.skipped.values()):
             sentences.append(f"Skipped: {skipped:,}, for the reasons in the warnings.")
@@ -172,4 +171,4 @@ def _about_scores(findings: Findings) -> str:
         return ask_for_score(findings.scores, "`reward_from` or --reward-from")
     if not findings.scores:
         return ""
-    return f"Scores: {describe_scores(findings.scores)}. The reward is from: {findings.score}."
+    return f"Scores: {commonest(findings.scores)}. The reward is from: {findings.score}."

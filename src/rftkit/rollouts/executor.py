@@ -24,10 +24,10 @@ from rftkit.records import (
 from rftkit.rewards.rules import RewardRules
 from rftkit.rollouts.quarantine import Quarantine
 from rftkit.runtime import LiveRollout, Runtime
-from rftkit.runtime.outside_model import OutsideModel
+from rftkit.runtime.model.outside_model import OutsideModel
 from rftkit.sdk.payload import OWN_PROVIDER
 from rftkit.store import Store
-from rftkit.tasks.replay import is_replay
+from rftkit.tasks.agents.replay import is_replay
 
 REWARD_GRACE = 10.0
 """Seconds for which a completed rollout may still report its reward."""
@@ -44,12 +44,6 @@ class Filled:
 
     trajectory: Trajectory
     failures: list[FailedRollout]
-
-    @classmethod
-    def resumed(cls, trajectory: Trajectory, task: Task, rules: RewardRules) -> "Filled":
-        """A slot that was filled before a restart."""
-        failed = rules.failed(trajectory, task)
-        return cls(trajectory, [failed] if failed else [])
 
 
 class Executor:
@@ -78,12 +72,16 @@ class Executor:
         sampling: Sampling,
         place: Callable[[], tuple[Slot, Policy]],
         outside: OutsideModel | None = None,
+        stored: Trajectory | None = None,
     ) -> Filled:
         """Runs a rollout of `task`, and retries it for as long as the failure is not the model's.
 
         `place` is asked as each attempt starts, so that one which waited gets the newest weights.
-        An `outside` model answers in the policy's place.
+        An `outside` model answers in the policy's place. With a `stored` rollout, nothing is run.
         """
+        if stored:
+            missed = self.rules.failed(stored, task)
+            return Filled(stored, [missed] if missed else [])
         failures: list[FailedRollout] = []
         quarantine, retries, trajectory = self._quarantine, self._settings.retries, None
         cell = quarantine.first_cell(task.id)

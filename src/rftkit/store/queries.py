@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from rftkit.records import Rollout, Split, Trajectory, Turn
+from rftkit.records import RolloutRecord, Split, Trajectory, Turn
 from rftkit.store.database import Reader
 from rftkit.store.rollouts import INTERRUPTED, IS_OPEN, rollout_from
 from rftkit.store.turns import read_turns, turn_texts
@@ -81,9 +81,10 @@ class Queries:
     def last_step(self) -> int:
         return self._number("SELECT max(step) FROM steps")
 
-    def steps_with_warnings(self) -> int:
-        # SQLite's JSON functions would refuse a record with a loss of NaN.
-        return self._number("""SELECT sum(NOT instr(record, '"warnings": []')) FROM steps""")
+    def steps_with_alarms(self) -> int:
+        # SQLite's JSON functions would refuse a record with a loss of NaN. Format 1 has `warnings`.
+        is_quiet = """instr(record, '"alarms": []') OR instr(record, '"warnings": []')"""
+        return self._number(f"SELECT sum(NOT ({is_quiet})) FROM steps")
 
     def steps_gone_back(self) -> int:
         return self._number(
@@ -104,6 +105,11 @@ class Queries:
     def groups_begun(self, step: int) -> list[int]:
         query = "SELECT DISTINCT \"group\" FROM rollouts WHERE step = ? AND split = 'train'"
         return sorted(group for (group,) in self._reader.rows(query, step))
+
+    def groups_without_credit(self) -> set[int]:
+        """Those that a step consumed before store format 4."""
+        query = 'SELECT DISTINCT "group" FROM rollouts WHERE trained AND advantage IS NULL'
+        return {group for (group,) in self._reader.rows(query)}
 
     def task_ids(self, *splits: Split) -> list[str]:
         """Those of the tasks that have a rollout in any of these splits."""
@@ -152,12 +158,12 @@ class Queries:
         query = f"SELECT id FROM rollouts WHERE {where} ORDER BY {_ORDERS[order]} LIMIT ? OFFSET ?"
         return [id_ for (id_,) in self._reader.rows(query, *values, limit, offset)]
 
-    def rollouts(self, ids: Sequence[str]) -> list[Rollout]:
+    def rollouts(self, ids: Sequence[str]) -> list[RolloutRecord]:
         query = "SELECT * FROM rollouts WHERE id IN (SELECT value FROM json_each(?))"
         found = {row[1]: row for row in self._reader.rows(query, json.dumps(ids))}
         return [rollout_from(found[id_]) for id_ in ids if id_ in found]
 
-    def outline(self, rollout: Rollout) -> Trajectory:
+    def outline(self, rollout: RolloutRecord) -> Trajectory:
         """A trajectory without its prompts' token ids, which take most of the time to read."""
         return Trajectory(rollout, read_turns(self._reader, rollout.id, with_prompts=False))
 

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from rftkit.config.schema import Config
 from rftkit.console import Progress
 from rftkit.errors import RunError, UsageError
 from rftkit.keys import without_url_secrets
+from rftkit.migration import migrate
 from rftkit.rollouts.agent_identity import agent_identity
 from rftkit.rollouts.agent_outputs import written_in_a_rollout
 from rftkit.rollouts.backend_setup import (
@@ -24,7 +24,6 @@ from rftkit.rollouts.backend_setup import (
     require_supervised,
     sampling_warnings,
 )
-from rftkit.rollouts.reuse import discard_misses
 from rftkit.rollouts.services import Agent, start_services
 from rftkit.rollouts.task_loading import tasks_of
 from rftkit.store import Store
@@ -38,7 +37,6 @@ from rftkit.training.reporting.trackers import require_trackers
 from rftkit.training.resume import identity, rewind, run_prompts
 from rftkit.training.status import set_status
 from rftkit.training.steering import steering_notices
-from rftkit.training.teacher.lessons import Tutor
 from rftkit.training.validation_sample import validation_sample
 from rftkit.training.warm_start import WarmStart
 from rftkit.transcripts.replay_tasks import forget_replay_tasks
@@ -85,13 +83,12 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
             *steering_notices(config, backend.capabilities),
         ):
             progress.warn(warning)
-        if "identity" in (record := store.run()) and "prompt_format" not in record:
-            await discard_misses(store)  # 0.1.0 would have retried some, and misnamed others
+        await migrate(store)
         backend = IdempotentBackend(backend, store, rewind(store, config, tasks), progress)
         warm_start = await WarmStart.due(config, tasks, store, progress)
         _announce(config, tasks, store, backend, progress)
         prompts, requests = run_prompts(store, config)
-        agents_identity = agent_identity(config, agent, written_in_a_rollout(run_dir))
+        agent_id = agent_identity(config, agent, written_in_a_rollout(run_dir))
         async with (
             mirrored(url, store, progress.warn) if url else nullcontext() as mirror,
             _status_kept(store),
@@ -104,12 +101,8 @@ async def run(config: Config, run_dir: Path, backend: Backend, agent: Agent | No
                 chat_format=services.chat_format,
             )
             validated = await validation_sample(tasks.validation, config, store, progress.say)
-            tutor = None
-            if config.warm_start and backend.capabilities.is_steerable:
-                tutor = Tutor(config, tasks, store, services, progress)
-            tasks = replace(tasks, validation=validated)
             loop = Loop(
-                config, tasks, store, services, progress, mirror, warm_start, tutor, agents_identity
+                config, tasks, validated, store, services, progress, mirror, warm_start, agent_id
             )
             # Agents would go on retrying reports that cannot be stored, and hide why.
             await first_of(loop.run(), backend.watch(), store.watch())
@@ -156,12 +149,6 @@ def _announce(
 ) -> None:
     if steps := len(store.steps()):
         progress.say(f"Going on with {store.run_dir} after step {steps}.")
-        if "on_error" not in store.steps()[-1].rules:
-            progress.warn(
-                "rftkit 0.1.0 trained those steps. From here on an exception after a model call is "
-                "a miss, and a miss gets at most 0, so rewards may read lower than before. Set "
-                'agent.on_error = "retry" to go on retrying exceptions.'
-            )
         if not backend.capabilities.restores_optimizer:
             progress.warn(
                 "This backend keeps its own checkpoints. Unless they hold the optimiser's state, "
@@ -181,9 +168,16 @@ async def _status_kept(store: Store) -> AsyncIterator[None]:
     paused = record.get("paused_seconds", 0)
     if record.get("started_at") or record.get("ended_at"):
         paused += max(0, time.time() - max(started, last_active(store, record)))
-    times = {"started_at": started, "ended_at": None, "paused_seconds": paused}
     async with _failure_kept(store):
-        await set_status(store, "starting", error=None, stop_reason=None, **times)
+        await set_status(
+            store,
+            "starting",
+            error=None,
+            stop_reason=None,
+            started_at=started,
+            ended_at=None,
+            paused_seconds=paused,
+        )
         yield
     await set_status(store, "completed", ended_at=time.time())
 

@@ -9,7 +9,7 @@ from rftkit.chat.messages import content_text
 from rftkit.errors import UsageError
 from rftkit.records import Json, Task, Transcript
 from rftkit.tasks import TaskSet, TaskSettings, read_rows
-from rftkit.tasks.replay import RECORDED, can_check
+from rftkit.tasks.agents.replay import RECORDED, can_check
 from rftkit.tasks.settings import MAX_TRANSCRIPTS
 from rftkit.tasks.splits import digest_of, hold_out
 from rftkit.tasks.taskset import with_ids
@@ -42,16 +42,7 @@ def load_replay_tasks(
     if is_saved:
         sides = list(map(load_transcripts, paths))
     else:
-        criteria = Criteria(
-            "tasks",
-            least,
-            settings.require_reward,
-            settings.unrated_from,
-            settings.max_transcripts,
-            seed,
-            settings.group,
-            settings.reward_from,
-        )
+        criteria = Criteria("tasks", settings, least, seed)
         sides = _split(_good(settings, root, tasks, criteria, has_judge, warnings), settings, seed)
         for path, side in zip(paths, sides, strict=True):
             save_transcripts(path, side)

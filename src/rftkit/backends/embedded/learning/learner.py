@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rftkit.backends.checkpoints import Checkpoints
-from rftkit.backends.embedded.learning.batch import Batch
+from rftkit.backends.embedded.learning.batch import TokenBatch
 from rftkit.backends.embedded.learning.optimizers import Optimizers, Rule
 from rftkit.backends.embedded.learning.sizing import sized_update
 from rftkit.backends.embedded.learning.supervised import CrossEntropy
@@ -74,18 +74,19 @@ class Learner:
         """The targets' logprobs under the newest weights."""
         return self._retry_out_of_memory(partial(targets.scores, self._policy_pass)).tolist()
 
-    def update(self, batch: Batch, size: UpdateSize) -> dict[str, float]:
+    def update(self, batch: TokenBatch, size: UpdateSize) -> dict[str, float]:
         """Train on the whole batch, and save the result as the next policy step."""
         if size.target is None:
-            trainee = _Trainee(self, batch, "adam")
-            trainee.take_gradient()
-            trainee.step(size.learning_rate)
-            found = {"movement": trainee.measure(_MEASURED_SHARE)}
+            self.take_gradient(batch)
+            metrics = batch.first_metrics()
+            metrics["gradient_norm"] = self.optimize("adam", size.learning_rate, "train")
+            metrics["movement"] = self.measure(batch, _MEASURED_SHARE)
         else:
-            trainee = _Trainee(self, batch, "muon")
-            found = sized_update(trainee, size)._asdict()
+            trainee = _Trainee(self, batch)
+            sized = sized_update(trainee, size)
+            metrics = trainee.metrics | sized._asdict()
         self._publish()
-        return trainee.metrics | found
+        return metrics
 
     def go_back(self, step: int) -> None:
         """Save an earlier step's weights and optimiser as the next policy step."""
@@ -130,10 +131,10 @@ class Learner:
             logger.warning("The update ran out of memory. Trying chunks of %d tokens.", tokens)
             release_memory()
 
-    def take_gradient(self, batch: Batch | CrossEntropy) -> None:
+    def take_gradient(self, batch: TokenBatch | CrossEntropy) -> None:
         self._retry_out_of_memory(partial(self._backward, batch))
 
-    def measure(self, batch: Batch, share: float) -> float:
+    def measure(self, batch: TokenBatch, share: float) -> float:
         return self._retry_out_of_memory(partial(batch.measure, self._policy_pass, share))
 
     def weights_now(self) -> list[Tensor]:
@@ -163,11 +164,11 @@ class Learner:
         self._save(self.step + 1)
         self._current = self.step
 
-    def _backward(self, batch: Batch | CrossEntropy) -> None:
+    def _backward(self, batch: TokenBatch | CrossEntropy) -> None:
         # Zeros and not None, so that a weight which a batch never reached has optimiser state too.
         for weight in self._parameters:
             weight.grad = torch.zeros_like(weight)
-        if isinstance(batch, Batch):
+        if isinstance(batch, TokenBatch):
             batch.prepare(self._policy_pass, self._reference_pass)
         with self._lora.learning():
             self._runner.backpropagate(batch.examples, batch.loss, self._current)
@@ -209,10 +210,10 @@ class Learner:
 
 
 class _Trainee:
-    """The learner during one update. `metrics` are those of its first pass."""
+    """The learner during one update that sizes itself. `metrics` are those of its first pass."""
 
-    def __init__(self, learner: Learner, batch: Batch, rule: Rule) -> None:
-        self._learner, self._batch, self._rule = learner, batch, rule
+    def __init__(self, learner: Learner, batch: TokenBatch) -> None:
+        self._learner, self._batch = learner, batch
         self._start = learner.weights_now()
         self.metrics: dict[str, float] = {}
 
@@ -222,11 +223,11 @@ class _Trainee:
         return self._batch.moved()
 
     def step(self, learning_rate: float) -> None:
-        norm = self._learner.optimize(self._rule, learning_rate, "train")
+        norm = self._learner.optimize("muon", learning_rate, "train")
         self.metrics.setdefault("gradient_norm", norm)
 
-    def measure(self, share: float = 1) -> float:
-        return self._learner.measure(self._batch, share)
+    def measure(self) -> float:
+        return self._learner.measure(self._batch, share=1)
 
     def shrink(self, share: float) -> None:
         self._learner.shrink(self._start, share)
