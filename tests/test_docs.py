@@ -22,10 +22,29 @@ from rftkit.cli.app import app
 from rftkit.config.loading import load_config
 from rftkit.training import run
 from tests.support import shipping
-from tests.support.documents import PAGES, ROOT, SHELLS, anchors, blocks, commands, links, mentions
+from tests.support.documents import (
+    PAGES,
+    ROOT,
+    SHELLS,
+    anchors,
+    blocks,
+    code_spans,
+    commands,
+    config_keys,
+    links,
+    mentions,
+)
 from tests.support.sdk_fixtures import production, service, untrusting  # noqa: F401
 
 COMMAND = typer.main.get_command(app)
+# The changelog names flags and keys that are gone.
+CURRENT_PAGES = [page for page in PAGES if page.name != "CHANGELOG.md"]
+REFERENCE = ROOT / "docs" / "config.md"
+# These belong to pip, uv, vLLM, SkyPilot and the examples' scripts.
+OTHER_PROGRAMS_FLAGS = {
+    *("--extra-index-url", "--index-strategy", "--env", "--calculator"),
+    *("--gpu-memory-utilization", "--reasoning-parser", "--enable-lora"),
+}
 TASK = {"prompt": "Where is my parcel?", "team": "hello", "answer": "hello"}
 # What a fragment leaves to its reader. A name is defined only for the samples that use it.
 GIVEN = {
@@ -168,6 +187,46 @@ def test_commands_in_running_text(page):
         assert set(re.findall(r"(?<![\w-])--[a-z-]+", text)) <= options_of(command), text
 
 
+def all_commands(command=COMMAND, name="rftkit"):
+    yield name, command
+    for word, each in getattr(command, "commands", {}).items():
+        yield from all_commands(each, f"{name} {word}")
+
+
+# The flags that stand alone on the performance page are the benchmarks' own.
+@pytest.mark.parametrize(
+    "page", [page for page in CURRENT_PAGES if page.name != "performance.md"], ids=name_of
+)
+def test_flags_in_running_text(page):
+    known = {flag for _, command in all_commands() for flag in options_of(command)}
+    shown = {re.split("[ =]", text)[0] for text in code_spans(page) if text.startswith("--")}
+    assert shown <= known | OTHER_PROGRAMS_FLAGS
+
+
+@pytest.mark.parametrize("page", CURRENT_PAGES, ids=name_of)
+def test_keys_in_running_text(page):
+    keys = config_keys()
+    tables = "|".join({key.partition(".")[0] for key in keys})
+    names = re.findall(rf"(?<![\w./-])(?:{tables})\.\w+", "\n".join(code_spans(page)))
+    files = (".py", ".js", ".csv", ".json", ".jsonl")
+    assert {name for name in names if not name.endswith(files)} <= set(keys)
+
+
+def test_the_reference_lists_every_command():
+    listed = mentions(REFERENCE)
+    for name, command in all_commands():
+        if not hasattr(command, "commands"):
+            assert any(f"{text} ".startswith(f"{name} ") for text in listed), name
+
+
+def test_the_variables_in_the_docs_are_those_that_the_code_reads():
+    def variables_in(paths):
+        return {name for path in paths for name in re.findall(r"\bRFT_\w+", path.read_text())}
+
+    in_code = variables_in([*ROOT.glob("src/**/*.py"), *ROOT.glob("adapters/**/*.py")])
+    assert variables_in([REFERENCE]) == variables_in(CURRENT_PAGES) == in_code
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     broken = []
@@ -179,11 +238,12 @@ def test_links(page):
     assert not broken
 
 
-def test_the_index_lists_every_page_once():
+def test_the_index_and_the_readme_list_every_page():
     index = ROOT / "docs" / "README.md"
     pages = {page for page in PAGES if index.parent in page.parents} - {index}
     assert ROOT / "docs" / "quickstart.md" in pages
-    assert sorted(index.parent / link for link in links(index)) == sorted(pages)
+    assert sorted(index.parent / link for link in links(index) if "#" not in link) == sorted(pages)
+    assert pages <= {ROOT / link for link in links(ROOT / "README.md")}
 
 
 @pytest.mark.parametrize("page", ["models.md", "deploying.md"])

@@ -4,25 +4,13 @@ import json
 
 import pytest
 
-from rftkit.config.schema import Config
 from tests.support import ROOT
-from tests.support.documents import table_rows
+from tests.support.documents import config_keys, table_rows
 
-SCHEMA = Config.model_json_schema()
+KEYS = config_keys()
 ROWS = table_rows(ROOT / "docs" / "config.md", "## Keys")
 TYPE_NAMES = {"string": "text", "array": "list", "object": "table"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-
-
-def keys_of(table, prefix=""):
-    for name, field in table["properties"].items():
-        if reference := field.get("anyOf", [field])[0].get("$ref"):
-            yield from keys_of(SCHEMA["$defs"][reference.rpartition("/")[2]], f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
-KEYS = dict(keys_of(SCHEMA))
 
 
 def values_of(field):

@@ -145,21 +145,17 @@ def test_its_cascade_is_gated_in_llama_cpp_and_then_serves(trained, teacher, tmp
     assert canary["money"]["after"] < canary["money"]["before"] / 2
 
 
-def documented(page):
-    """The commands of a docs page, as lists of words."""
-    return [words for block in blocks(*SHELLS, pages=[page]) for words in commands(block)]
-
-
 @pytest.mark.full
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("is_small", [True, False], ids=["small", "full-size"])
 def test_the_loop_from_production_to_export(is_small, tmp_path, teacher, monkeypatch):
-    """Runs the commands of docs/production-loop.md. The small one has random weights."""
+    """Runs the last commands of its README. The small one has random weights."""
     ignored = shutil.ignore_patterns("runs", "captured")
     monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "support", ignore=ignored))
     monkeypatch.setenv("SUPPORT_URL", teacher)
     monkeypatch.delenv("OMP_NUM_THREADS")
-    feedback, training, gating, exporting = documented(ROOT / "docs" / "production-loop.md")
+    last_block = blocks(*SHELLS, pages=[EXAMPLE / "README.md"])[-1]
+    feedback, training, gating, exporting = commands(last_block)
     if is_small:
         model = save_model(tmp_path / "model", max_position_embeddings=4096)
         small = [f"model={model}", "sampling.max_tokens=4", "backend.threads=1"]
@@ -175,7 +171,7 @@ def test_the_loop_from_production_to_export(is_small, tmp_path, teacher, monkeyp
     Path("server.py").rename("hidden.py")  # No tool can run now.
     assert rftkit(*training, "--no-ui")[0] == 0
     Path("hidden.py").rename("server.py")
-    with Store.read("runs/default") as store:
+    with Store.read("runs/replay") as store:
         assert store.steps()[0].supervised and store.steps()[-1].groups
 
     status, output = rftkit(*gating, "--json")
@@ -184,6 +180,6 @@ def test_the_loop_from_production_to_export(is_small, tmp_path, teacher, monkeyp
     assert rftkit(*exporting)[0] == 0
     assert report["verdict"] in Path(exporting[-1], "README.md").read_text().lower()
     if not is_small:
-        base = json.loads(rftkit("eval", "rft.toml", "--run-dir=runs/default", "--json")[1])
+        base = json.loads(rftkit("eval", "rft.toml", "--run-dir=runs/replay", "--json")[1])
         assert base["models"][0]["success"]["mean"] < 0.1
         assert report["tuned"]["success"] >= 0.7

@@ -67,8 +67,8 @@ def everywhere(fields):
 
 @pytest.mark.parametrize("kind", ["harmless", "refused", "replaced"])
 def test_the_docs_list_them(kind):
-    page = (ROOT / "docs/requests.md").read_text()
-    section = page.partition(f"## {kind.title()}")[2].partition("\n## ")[0]
+    page = (ROOT / "docs/runtime.md").read_text()
+    section = page.partition(f"### {kind.title()}")[2].partition("\n#")[0]
     lists = (each for api in (CHAT, RESPONSES, MESSAGES) for each in everywhere(api))
     names = {name for each in lists for name in getattr(each, kind)}
     # Only as code, since `id`, `n` or `user` could be found in any text.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
+from rftkit.config.schema import Config
 from tests.support import ROOT
 
 PAGES = [
@@ -62,13 +63,13 @@ def commands(sample):
     return found
 
 
+def code_spans(page):
+    return [child.content for _, child in _inline(page) if child.type == "code_inline"]
+
+
 def mentions(page):
     """Commands named in running text, which may leave arguments out."""
-    return [
-        child.content
-        for _, child in _inline(page)
-        if child.type == "code_inline" and re.match(r"rftkit [a-z-]", child.content)
-    ]
+    return [text for text in code_spans(page) if re.match(r"rftkit [a-z-]", text)]
 
 
 def links(page):
@@ -94,3 +95,20 @@ def table_rows(page, heading):
     text = re.split(rf"\n{level} ", page.read_text().partition(f"\n{heading}\n")[2])[0]
     rows = re.findall(r"^\| (.*) \|\n(?!\|---)", text, re.MULTILINE)
     return [row.split(" | ") for row in rows]
+
+
+@cache
+def config_keys():
+    """Each key as the docs write it, such as `train.steps`, with its JSON schema."""
+    schema = Config.model_json_schema()
+
+    def keys_of(table, prefix=""):
+        for name, field in table["properties"].items():
+            if reference := field.get("anyOf", [field])[0].get("$ref"):
+                yield from keys_of(
+                    schema["$defs"][reference.rpartition("/")[2]], f"{prefix}{name}."
+                )
+            else:
+                yield prefix + name, field
+
+    return dict(keys_of(schema))

@@ -1,4 +1,4 @@
-"""A seed repeats a run, under the settings that docs/embedded.md gives for it."""
+"""A seed repeats a run, under the settings that docs/training.md gives for it."""
 
 from transformers import AutoModelForCausalLM
 

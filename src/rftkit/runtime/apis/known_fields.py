@@ -1,6 +1,6 @@
 """What becomes of every field that OpenAI's and Anthropic's clients can send.
 
-A test compares these lists with the installed clients' types, and with `docs/requests.md`.
+A test compares these lists with the installed clients' types, and with `docs/runtime.md`.
 """
 
 from rftkit.runtime.apis.fields import Fields

@@ -103,7 +103,7 @@ def test_the_docs_table_is_the_planners():
         except UsageError:
             return "Does not fit"
 
-    page = (ROOT / "docs/gpu.md").read_text()
+    page = (ROOT / "docs/backends.md").read_text()
     for size in ("1.5B", "4B", "8B"):
         planners = [planner_for(size, gigabytes) for gigabytes in (16, 24, 48, 80)]
         weights = f"{planners[0].footprint.weights / GIB:.1f} GiB"
