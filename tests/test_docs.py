@@ -220,11 +220,11 @@ def test_the_reference_lists_every_command():
 
 
 def test_the_variables_in_the_docs_are_those_that_the_code_reads():
-    def variables_in(paths):
-        return {name for path in paths for name in re.findall(r"\bRFT_\w+", path.read_text())}
+    def found_in(paths, pattern=r"\bRFT_\w+"):
+        return {name for path in paths for name in re.findall(pattern, path.read_text())}
 
-    in_code = variables_in([*ROOT.glob("src/**/*.py"), *ROOT.glob("adapters/**/*.py")])
-    assert variables_in([REFERENCE]) == variables_in(CURRENT_PAGES) == in_code
+    sources = [*ROOT.glob("src/**/*.py"), *ROOT.glob("adapters/**/*.py")]
+    assert found_in([REFERENCE]) == found_in(CURRENT_PAGES) == found_in(sources, r'"(RFT_\w+)"')
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
