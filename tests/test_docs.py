@@ -206,7 +206,7 @@ def test_flags_in_running_text(page):
 @pytest.mark.parametrize("page", CURRENT_PAGES, ids=name_of)
 def test_keys_in_running_text(page):
     keys = config_keys()
-    tables = "|".join({key.partition(".")[0] for key in keys})
+    tables = "|".join({key.partition(".")[0] for key in keys if "." in key})
     names = re.findall(rf"(?<![\w./-])(?:{tables})\.\w+", "\n".join(code_spans(page)))
     files = (".py", ".js", ".csv", ".json", ".jsonl")
     assert {name for name in names if not name.endswith(files)} <= set(keys)
