@@ -138,7 +138,7 @@ def test_feedback_is_stored_beside_its_call_or_refused(place, captured, tmp_path
 
     result = command("feedback", tmp_path / place, table)
 
-    assert "Stored feedback for 1 calls" in result.stderr
+    assert "Stored feedback for 1 call." in result.stderr
     assert f"the call {late} is not here" in result.stderr
     (stored,) = tmp_path.rglob("*.feedback")
     assert stored.with_suffix(".json").exists()

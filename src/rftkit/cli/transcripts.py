@@ -67,7 +67,7 @@ def feedback(
 
     captured = CapturedCalls(source)
     ids = add_feedback(captured, file, warn)
-    say(f"Stored feedback for {len(ids):,} calls.")
+    say(f"Stored feedback for {len(ids):,} {'call' if len(ids) == 1 else 'calls'}.")
     if "://" not in source:
         found = feedback_summary(captured, warn)
         print(json.dumps(asdict(found), indent=2) if as_json else printable(str(found)))
