@@ -2,7 +2,7 @@ import pytest
 
 from rftkit.errors import UsageError
 from rftkit.keys import read_key, without_key, without_url_secrets
-from rftkit.llm import Llm
+from rftkit.llm import Llm, LlmSettings
 
 
 def test_a_key_is_trimmed_and_an_unset_one_is_empty(monkeypatch):
@@ -27,13 +27,14 @@ def test_without_a_key_nothing_is_hidden():
 
 def test_a_named_key_for_litellm_is_trimmed(monkeypatch):
     monkeypatch.setenv("SOME_KEY", "hush\n")
-    llm = Llm("openai/any", "http://127.0.0.1:9/v1", "SOME_KEY", "--model")
+    url = "http://127.0.0.1:9/v1"
+    llm = Llm(LlmSettings(model="openai/any", api_base=url, api_key_env="SOME_KEY"), "--model")
     assert (llm.api_key, llm.explain(ValueError("not hush"))) == ("hush", "not [hidden]")
 
 
 def test_the_key_that_litellm_finds_itself_is_hidden_too(monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "hush")
-    llm = Llm("anthropic/any", "http://127.0.0.1:9", None, "--model")
+    llm = Llm(LlmSettings(model="anthropic/any", api_base="http://127.0.0.1:9"), "--model")
     assert llm.explain(ValueError("not hush")) == "not [hidden]"
 
 

@@ -57,7 +57,10 @@ class Gating:
 
     def agent(self, **settings):
         """It is deployed on `llm`, and its reward is the number that the model replies."""
-        client = wrap_client(AsyncOpenAI(base_url=self.llm.url, api_key="its own", max_retries=0))
+        # Nothing is retried here, and a busy machine can take more than the usual 5 s to connect.
+        client = wrap_client(
+            AsyncOpenAI(base_url=self.llm.url, api_key="its own", max_retries=0, timeout=120)
+        )
 
         @rft_handler
         async def worth_its_answer(payload):
