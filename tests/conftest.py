@@ -1,5 +1,6 @@
 """Keeps every test, and every process that a test starts, on loopback."""
 
+import gc
 import os
 
 import pytest
@@ -31,6 +32,17 @@ def pytest_runtest_makereport():
         (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
     ]
     return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_garbage_from_other_files():
+    """Left to itself, Python's collector fails whichever test it happens to run in.
+
+    With torch loaded it pauses for seconds, which is past some deadlines. It also finalises other
+    files' clients, which then log their closed event loops. What is frozen is not walked again.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 # These import late, because some tests also run where only the SDK is installed.
