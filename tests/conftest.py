@@ -38,8 +38,9 @@ def pytest_runtest_makereport():
 def no_garbage_from_other_files():
     """Left to itself, Python's collector fails whichever test it happens to run in.
 
-    With torch loaded it pauses for seconds, which is past some deadlines. It also finalises other
-    files' clients, which then log their closed event loops. What is frozen is not walked again.
+    Walking all that the suite imports takes over a second, which eats into short deadlines. It
+    also finalises other files' clients, which then log their closed event loops. What is frozen
+    is not walked again.
     """
     gc.collect()
     gc.freeze()

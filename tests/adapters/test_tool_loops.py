@@ -52,9 +52,7 @@ async def test_every_client_gives_the_same_prompt_ids(harness, production, nativ
     _, _, (last, thoughts) = expected = prompts["openai_chat", False]
     assert prompts == dict.fromkeys(prompts, expected)
     assert "Error: Not by zero." in decode(last) and "Hm." in thoughts
-    assert production.calls == []
-    # asyncio logs an async client that is collected after its own event loop has closed.
-    assert not [record for record in caplog.records if record.name != "asyncio"]
+    assert production.calls == [] and not caplog.messages
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -67,11 +67,11 @@ async def test_production_is_not_held_to_the_students_limit(folder, named):
 
 async def test_no_verdict_if_the_runs_deadline_cuts_production_off(folder):
     def slow(body):
-        time.sleep(6)
+        time.sleep(3)
         return "1"
 
     with gating(folder, ONES * 2, [*ONES, *ONES[1:], slow]) as made:
-        report = await made.gate(0.5, config=made.config(agent={"timeout": 5}))
+        report = await made.gate(0.5, config=made.config(agent={"timeout": 2}))
     assert (report.verdict, report.lost, report.too_many_lost) == ("undecided", 1, False)
     assert "Raise agent.timeout" in report.sentence
 
