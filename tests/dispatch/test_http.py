@@ -1,5 +1,6 @@
 import asyncio
 import socket
+import struct
 from contextlib import asynccontextmanager
 
 import pytest
@@ -163,6 +164,22 @@ async def test_a_bad_reply_is_a_failure_with_its_cause(tmp_path, reply, cause, m
     assert failure.cause is cause
     assert message in failure.error
     assert len(failure.error) < 2100
+
+
+@pytest.mark.parametrize("reset", [False, True])
+async def test_a_closed_connection_and_a_reset_one_read_alike(tmp_path, reset):
+    def hang_up():
+        transport = host.requests[-1][0].transport
+        linger = struct.pack("ii", reset, 0)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        transport.abort()
+        return web.Response()
+
+    async with hosted() as host, rigged(tmp_path, target=host.url) as rig:
+        host.reply = hang_up
+        failure = (await rig.run()).outcome
+
+    assert failure == Failure(Cause.DISPATCH_ERROR, f"Lost {host.url}: it closed the connection")
 
 
 async def test_an_agentcore_app_is_found_by_its_ping(tmp_path):

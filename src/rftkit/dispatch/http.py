@@ -1,6 +1,7 @@
 """Sends rollouts to agents that listen at one or more URLs."""
 
 import asyncio
+import errno
 import json
 import logging
 import socket
@@ -29,6 +30,7 @@ LONGEST_WAIT_FOR_A_WORKER = 30.0
 
 _HEALTH_ROUTE_OF = {"rollout": "health", "invocations": "ping"}
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientConnectionResetError)
 
 logger = logging.getLogger(__name__)
 
@@ -204,6 +206,9 @@ def _reason(error: Exception) -> str:
         return error.message  # Its full text quotes the URL, which may hold a password.
     if isinstance(getattr(error, "os_error", None), ConnectionRefusedError):
         return "connection refused"
+    # Which of these a worker's death gives is a matter of timing, and they are counted together.
+    if isinstance(error, _CLOSED) or getattr(error, "errno", 0) in (errno.ECONNRESET, errno.EPIPE):
+        return "it closed the connection"
     return str(error) or type(error).__name__
 
 
