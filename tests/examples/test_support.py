@@ -116,12 +116,12 @@ def canary_after_gate(run_dir, url, folder, flags, customers):
     options = ["--run-dir", run_dir, "--cascade", "--endpoint", url, "--price", "2,8"]
     status, output = rftkit("eval", EXAMPLE, *options, *flags)
     assert status == 0
-    printed = [shlex.split(line)[0] for line in output.splitlines() if line.startswith("RFT_")]
-    variables = dict(each.split("=", 1) for each in printed)
+    (printed,) = (line for line in output.splitlines() if "RFT_ROUTE_URL=" in line)
+    variables = dict(each.split("=", 1) for each in shlex.split(printed)[1:])
     assert variables["RFT_ROUTE_URL"] == url
     captured, thumbs = folder / "captured", folder / "thumbs.csv"
     # A server on a CPU that is busy with other tests must not be taken for one that has hung.
-    variables |= {"RFT_CAPTURE": str(captured), "RFT_ROUTE_TIMEOUT": "120"}
+    variables |= {"RFT_CAPTURE": str(captured), "RFT_ROUTE_TIMEOUT": "120", "RFT_ROUTE_SHARE": "1"}
     traffic = [sys.executable, EXAMPLE / "traffic.py", thumbs, str(customers)]
     subprocess.run(traffic, env=os.environ | variables, check=True)
     assert rftkit("transcripts", "feedback", captured, thumbs)[0] == 0

@@ -12,11 +12,6 @@ from rftkit.sdk.routing import route
 SERVE_URL = "http://127.0.0.1:8700/v1"
 WORTH_TRYING = "A cascade looks worth trying"
 
-_NOT_DEPLOYED = (
-    "The URL is that of `rftkit serve`. Another server may be more or less sure of the same "
-    "replies, so gate it with --endpoint."
-)
-
 
 @dataclass(frozen=True)
 class CascadeResult:
@@ -66,13 +61,12 @@ class CascadeResult:
     def reason_lines(self) -> list[str]:
         return [f"Handed over: {describe_counts(self.handed_over)}."] if self.handed_over else []
 
-    def variable_lines(self, is_deployed: bool) -> list[str]:
+    def trial_lines(self) -> list[str]:
         if not self.variables:
             return []
-        lines = ["", "Set these where the agent runs:"]
+        lines = ["", "To try it, start `rftkit serve` and set these where the agent runs:"]
         lines += [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
-        lines.append(f"Add {route.KEY} if the server has a key, and {route.SHARE} for a canary.")
-        return lines if is_deployed else [*lines, _NOT_DEPLOYED]
+        return [*lines, f"Also set {route.KEY} to the key that it prints."]
 
 
 def bill_at(point: Point, money: Money | None) -> float | None:

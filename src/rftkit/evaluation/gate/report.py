@@ -205,8 +205,8 @@ class GateReport:
             lines.append(str(self.money))
         if self.cascade_hint:
             lines += ["", self.cascade_hint]
-        if self.cascade:
-            lines += self.cascade.variable_lines(is_deployed=bool(self.endpoint))
+        if self.cascade and not self.endpoint:  # a server's variables are in the recommendation
+            lines += self.cascade.trial_lines()
         if self.advice:
             lines += ["", "What to try:", *(f"- {each}" for each in self.advice)]
         return "\n".join(lines)
