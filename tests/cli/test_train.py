@@ -90,7 +90,11 @@ def test_reward_stays_where_it_was_at_a_learning_rate_of_zero(project, tmp_path)
         ("train.stepz=1", "Did you mean train.steps?"),
         ("tasks.train=absent.csv", "absent.csv"),
         ("model=./no/such/folder", "Cannot load the model './no/such/folder'. There is no such"),
-        ("model=nobody/no-such-model", "Cannot load the model 'nobody/no-such-model'"),
+        pytest.param(
+            "model=nobody/no-such-model",
+            "Cannot load the model 'nobody/no-such-model'",
+            marks=pytest.mark.full,
+        ),
         ("agent.target=broken.py:f", "no_such_package"),
     ],
 )

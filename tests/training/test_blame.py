@@ -379,7 +379,7 @@ async def test_check_is_ready_when_most_rollouts_miss_but_some_succeed(tmp_path,
     assert "scored as a miss" in found.warnings[0]
 
 
-@pytest.mark.parametrize("failing", [overflow, crash])
+@pytest.mark.parametrize("failing", [overflow, pytest.param(crash, marks=pytest.mark.full)])
 async def test_a_tiny_model_learns_to_stop_failing_amid_outages(tmp_path, failing):
     """It succeeds only with one of 32 first tokens out of 259, and fails with any other."""
     outcomes, weather = {}, random.Random(0)

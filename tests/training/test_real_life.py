@@ -80,6 +80,7 @@ async def test_secrets_in_urls_and_googles_keys_are_not_stored(tmp_path, backend
     assert not any(secret in stored for secret in ("hunter2", "opensesame", GOOGLE_KEY))
 
 
+@pytest.mark.full
 def test_a_gzip_past_the_limit_is_refused_in_little_memory(tmp_path):
     (tmp_path / "tasks.csv.gz").write_bytes(gzip.compress(b"a\n" * 2**25) * 33)
     program = "from rftkit.tasks.sources import read_rows; read_rows('tasks.csv.gz')"

@@ -22,6 +22,8 @@ from tests.support.backends import plain_logprobs, plain_peft, save_adapter
 from tests.support.releases import project_of_the_release, run_the_release
 from tests.support.tiny_models import CHATML, save_model, tokenizer
 
+pytestmark = pytest.mark.full
+
 RELEASE = "d52eae0"
 MIRROR = "run.mirror=s3://runs/old"
 
@@ -88,11 +90,7 @@ async def test_the_mirror_resumes_on_an_empty_machine_and_then_on_another(old, t
 
 
 @pytest.mark.parametrize(
-    "ranks",
-    [
-        {"r": 4, "rank_pattern": {"v_proj": 12}},
-        *(pytest.param({"r": rank}, marks=pytest.mark.full) for rank in (4, 8, 16)),
-    ],
+    "ranks", [{"r": 4, "rank_pattern": {"v_proj": 12}}, {"r": 4}, {"r": 8}, {"r": 16}]
 )
 async def test_a_run_that_began_from_a_peft_folder(tmp_path, ranks):
     folder = project_of_the_release(tmp_path, RELEASE)
