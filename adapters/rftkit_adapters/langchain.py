@@ -73,7 +73,7 @@ def _policy_model(model: BaseChatModel) -> ChatOpenAI:
     # `ChatOpenAI` refuses, in `model_kwargs`, a field that it has an argument for.
     named = {name for key, field in ChatOpenAI.model_fields.items() for name in (key, field.alias)}
     settings |= {name: fields.pop(name) for name in named & fields.keys() if name}
-    return ChatOpenAI(
+    policy = ChatOpenAI(
         **settings,
         model_kwargs={**fields, "extra_headers": _policy.asking_for(_name_of(model))},
         root_client=_policy.relay(),
@@ -85,6 +85,9 @@ def _policy_model(model: BaseChatModel) -> ChatOpenAI:
         # A cached reply is no sample, and a sample must not be served in production later.
         cache=False,
     )
+    # LangChain fills this in at the first call, which can crash if threads make that call together.
+    getattr(policy, "_serialized", None)
+    return policy
 
 
 def _name_of(model: BaseChatModel) -> object:

@@ -31,6 +31,12 @@ def test_a_model_of_another_provider_is_swapped(service):
     assert model.responses == ["from production"]
 
 
+def test_the_first_call_adds_nothing_to_a_model_that_other_threads_may_be_reading(model, service):
+    attributes = set(vars(model.policy()))
+    assert rft_handler(lambda payload: model.invoke("hi").content)(service.payload()) == "hello"
+    assert set(vars(model.policy())) == attributes
+
+
 def test_rollouts_neither_read_nor_fill_the_cache(service, production):
     production.answer = lambda call: {"content": "from production"}
     cached = ChatOpenAI(model="prod", base_url=production.url, api_key="k", cache=InMemoryCache())
