@@ -138,9 +138,10 @@ def _to_improve(report: GateReport, commands: "_Commands") -> list[Action]:
             return actions
     lead = "Or make" if actions else "Make"
     then = "deploy the new weights, and gate them" if report.endpoint else "gate the new weights"
+    how = "raise train.steps, or train.patience if the run stopped improving, and train on"
     return [
         *actions,
-        Action(f"{lead} the model better: raise train.steps, and train on.", commands.train()),
+        Action(f"{lead} the model better: {how}.", commands.train()),
         Action(f"Then {then}.", commands.gate(best=True)),
     ]
 
