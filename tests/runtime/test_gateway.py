@@ -223,6 +223,13 @@ async def test_the_room_is_found_when_the_server_does_not_count_the_prompt(h):
     assert [request["max_tokens"] for request in h.vllm.requests] == [512, 256, 128]
 
 
+async def test_a_budget_that_is_larger_than_the_whole_window_is_shortened(h):
+    refusal = Error(400, "max_tokens=512 cannot be greater than max_model_len=300. Please request")
+    h.vllm.respond = lambda request: refusal if request["max_tokens"] > 300 else "Hello."
+    assert (await h.chat(await h.open())).status == 200
+    assert [request["max_tokens"] for request in h.vllm.requests] == [512, 150]
+
+
 @pytest.mark.parametrize("has_tokenize", [True, False])
 @pytest.mark.parametrize("native", [True, False])
 async def test_tools_go_in_the_prompt_when_the_template_drops_them(tmp_path, native, has_tokenize):

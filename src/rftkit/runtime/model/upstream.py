@@ -14,6 +14,7 @@ from rftkit.sdk.outages import is_transient
 
 _OVERFLOW = re.compile(r"maximum context length|maximum model length|context window", re.I)
 _WINDOW = re.compile(r"maximum context length is (\d+)")
+_BUDGET_PAST_WINDOW = re.compile(r"cannot be greater than max_model_len=(\d+)")
 _PROMPT_SIZE = re.compile(r"(at least )?(\d+) (?:input tokens|in the messages)")
 
 
@@ -145,6 +146,8 @@ def _error_text(body: bytes) -> str:
 
 def _shorter_budget(failure: UpstreamFailure, budget: int) -> int | None:
     """A budget worth trying after an overflow, or None if a shorter one would not help."""
+    if whole := _BUDGET_PAST_WINDOW.search(str(failure)):  # refused before the prompt is counted
+        return min(int(whole[1]), budget) // 2
     detail = failure.detail if isinstance(failure, ContextOverflow) else ""
     window, prompt = _WINDOW.search(detail), _PROMPT_SIZE.search(detail)
     if not (window and prompt):
