@@ -2,13 +2,12 @@
 
 import subprocess
 import sysconfig
-from pathlib import Path
 
 import pytest
 
-import rftkit
 from rftkit.dispatch import Replied
 from rftkit.records import Cause
+from tests.support import ROOT
 from tests.support.dispatch import AGENTS, rigged
 from tests.support.hosts import listening, worker
 from tests.support.peers import python_with
@@ -27,7 +26,7 @@ def python():
 def with_rftkit(python, tmp_path_factory):
     """An import path on which AWS's environment finds rftkit and its dependencies last."""
     folder = tmp_path_factory.mktemp("site")
-    ours = [str(Path(rftkit.__file__).parents[1]), sysconfig.get_path("purelib")]
+    ours = [str(ROOT / "src"), str(ROOT / "adapters"), sysconfig.get_path("purelib")]
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.path += {ours!r}")
     return {"PYTHONPATH": str(folder)}
 

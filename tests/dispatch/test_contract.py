@@ -28,9 +28,10 @@ async def hosted(request, tmp_path_factory):
 
 @pytest.fixture
 def rig(hosted, tmp_path):
-    hosted.folder = tmp_path
+    own, hosted.folder = hosted.folder, tmp_path
     yield hosted
     hosted.release()
+    hosted.folder = own
 
 
 @pytest.mark.parametrize("shape", ["handler", "sync_handler", "streaming", "background"])

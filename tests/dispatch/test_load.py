@@ -23,7 +23,7 @@ async def wave(rig, size):
     stuck = [asyncio.create_task(rig.run(hang=True, notes=TRANSCRIPT)) for _ in range(size // 10)]
     row = {"notes": TRANSCRIPT, "result": {"reward": 1, "transcript": TRANSCRIPT}}
     everyone = await asyncio.gather(*(rig.run(**row) for _ in range(size - len(stuck))))
-    assert {repr(ended.outcome) for ended in everyone} == {repr(Replied([1.0]))}
+    assert [ended.outcome for ended in everyone] == [Replied([1.0])] * len(everyone)
     await until(lambda: len(rig.traces("started")) == started + size)
     await asyncio.gather(*map(cancel, stuck))
     for kept in (rig.harness.vllm.requests, rig.harness.vllm.headers, rig.harness.vllm.replies):
@@ -31,7 +31,7 @@ async def wave(rig, size):
 
 
 async def in_use(rig):
-    await asyncio.sleep(5)  # Idle connections close.
+    await asyncio.sleep(10)  # aiohttp looks for connections that were idle for 4 s only every 4 s.
     gc.collect()
     me = psutil.Process()
     # The SDK keeps a pool of connections to the runtime, which fills at a pace of its own.

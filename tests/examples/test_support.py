@@ -84,7 +84,7 @@ def rftkit(*words):
 
 
 @pytest.mark.full
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(7200)  # It includes the whole run, beside another file's tests.
 async def test_from_teacher_to_gate_with_production(trained, teacher, monkeypatch):
     monkeypatch.setenv("SUPPORT_URL", teacher)
     with Store.read(trained) as store:

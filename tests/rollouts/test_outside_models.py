@@ -128,14 +128,17 @@ class Limited:
 
 
 @BOTH
-@pytest.mark.parametrize("tasks", [80, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("tasks", "timeout"), [(80, 60), pytest.param(1000, 15, marks=pytest.mark.full)]
+)
 async def test_a_limited_provider_costs_no_time_out_and_no_call_twice(
-    tmp_path, backend, llm, kind, tasks
+    tmp_path, backend, llm, kind, tasks, timeout
 ):
     llm.always = provider = Limited(seconds=0.05, refused_share=0.2)
 
-    # Were all of the 1,000 opened at once, most would wait for longer than this.
-    limits = {"timeout": 15, "retries": 0}
+    # Were all of the 1,000 opened at once, most would wait for longer than their limit. The 80
+    # are too few to show that, so theirs allows for a busy machine.
+    limits = {"timeout": timeout, "retries": 0}
     summary = await taught(tmp_path, backend, llm, kind, asking(llm, 6), tasks, agent=limits)
 
     assert summary.record["teacher"]["passed"] == len(trajectories(tmp_path)) == tasks
