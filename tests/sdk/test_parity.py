@@ -52,7 +52,8 @@ def test_we_match_awss_sdk():
     # Ours may also be called without the function, to give it options.
     theirs, ours = pairs.pop("sagemaker_rft_handler")
     assert [name for name, _ in theirs] == [name for name, _ in ours]
-    # One optional field is ours alone. It must survive a handler that takes a typed request.
-    assert pairs["RolloutMetadata"][1].pop("answered_by") is None
+    # Two optional fields are ours alone. They must survive a handler that takes a typed request.
+    for name in ("answered_by", "route_confidence"):
+        assert pairs["RolloutMetadata"][1].pop(name) is None
     assert len(pairs) == 15
     assert {name: pair for name, pair in pairs.items() if pair[0] != pair[1]} == {}
