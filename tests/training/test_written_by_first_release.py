@@ -22,8 +22,6 @@ from tests.support.backends import plain_logprobs, plain_peft, save_adapter
 from tests.support.releases import project_of_the_release, run_the_release
 from tests.support.tiny_models import CHATML, save_model, tokenizer
 
-pytestmark = pytest.mark.full
-
 RELEASE = "d52eae0"
 MIRROR = "run.mirror=s3://runs/old"
 
@@ -66,6 +64,7 @@ def assert_exports_what_was_served(old, folder, step, output):
     assert found.tolist() == pytest.approx(turn.logprobs, abs=1e-3)
 
 
+@pytest.mark.full
 async def test_the_folder_opens_exports_and_resumes(old, tmp_path):
     folder = shutil.copytree(old.folder / "runs" / "default", tmp_path / "run", symlinks=True)
     assert "sha256" not in (folder / "latest" / "rftkit.json").read_text()
@@ -78,6 +77,7 @@ async def test_the_folder_opens_exports_and_resumes(old, tmp_path):
     assert_exports_what_was_served(old, folder, 4, tmp_path / "after")
 
 
+@pytest.mark.full
 async def test_the_mirror_resumes_on_an_empty_machine_and_then_on_another(old, tmp_path):
     def manifest():
         return json.load(old.s3.get_object(Bucket="runs", Key="old/rftkit-mirror.json")["Body"])
@@ -89,6 +89,7 @@ async def test_the_mirror_resumes_on_an_empty_machine_and_then_on_another(old, t
     assert_exports_what_was_served(old, tmp_path / "second", 4, tmp_path / "out")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "ranks", [{"r": 4, "rank_pattern": {"v_proj": 12}}, {"r": 4}, {"r": 8}, {"r": 16}]
 )
