@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from rftkit.chat.formats import calls_in_text
 from tests.export.test_ship import rftkit, serving
 from tests.support import ROOT
-from tests.support.llama_cpp import gguf_of, llama_cpp_with, ollama_with
+from tests.support.llama_cpp import ONE_THREAD, gguf_of, llama_cpp_with, ollama_with
 from tests.support.peers import python_with
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
@@ -137,7 +137,7 @@ def test_llama_cpp(export, served, gguf):
 def test_ollama(demo, export, served, ollama, gguf, monkeypatch):
     modelfile = (export / "Modelfile").read_text()
     assert modelfile.startswith("# Ollama's own converter")
-    gguf.with_name("Modelfile").write_text(modelfile)
+    gguf.with_name("Modelfile").write_text(modelfile + ONE_THREAD)
     ollama[1]("create", "demo", "--file", gguf.with_name("Modelfile"))
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     url, chat = ollama[0], served[0][-1][0]

@@ -12,6 +12,9 @@ import urllib3
 
 from tests.support.peers import program
 
+# ggml's threads spin as they wait for each other, so on a busy machine two are far slower than one.
+ONE_THREAD = "PARAMETER num_thread 1\n"
+
 
 @contextmanager
 def server(command, ready, **variables):
@@ -44,7 +47,7 @@ def ollama_with(export, home):
             return subprocess.check_output([binary, *words], cwd=export, env=variables, text=True)
 
         unconverted = (export / "Modelfile").read_text().replace("FROM ./model.gguf", "FROM .")
-        (export / "Direct").write_text(unconverted)
+        (export / "Direct").write_text(unconverted + ONE_THREAD)
         command("create", "direct", "--file", "Direct")
         yield url, command
 
@@ -67,7 +70,7 @@ def llama_cpp_with(export, gguf, *flags):
     """Its URL."""
     command = [_llama_server(), "-m", gguf, "--host", "127.0.0.1", "--port", "PORT", "--offline"]
     command += ["--chat-template-file", export / "chat_template.jinja", "-c", "2048", "-np", "1"]
-    with server([*command, *flags], "/health") as (url, _):
+    with server([*command, "--threads", "1", *flags], "/health") as (url, _):
         yield url
 
 
