@@ -153,11 +153,17 @@ def test_ollama(demo, export, served, ollama, gguf, monkeypatch):
     )
     assert "Paris" in plain.choices[0].message.content
 
-    flags = ["--model", "openai/demo", "--api-base", f"{url}/v1", "--limit", "20", "--json"]
-    card = json.loads(rftkit("eval", EXAMPLE, "--run-dir", demo, *flags).stdout)
-    print(card)
-    base, tuned, deployed = (each["reward"]["mean"] for each in card["models"])
-    assert deployed > base + 0.5 and deployed == pytest.approx(tuned, abs=0.15)
+    def rewards(*flags):
+        done = rftkit("eval", EXAMPLE, "--run-dir", demo, "--limit", "20", "--json", *flags)
+        print(means := [each["reward"]["mean"] for each in json.loads(done.stdout)["models"]])
+        return means
+
+    # A named model gets the agent's own settings, so Ollama samples it at a temperature of 1.
+    base, tuned, named = rewards("--model", "openai/demo", "--api-base", f"{url}/v1")
+    assert named > base + 0.3
+    monkeypatch.setenv("RFT_ROUTE_MODEL", "demo")
+    _, deployed = rewards("--endpoint", f"{url}/v1")
+    assert deployed > base + 0.5 and deployed == pytest.approx(tuned, abs=0.05)
 
 
 def prompt_of(export, chat):
