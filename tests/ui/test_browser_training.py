@@ -126,7 +126,9 @@ def test_a_trainers_own_dashboard_is_there_from_loading_to_the_final_state(page,
         (project.folder / "loading").unlink()
         assert read_until(trainer, "Dashboard: ") == f"Dashboard: http://127.0.0.1:{port}\n"
         # From here on the page is as a hidden tab is: it asks nothing unless it is told to.
-        page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
+        page.evaluate(
+            "Object.defineProperty(document, 'hidden', {value: true, configurable: true})"
+        )
         project.held = False
         assert trainer.wait() == 0
 
@@ -143,8 +145,11 @@ def test_a_trainers_own_dashboard_is_there_from_loading_to_the_final_state(page,
 
     with served(project.folder / "run", port):
         refresh(page)
-        arrive(page, "Task 0")
         expect(page.locator("#closed")).to_be_empty()
+        # If the dashboard came back between two requests, the page is read only once it is shown.
+        page.evaluate("delete document.hidden")
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+        arrive(page, "Task 0")
 
 
 def test_a_trainers_own_dashboard_shows_that_it_was_killed(page, project, expected):
