@@ -36,6 +36,7 @@ async def test_a_named_model_is_measured_beside_the_base(tmp_path, backend, vllm
         ("production", COMPLETION_TOKENS),
     ]
     assert "openai/big is better than the base model" in str(card)
+    assert "at temperature 0, or for production at the agent's own." in str(card)
     assert (len(vllm.requests), llm.keys, backend.batches) == (3, ["secret"] * 3, [])
     assert set(llm.requests[0]) == {"model", "messages"}
 

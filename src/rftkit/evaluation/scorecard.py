@@ -76,9 +76,11 @@ class Scorecard:
         return asdict(self)
 
     def __str__(self) -> str:
+        has_production = any(score.name == PRODUCTION for score in self.models)
+        exception = ", or for production at the agent's own" if has_production else ""
         lines = [
             f"{self.tasks} validation tasks, {self.samples} sample{'s' * (self.samples > 1)} each "
-            f"at temperature {self.temperature:g}. Brackets hold 95% intervals.",
+            f"at temperature {self.temperature:g}{exception}. Brackets hold 95% intervals.",
             "",
             *table_lines(row for row in self._rows() if any(row[1:])),
             "",
