@@ -160,7 +160,7 @@ def test_ollama(demo, export, served, ollama, gguf, monkeypatch):
 
     # A named model gets the agent's own settings, so Ollama samples it at a temperature of 1.
     base, tuned, named = rewards("--model", "openai/demo", "--api-base", f"{url}/v1")
-    assert named > base + 0.3
+    assert named > base + 0.5
     monkeypatch.setenv("RFT_ROUTE_MODEL", "demo")
     _, deployed = rewards("--endpoint", f"{url}/v1")
     assert deployed > base + 0.5 and deployed == pytest.approx(tuned, abs=0.05)

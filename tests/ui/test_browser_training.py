@@ -126,9 +126,7 @@ def test_a_trainers_own_dashboard_is_there_from_loading_to_the_final_state(page,
         (project.folder / "loading").unlink()
         assert read_until(trainer, "Dashboard: ") == f"Dashboard: http://127.0.0.1:{port}\n"
         # From here on the page is as a hidden tab is: it asks nothing unless it is told to.
-        page.evaluate(
-            "Object.defineProperty(document, 'hidden', {value: true, configurable: true})"
-        )
+        page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
         project.held = False
         assert trainer.wait() == 0
 
@@ -143,13 +141,14 @@ def test_a_trainers_own_dashboard_is_there_from_loading_to_the_final_state(page,
     page.locator("tbody a").click()
     arrive(page, "This page cannot be shown")
 
+    # The dashboard comes back just after the page's first request.
+    page.route("**/api/task*", lambda request: request.abort("connectionrefused"), times=1)
     with served(project.folder / "run", port):
+        with page.expect_response("**/api/status*"):
+            refresh(page)
         refresh(page)
-        expect(page.locator("#closed")).to_be_empty()
-        # If the dashboard came back between two requests, the page is read only once it is shown.
-        page.evaluate("delete document.hidden")
-        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
         arrive(page, "Task 0")
+        expect(page.locator("#closed")).to_be_empty()
 
 
 def test_a_trainers_own_dashboard_shows_that_it_was_killed(page, project, expected):

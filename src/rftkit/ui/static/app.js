@@ -181,5 +181,6 @@ setInterval(tick, TICK_MS);
 for (;;) {
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   // A hidden tab has to find a dashboard that is back, or it would not hear of its closing.
-  if (!document.hidden || connection.lost) await refresh();
+  // It may come back between two requests, which leaves a page that was never answered.
+  if (!document.hidden || connection.lost || shown.error?.status === 0) await refresh();
 }
