@@ -44,6 +44,7 @@ REFERENCE = ROOT / "docs" / "config.md"
 OTHER_PROGRAMS_FLAGS = {
     *("--extra-index-url", "--index-strategy", "--env", "--calculator"),
     *("--gpu-memory-utilization", "--reasoning-parser", "--enable-lora"),
+    "--override-generation-config",
 }
 TASK = {"prompt": "Where is my parcel?", "team": "hello", "answer": "hello"}
 # What a fragment leaves to its reader. A name is defined only for the samples that use it.

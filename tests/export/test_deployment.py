@@ -158,9 +158,9 @@ def test_ollama(demo, export, served, ollama, gguf, monkeypatch):
         print(means := [each["reward"]["mean"] for each in json.loads(done.stdout)["models"]])
         return means
 
-    # A named model gets the agent's own settings, so Ollama samples it at a temperature of 1.
+    # A named model gets the agent's own settings, and this agent sets no temperature.
     base, tuned, named = rewards("--model", "openai/demo", "--api-base", f"{url}/v1")
-    assert named > base + 0.5
+    assert named > base + 0.5 and named == pytest.approx(tuned, abs=0.05)
     monkeypatch.setenv("RFT_ROUTE_MODEL", "demo")
     _, deployed = rewards("--endpoint", f"{url}/v1")
     assert deployed > base + 0.5 and deployed == pytest.approx(tuned, abs=0.05)

@@ -77,7 +77,8 @@ def test_the_card_is_valid_and_its_sample_runs(run_dir, tmp_path, monkeypatch, f
     assert card.data.library_name == library
     assert "| 2 | not validated |" in card.text
     assert "| train.learning_rate | 0.02 |" in card.text
-    assert "`--enable-auto-tool-choice --tool-call-parser hermes` comes nearest" in card.text
+    greedy = """ --override-generation-config '{"temperature": 0}'""" * (format_ == "adapter")
+    assert f"`--enable-auto-tool-choice --tool-call-parser hermes{greedy}` comes" in card.text
     assert "`rftkit eval --endpoint URL`" in card.text
     assert str(tmp_path.parent) not in card.content
     exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
@@ -161,9 +162,10 @@ def test_the_served_model_is_the_trained_one_and_its_run_is_left_alone(run_dir, 
         assert contents(run_dir) == before
         with Store.open(run_dir):  # Training goes on, and prunes what is being served.
             shutil.rmtree(run_dir / "checkpoints")
-            greedy = client.chat.completions.create(**asked, temperature=0, logprobs=True)
+            greedy = client.chat.completions.create(**asked, logprobs=True)
         chunks = list(client.chat.completions.create(**asked, temperature=0, stream=True))
-        seeded = [client.chat.completions.create(**asked, seed=seed) for seed in (1, 1, 2)]
+        sampled = asked | {"temperature": 1}
+        seeded = [client.chat.completions.create(**sampled, seed=seed) for seed in (1, 1, 2)]
         assert [model.id for model in client.models.list()] == ["run-step-3"]
 
     [choice] = greedy.choices

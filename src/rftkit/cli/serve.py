@@ -29,9 +29,9 @@ def serve(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     temperature: Annotated[
-        float, Option(help="For calls that set none. With --upstream, for all.")
-    ] = 1.0,
-    top_p: Annotated[float, Option(help="Likewise.")] = 1.0,
+        float | None, Option(help="For calls that set none (0). With --upstream, for all (1).")
+    ] = None,
+    top_p: Annotated[float, Option(help="For calls that set none. With --upstream, for all.")] = 1,
     max_tokens: Annotated[
         int, Option(min=1, help="For calls that set none. With --upstream, the most.")
     ] = 4096,
@@ -67,6 +67,8 @@ def serve(
     from rftkit.runtime import Standalone
     from rftkit.runtime.serve.recording import ServerAddress, record
 
+    if temperature is None:
+        temperature = 1.0 if upstream else 0.0
     if not (0 <= temperature <= 2 and 0 < top_p <= 1):
         raise UsageError("--temperature must be from 0 to 2, and --top-p above 0 and at most 1.")
     sampling = Sampling(temperature, top_p, max_tokens)

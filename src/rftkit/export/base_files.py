@@ -25,6 +25,8 @@ MODEL_FILES = (
 )
 # Servers take these as defaults, and training sampled without them.
 _NOT_TRAINED_WITH = ("repetition_penalty", "no_repeat_ngram_size", "top_k", "min_p")
+# Not 0: vLLM ignores `do_sample`, and transformers will not save a temperature without it.
+_ALMOST_GREEDY = {"do_sample": True, "temperature": 0.01}
 
 
 def find_base_files(base: str, patterns: tuple[str, ...]) -> Path:
@@ -59,13 +61,13 @@ def set_dtype(folder: Path, dtype: str) -> None:
 
 
 def set_generation(folder: Path, end_token: int | None) -> None:
-    """Stop at the tokenizer's `end_token` too, and apply no penalty, as training did."""
+    """Answer as validation did: greedily, with no penalty, and stopping at `end_token` too."""
     path = folder / "generation_config.json"
     given = _read(path if path.is_file() else folder / "config.json")
     ends = given.get("text_config", given).get("eos_token_id")
     ends = ends if isinstance(ends, list) else [ends] * (ends is not None)
-    changes = {} if end_token in (None, *ends) else {"eos_token_id": [*ends, end_token]}
-    update_json(path, changes, _NOT_TRAINED_WITH)
+    ends += [] if end_token in (None, *ends) else [end_token]
+    update_json(path, {"eos_token_id": ends or None} | _ALMOST_GREEDY, _NOT_TRAINED_WITH)
 
 
 def update_json(path: Path, changes: Json, removed: tuple[str, ...] = ()) -> None:

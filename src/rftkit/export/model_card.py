@@ -18,7 +18,7 @@ _REWRITTEN = (
     "out as text. The template in this folder does the same. Use it, and not the base model's."
 )
 _SERVING = (
-    "A server reads replies with a parser of its own, and not with the one that training used. On "
+    "Call it at temperature 0, as the gate does. A server reads replies with its own parser. On "
     "vLLM, `--enable-auto-tool-choice %s` comes nearest. It may still leave white space before an "
     "answer, or run a call that was cut off or only drafted in a thought. So before you deploy, "
     "run `rftkit eval --endpoint URL` in the project, which scores the agent on that very server."
@@ -37,6 +37,8 @@ class Usage(NamedTuple):
 def model_card(model: CheckpointSnapshot, usage: Usage) -> str:
     """The card as Markdown."""
     merged, flags = usage.merged, shlex.join(chain(*usage.vllm_flags.items()))
+    if not merged:  # vLLM would take the base model's default.
+        flags += """ --override-generation-config '{"temperature": 0}'"""
     updates = model.policy_step
     local = Path(model.base_model).is_absolute()
     base = Path(model.base_model).name if local else model.base_model

@@ -69,10 +69,10 @@ def modelfile(template: ChatTemplate, variables: Json, needs_gguf: bool) -> str 
     settings = (f"{{{{- ${name} := {_quoted(text)} }}}}\n" for name, text in pieces.items())
     body = (TEMPLATES / "ollama.gotmpl").read_text(encoding="utf-8").rstrip()
     source = f"# {NEEDS_GGUF}\nFROM ./{_GGUF_FILE}" if needs_gguf else "FROM ."
-    # Ollama's own defaults would add a penalty that training never had.
+    # Ollama's defaults add a penalty, and its OpenAI API overrides a temperature but not `top_k`.
     return (
         f'{source}\nTEMPLATE """{"".join(settings)}{body}"""\nPARAMETER repeat_penalty 1\n'
-        f"PARAMETER stop {_quoted(tokenizer.eos_token)}\n"
+        f"PARAMETER top_k 1\nPARAMETER stop {_quoted(tokenizer.eos_token)}\n"
     )
 
 

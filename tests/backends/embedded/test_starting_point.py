@@ -14,6 +14,7 @@ from rftkit.backends import BackendSettings, Checkpoints, LearnerSettings
 from rftkit.backends.embedded import driver as embedded
 from rftkit.backends.embedded.model import architecture
 from rftkit.errors import UsageError
+from rftkit.export.base_files import set_generation
 from rftkit.export.model import export_model
 from rftkit.store import Store
 from rftkit.training.run import run
@@ -134,7 +135,7 @@ async def test_a_wrappers_text_model_trains_and_its_export_fits_the_published_cl
             assert theirs.keys() == ours.keys()
             changed = (key for key, weight in theirs.items() if not torch.equal(weight, ours[key]))
             assert all("language_model" in key and "proj" in key for key in changed)
-        elif path.name not in ("chat_template.jinja", "tokenizer_config.json"):
+        elif path.stem not in ("chat_template", "tokenizer_config", "generation_config"):
             assert path.read_bytes() == (merged / path.name).read_bytes()
 
 
@@ -172,6 +173,12 @@ async def test_experts_are_announced_as_not_adapted_and_exported_as_they_were(
     assert len({frozenset(load_file(path)) for path in files}) == 1
 
 
+def test_a_base_with_no_generation_settings_keeps_its_end_token(tmp_path):
+    (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
+    set_generation(tmp_path, 7)
+    assert json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"] == [7]
+
+
 async def test_an_old_checkpoint_keeps_its_form_and_stops_where_training_did(tmp_path):
     base = Path(save_model(tmp_path / "model", "gpt2"))
     weights = {
@@ -186,5 +193,8 @@ async def test_an_old_checkpoint_keeps_its_form_and_stops_where_training_did(tmp
     merged = exported(tmp_path, "float32")
     assert agrees(AutoModelForCausalLM.from_pretrained(merged), turn)
     assert torch.load(merged / "pytorch_model.bin").keys() == weights.keys()
-    assert json.loads((merged / "generation_config.json").read_text()) == {"eos_token_id": [7, 0]}
+    generation = json.loads((merged / "generation_config.json").read_text())
+    assert generation == {"eos_token_id": [7, 0], "do_sample": True, "temperature": 0.01}
+    # A user who quantises the export saves it again, and transformers checks these settings then.
+    AutoModelForCausalLM.from_pretrained(merged).save_pretrained(tmp_path / "again")
     assert not (merged / "notes.txt").exists()
