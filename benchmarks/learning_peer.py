@@ -16,7 +16,6 @@ from rftkit.store import Store
 
 RIGHT_CALL = 0.6
 """The demo's reward for it, whatever the model then says."""
-EVERY = 2
 
 
 def prompts(project, run):
@@ -42,12 +41,11 @@ def trl_curve(runs, project, ours, rate, seed):
     with subprocess.Popen(command, **pipes) as peer:
         times = (float(line.split()[1]) for line in peer.stdout if line.startswith("seconds "))
         for step, seconds in zip(count(1), times):
-            if step % EVERY == 0:
-                settings = {
-                    "train.init_adapter": folder / str(step),
-                    "train.steps": 0,
-                    "eval.success_threshold": RIGHT_CALL,
-                }
-                run = runs.train(project, f"{folder.name}-step-{step}", settings)
-                yield step, seconds, run.validations[0].success
+            settings = {
+                "train.init_adapter": folder / str(step),
+                "train.steps": 0,
+                "eval.success_threshold": RIGHT_CALL,
+            }
+            run = runs.train(project, f"{folder.name}-step-{step}", settings)
+            yield step, seconds, run.validations[0].success
             print(file=peer.stdin, flush=True)
